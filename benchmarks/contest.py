@@ -1,0 +1,19 @@
+"""What a benchmark hands to run.py."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+
+@dataclass
+class Contest:
+    title: str
+    entries: Mapping[str, Callable[[int], object]]  # ours first; each is called with the number of the round
+    rounds: int = 15
+    warm_up: int = 3
+
+
+def has_peer(module: str) -> bool:
+    if not (found := find_spec(module) is not None):
+        print(f"{module} is not installed, so its baseline is left out. Install it with: pip install '.[peers]'")
+    return found

@@ -1,0 +1,87 @@
+# What all cases share. A case's file (case/NAME.yaml) adds its model, and its recipes, sizes and bug flags.
+defaults:
+  - _self_
+  - case: recsys_dssm
+
+recipe: reference
+size: demo          # of the generated data, which is used when data.train is unset
+bug: null           # a flag, a list [a,b], or original
+plan: false         # predict the memory and stop
+seed: 0
+out: null           # the run's folder; runs/CASE-TIME if unset
+resume: null        # a run's folder to go on with
+init_from: null     # a run's folder to fine-tune from
+patience: 5         # stop after this many validations without a better score; null never stops
+refit: 0.0          # then train on train and validation together, for this share of the epochs that it took
+
+memory:
+  budget: null      # such as 11GiB
+  trace_all: false  # trace every step, not only the first ones
+
+data:
+  train: null
+  val: null
+  test: null
+  columns: null     # names or 0-based positions
+  encoding: null    # for text that is neither UTF-8 nor marked by a BOM
+  header: null      # whether tables have one; worked out if unset
+  batch_size: 256
+  val_batch_size: null
+  val_fraction: 0.1
+  workers: 0
+  seed: ${seed}
+
+schedule:
+  _target_: oomkit.training.Schedule
+  warmup: 0.0       # the share of the steps over which the learning rate rises
+  decay: 0.0        # the share over which it falls to zero at the end
+
+callbacks: {}       # Lightning callbacks, by name
+
+trainer:            # Lightning's Trainer; add its other arguments with +trainer.NAME=VALUE
+  max_epochs: 20
+  max_steps: -1
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: 32-true
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  accumulate_grad_batches: 1
+  check_val_every_n_epoch: 1
+  limit_train_batches: null
+  limit_val_batches: null
+  max_time: null
+  log_every_n_steps: 50
+  enable_progress_bar: true
+  logger: false
+
+# Keys whose values are paths, taken exactly as typed.
+paths: {out: true, resume: true, init_from: true, data.train: true, data.val: true, data.test: true}
+
+# What values may be. Any other key takes the type of its default, and a number is finite and not negative.
+limits:
+  seed: int [0, 4294967295]
+  patience: int [1, inf) or null
+  refit: float [0, 10]
+  data.columns: list or null
+  data.encoding: str or null
+  data.header: bool or null
+  data.batch_size: int [1, inf)
+  data.val_batch_size: int [1, inf) or null
+  data.val_fraction: float (0, 1)
+  optimizer.lr: float (0, inf)
+  schedule.warmup: float [0, 1]
+  schedule.decay: float [0, 1]
+  trainer.max_epochs: int [1, inf)
+  trainer.max_steps: int [-1, inf)
+  trainer.devices: any
+  trainer.num_nodes: int [1, inf)
+  trainer.strategy: any
+  trainer.precision: [32, "32", 32-true, bf16, bf16-mixed, 16, 16-mixed]
+  trainer.gradient_clip_val: float [0, inf) or null
+  trainer.gradient_clip_algorithm: [null, norm, value]
+  trainer.accumulate_grad_batches: int [1, inf)
+  trainer.check_val_every_n_epoch: int [1, inf)
+  trainer.logger: any

@@ -1,0 +1,23 @@
+"""Memory-safe training, and a tracer that says where the memory went.
+
+Importing this package loads nothing heavy, so that `--help` is quick and `oomkit.memory` needs torch alone.
+"""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from oomkit.messages import InputError
+
+if TYPE_CHECKING:
+    from oomkit.training import Task
+
+__all__ = ["InputError", "load"]
+
+
+def load(run: str | PathLike[str]) -> Task:
+    """Rebuild the model of a run's folder with its best weights, on the CPU and ready to `predict`."""
+    from oomkit.config.build import load_task
+
+    return load_task(run)

@@ -1,0 +1,5 @@
+import sys
+
+from oomkit.cli import main
+
+sys.exit(main())

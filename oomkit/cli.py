@@ -1,0 +1,140 @@
+"""The `oomkit` command. Torch is imported only once the command line is known to be sound."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from oomkit.config.catalog import describe_cases
+from oomkit.messages import InputError, log
+
+_TRAIN_HELP = """\
+Settings are key=value. The main ones (--cfg prints all):
+  case=NAME  recipe=reference|tuned  size=smoke|demo|source  seed=0
+  data.train=PATH  data.val=PATH  data.test=PATH  data.columns=[a,b]  data.encoding=NAME  data.batch_size=N
+  bug=FLAG|[a,b]|original  memory.budget=11GiB  plan=true
+  out=DIR  resume=DIR  init_from=DIR  trainer.max_epochs=N  trainer.max_steps=N  trainer.devices=N
+
+Cases, with their recipes and bug flags:
+"""
+_PREDICT_HELP = """\
+Settings are key=value:
+  run=DIR  input=PATH  output=FILE.csv|.jsonl|.parquet
+  export=vectors  k=20  columns=[a,b]  encoding=NAME  header=true|false  device=cpu
+"""
+_EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss not finite, 130 or 143 interrupted."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    commands = {"train": _train, "predict": _predict}
+    parser = argparse.ArgumentParser("oomkit", description="Try oomkit COMMAND --help.", epilog=_EXIT_HELP)
+    parser.add_argument("command", choices=commands)
+    argv = sys.argv[1:] if argv is None else list(argv)
+    command = commands[parser.parse_args(argv[:1]).command]
+    try:
+        return command(argv[1:])
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError | PermissionError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser(name: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"oomkit {name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter, add_help=False
+    )
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    return parser
+
+
+def _start_output() -> None:
+    from oomkit.console import show_notes
+
+    show_notes()
+    # Lightning's tips are about choices that oomkit has made on purpose.
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+
+
+def _train(argv: list[str]) -> int:
+    parser = _parser("train", "Train a case on your files, or on generated data.")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b values")
+    parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="find more cases in DIR/case/")
+    parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
+    options = parser.parse_intermixed_args(argv)
+    if options.help:
+        print(parser.format_help(), _TRAIN_HELP + describe_cases(options.config_dir), "", _EXIT_HELP, sep="\n")
+        return 0
+    if options.config_dir:
+        sys.path.append(str(options.config_dir.resolve()))  # a case's code may lie beside its config
+    if options.multirun:
+        return _sweep(options.settings, options.config_dir)
+
+    from oomkit.config.compose import train_config
+
+    _start_output()
+    config = train_config(options.settings, options.config_dir)
+    if options.cfg:
+        import yaml
+
+        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
+        return 0
+    # Lightning starts further processes with this command line, and they must arrive at the same folder.
+    if "LOCAL_RANK" in os.environ and "OOMKIT_OUT" in os.environ:
+        config["out"] = os.environ["OOMKIT_OUT"]
+    config["out"] = os.environ["OOMKIT_OUT"] = config["out"] or str(_new_folder(config["case"]))
+
+    from oomkit.commands.train import train
+
+    return train(config)
+
+
+def _new_folder(name: str) -> Path:
+    while (path := Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()).exists():
+        time.sleep(0.2)
+    return path
+
+
+def _sweep(settings: list[str], config_dir: Path | None) -> int:
+    """Each job is a process of its own, so that it has its own peak RSS and its own ranks."""
+    from oomkit.config.compose import sweep, train_config
+
+    jobs = sweep(settings)
+    root, *_ = [train_config(job, config_dir)["out"] or _new_folder("sweep") for job in jobs]
+    _start_output()
+    statuses = []
+    for number, job in enumerate(jobs):
+        job = [*(setting for setting in job if not setting.startswith("out=")), f"out={Path(root, str(number))}"]
+        log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
+        flags = ["--config-dir", str(config_dir)] if config_dir else []
+        with subprocess.Popen([sys.executable, "-m", "oomkit", "train", *flags, *job]) as process:
+            try:
+                statuses.append(process.wait())
+            except KeyboardInterrupt:  # the job has had the signal too, and is saving its state
+                return process.wait() or 130
+    return next((status for status in statuses if status), 0)
+
+
+def _predict(argv: list[str]) -> int:
+    parser = _parser("predict", "Predict with a trained run.")
+    parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="where the code of your own case is")
+    options = parser.parse_intermixed_args(argv)
+    if options.help:
+        print(parser.format_help(), _PREDICT_HELP, _EXIT_HELP, sep="\n")
+        return 0
+    if options.config_dir:
+        sys.path.append(str(options.config_dir.resolve()))
+
+    from oomkit.config.compose import predict_config
+
+    _start_output()
+    config = predict_config(options.settings)
+
+    from oomkit.commands.predict import predict
+
+    return predict(config)

@@ -1,0 +1,175 @@
+"""`oomkit train`: one run from its config to its folder, however it ends."""
+
+import logging
+import math
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from oomkit.commands.plan import plan
+from oomkit.config.build import build, build_data, build_task, check_targets, own_packages
+from oomkit.config.tree import Config
+from oomkit.console import console, is_first_process
+from oomkit.data import DataModule
+from oomkit.folder import RunFolder
+from oomkit.memory import MemoryCallback, Report, Trace
+from oomkit.memory.machine import peak_rss
+from oomkit.messages import InputError, log
+from oomkit.page import write_page
+from oomkit.training import Task
+from oomkit.training.assets import load_assets, save_assets
+from oomkit.training.checkpoint import inherit_weights
+from oomkit.training.fit import Fit, make_trainer
+from oomkit.training.guard import Diverged, Interrupted, interrupt_now, on_signals
+from oomkit.training.history import History
+
+_EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}
+
+
+def train(config: Config) -> int:
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    return Run(config).execute()
+
+
+class Run:
+    def __init__(self, config: Config) -> None:
+        self.config, self.folder = config, RunFolder(config["out"])
+        self.is_first = is_first_process()
+        self.fit: Fit | None = None
+        self.began = perf_counter()
+
+    def execute(self) -> int:
+        config = self.config
+        if self.is_first and not config["resume"]:
+            self.folder.check_unused()
+        trace = Trace(config["memory"]["budget"], own_packages=own_packages(config))
+        try:
+            with on_signals(interrupt_now):
+                data = self._read_data()
+                if config["plan"]:
+                    report = plan(config, data)
+                    return self._finish(report.status, report)
+                with trace:
+                    self.fit = self._prepare(data, trace)
+                    self.fit.run()
+        except torch.OutOfMemoryError:
+            return self._finish("over_budget", trace.report)
+        except Diverged as error:
+            return self._finish("diverged", trace.report, str(error))
+        except Interrupted as error:
+            if self.fit:
+                self._finish("interrupted", trace.report, f"{error} Go on with resume={self.folder.path}")
+            return 128 + error.signal_number
+        except Exception as error:
+            if self.fit and not isinstance(error, InputError):
+                with suppress(OSError):  # the disk may be what failed
+                    self._finish("failed", trace.report, f"{type(error).__name__}: {error}")
+            raise
+        return self._finish("ok", trace.report)
+
+    def _read_data(self) -> DataModule:
+        config = self.config
+        if config["resume"]:
+            check_targets(self.folder.config(), self.folder)
+        data = build_data(config)
+        if config["init_from"]:
+            earlier = RunFolder(config["init_from"])
+            if (case := earlier.config()["case"]) != config["case"]:
+                raise InputError(f"init_from={earlier.path} is a run of {case}, and this is {config['case']}.")
+            data.assets = load_assets(earlier.assets)
+        data.setup()
+        if config["resume"] and self.folder.fingerprint() is None:
+            raise InputError(
+                f"{self.folder.path} never began to train, so there is nothing to resume. Start a new run."
+            )
+        if config["resume"] and data.fingerprint != self.folder.fingerprint():
+            raise InputError(
+                f"The data has changed since {self.folder.path} was trained, so it cannot be resumed. "
+                f"To train on from its weights, use init_from={self.folder.path}."
+            )
+        return data
+
+    def _prepare(self, data: DataModule, trace: Trace) -> Fit:
+        config, folder = self.config, self.folder
+        options = build(config["trainer"], "trainer") | {"default_root_dir": folder.path}
+        make_trainer(options, [])  # refuses bad settings while there is no folder yet
+        torch.manual_seed(config["seed"])
+        task = build_task(config, data.assets)
+        if not folder.last.exists():
+            self._start_weights(task, data)
+        if self.is_first:
+            if not config["resume"]:
+                save_assets(data.assets, folder.assets)
+            folder.write_config(config, data.fingerprint)
+        watch = MemoryCallback(within=trace, trace_all=config["memory"]["trace_all"] or bool(config["bug"]))
+        callbacks = [*build(config["callbacks"], "callbacks").values(), watch]
+        return Fit(task, data, folder, History(folder, config["patience"]), options, callbacks, config["refit"])
+
+    def _start_weights(self, task: Task, data: DataModule) -> None:
+        task.initialise(data)
+        if self.config["init_from"]:
+            inherit_weights(task, RunFolder(self.config["init_from"]).weights())
+
+    def _finish(self, status: str, report: Report, message: str | None = None) -> int:
+        if not self.is_first:
+            return _EXIT_STATUS.get(status, 0)
+        result = {
+            "case": self.config["case"],
+            "status": status,
+            "message": message,
+            "metrics": self._metrics(),
+            "seconds": round(perf_counter() - self.began, 2),
+        }
+        if not self.fit and not self.config["resume"]:
+            self.folder.write_config(self.config, None)
+        draws = self.fit and self.fit.task.records and status == "ok"
+        chosen = " ".join(f"{key}={self.config[key]}" for key in ("case", "recipe"))
+        title = chosen + (f" bug=[{','.join(self.config['bug'])}]" if self.config["bug"] else "")
+        if not (self.config["plan"] and self.config["resume"]):
+            rows = self.fit.history.rows if self.fit else []
+            write_page(self.folder.report, title, report, result, rows, self._draw if draws else None)
+            report.peak_rss_bytes = peak_rss()
+            self.folder.write_result(report.to_dict() | result)
+        _print_summary(result, report)
+        log.info("Report: %s", self.folder.report)
+        return _EXIT_STATUS.get(status, 0)
+
+    def _draw(self, figure: Any) -> None:
+        if self.fit:
+            with torch.no_grad():
+                self.fit.task.eval().plot(figure, self.fit.data)
+
+    def _metrics(self) -> dict[str, float | None]:
+        if not self.fit or not self.fit.history.rows:
+            return {}
+        history = self.fit.history
+        trained = [row for row in history.rows if row["stage"] == "train"]
+        metrics = {name: value for name, value in (history.best or {}).items() if name.startswith("val_")}
+        metrics |= {f"test_{name}": value for name, value in self.fit.test_scores.items()}
+        metrics |= {"best_epoch": history.best["epoch"]} if history.best else {}
+        metrics |= {"steps": trained[-1]["step"]}
+        metrics |= {name: trained[-1][name] for name in ("train_loss", "epoch_seconds", "data_share")}
+        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _print_summary(result: dict[str, Any], report: Report) -> None:
+    metrics = result["metrics"]
+    console.print()
+    if names := [name.removeprefix("val_") for name in metrics if name.startswith("val_")]:
+        splits = [split for split in ("val", "test") if f"{split}_{names[0]}" in metrics]
+        table = Table("", *splits, box=None)
+        for name in names:
+            values = (metrics.get(f"{split}_{name}") for split in splits)
+            table.add_row(name, *("-" if value is None else f"{value:.4f}" for value in values))
+        console.print(table)
+        console.print(
+            f"Best epoch: {metrics['best_epoch']}. A whole epoch takes {metrics['epoch_seconds']:.1f} s, "
+            f"{metrics['data_share']:.0%} of it for making batches. The run took {result['seconds']:.0f} s.\n"
+        )
+    console.print(str(report))
+    if result["message"]:
+        log.warning("%s", result["message"])

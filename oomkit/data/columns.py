@@ -1,0 +1,110 @@
+"""Telling a header from data, and which column plays which role."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oomkit.messages import InputError, examples, quoted
+
+Columns = Sequence[str | int]
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Role:
+    """A column that a case wants, with the headers that it usually goes by (the likeliest first)."""
+
+    name: str
+    aliases: str = ""  # separated by spaces; case, punctuation and a closing `id` do not count
+    optional: bool = False
+
+    def find(self, header: Sequence[str]) -> int | None:
+        keys = [_key(name) for name in header]
+        for alias in map(_key, [self.name, *self.aliases.split()]):
+            for key in (alias + "id", alias):
+                if key in keys:
+                    return keys.index(key)
+        return None
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Columns | None) -> bool:
+    first = [column[0].as_py() for column in columns]
+    if chosen and any(isinstance(name, str) for name in chosen):
+        return True
+    named = [role.find(first) is not None for role in roles if not role.optional]
+    if all(named):
+        return True
+    if any(_NUMBER.fullmatch(cell) for cell in first):
+        return False
+    below = [column.slice(1, 1000).to_pylist() for column in columns]
+    for cell, values in zip(first, below, strict=True):
+        if values and all(_NUMBER.fullmatch(value) for value in values):
+            return True
+        if len(values) > 2 and not re.search(r"\d", cell) and all(re.fullmatch(r"\S*\d\S*", v) for v in values):
+            return True  # `customer` above C17, C4, C9
+    # A user may be called `user`, but then is likely to appear again.
+    return any(named) and not any(
+        pc.any(pc.equal(column.slice(1), cell)).as_py() for cell, column in zip(first, columns, strict=True)
+    )
+
+
+def assign(
+    roles: Sequence[Role], header: list[str] | None, width: int, chosen: Columns | None, where: str, key: str | None
+) -> dict[str, int]:
+    """The position of each role's column. `key` is the setting that `chosen` came from, if the file has one."""
+    required = [role for role in roles if not role.optional]
+    wanted = ", ".join(role.name for role in required)
+    if chosen and key:
+        if not len(required) <= len(chosen) <= len(roles):
+            order = ", ".join(role.name + " (optional)" * role.optional for role in roles)
+            raise InputError(f"{key} has {len(chosen)} entries, but names these columns in order: {order}.")
+        positions = [_position(column, header, width, where, key) for column in chosen]
+        if len(set(positions)) < len(positions):
+            raise InputError(f"{key} names a column of {where} twice. Each of {wanted} needs its own.")
+        return {role.name: position for role, position in zip(roles, positions, strict=False)}
+    if width < len(required):
+        raise InputError(
+            f"{where}: found {width} column(s), but need {wanted}. "
+            "Separate them with commas, tabs, semicolons, | or spaces."
+        )
+    if header is None:
+        return {role.name: position for position, role in enumerate(roles[:width])}
+
+    by_setting = f"Set {key}=[{wanted.replace(' ', '')}] with their names or 0-based positions."
+    cure = by_setting if key else f"Name the columns {wanted}."
+    found = {role.name: position for role in roles if (position := role.find(header)) is not None}
+    for position in found.values():
+        if [_key(name) for name in header].count(_key(header[position])) > 1:
+            raise InputError(f"{where}: two columns are named {quoted(header[position])}. {cure}")
+    missing = [role.name for role in required if role.name not in found]
+    spare = [position for position in range(width) if position not in found.values() and header[position]]
+    # Order settles what names leave open, if there is no choice or only the first column is wanted.
+    if missing and len(spare) != len(missing) and (len(required) > 1 or not spare):
+        raise InputError(
+            f"{where}: cannot tell which of the columns {examples(header, 12)} is the {' and the '.join(missing)}. "
+            + cure
+        )
+    return found | dict(zip(missing, spare, strict=False))
+
+
+def _position(column: str | int, header: list[str] | None, width: int, where: str, key: str) -> int:
+    if isinstance(column, int):
+        if not 0 <= column < width:
+            raise InputError(f"{where} has the columns 0 to {width - 1}, but {key} asks for column {column}.")
+        return column
+    names = header or []
+    matches = [i for i, name in enumerate(names) if name == column]
+    matches = matches or [i for i, name in enumerate(names) if _key(name) == _key(str(column))]
+    if len(matches) != 1:
+        raise InputError(
+            f"{where} has {'several columns' if matches else 'no column'} named {quoted(column)}; its columns are "
+            f"{examples(names, 12) or 'unnamed'}. Correct {key}, or give 0-based positions."
+        )
+    return matches[0]

@@ -1,0 +1,190 @@
+"""Delimited text to columns of strings. The layout is worked out from the first lines, and Arrow parses the rest."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from oomkit.data.text import MAX_LINE, extension, text_blocks
+from oomkit.messages import InputError, log, quoted
+
+_SEPARATORS = ("\t", ";", ",", "|", " ")  # of two that fit equally well, the earlier is rarer inside a value
+_NAMED = {".csv": ",", ".tsv": "\t"}
+_COMMENT = re.compile(r"\s*([#%]|//)")
+_SURE_COMMENT = re.compile(r"\s*([#%]+|//)(\s|$)")  # `#python` may be an id
+_SAMPLE_LINES = 200
+_MAX_TITLE_LINES = 5
+
+
+@dataclass
+class Cells:
+    """A file's rows as text, before anything is known of what the columns mean."""
+
+    columns: list[pa.ChunkedArray]
+    lines: np.ndarray  # [rows], where each row starts in the file
+    names: list[str] | None = None  # set by formats that name their columns; otherwise row 0 may be a header
+    titles: tuple[tuple[int, str], ...] = ()  # lines above the table that are neither blank nor comments
+
+
+def read_delimited(path: Path, encoding: str | None, min_columns: int) -> Cells:
+    blocks = text_blocks(path, encoding)
+    head = next(blocks, "").split("\n")
+    start = next((i for i, line in enumerate(head) if line.strip() and not _SURE_COMMENT.match(line)), None)
+    if start is None:
+        raise InputError(f"{path} has no rows. Is it the right file?")
+    if hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', head[start]):  # Excel's way to name the separator
+        start += 1
+    sample = [line for line in head[start : start + _SAMPLE_LINES] if line.strip() and not _SURE_COMMENT.match(line)]
+    separator = hint[1] if hint else _choose_separator(sample, _NAMED.get(extension(path)), min_columns)
+
+    text = "\n".join(head[start:])
+    if separator == " ":
+        body = b"".join(_squeeze(block) for part in ([text], blocks) for block in part)
+    else:
+        body = b"".join(block.encode() for part in ([text], blocks) for block in part)
+    quoting = b'"' in body and _uses_quoting(body, separator, path, start)
+    if quoting and separator != " ":  # `a, "b, c"`: Arrow takes a quote for one only straight after the separator
+        body = _outside_quotes(body, separator)
+    width = _usual_width(_widths(sample, separator, quoting))[0]
+    return _parse(body, path, start, separator, quoting, width)
+
+
+def _squeeze(block: str) -> bytes:
+    """Columns aligned with any run of blanks, as columns with one space between them."""
+    if "\t" in block or "  " in block or " \n" in block or "\n " in block or block.startswith(" "):
+        block = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", block))
+    return block.encode()
+
+
+def _outside_quotes(body: bytes, separator: str) -> bytes:
+    """Drop the spaces before a cell's opening quote."""
+    if b' "' not in body:
+        return body
+    cell = rb'(?m)(^|%s) *("(?:[^"]|"")*+")' % re.escape(separator.encode())
+    return re.sub(cell, rb"\1\2", body)
+
+
+def _widths(lines: list[str], separator: str, quoting: bool = True) -> list[int]:
+    if separator == " ":
+        lines = [" ".join(line.split()) for line in lines]
+    if quoting and any('"' in line for line in lines):
+        try:
+            return [len(row) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+        except csv.Error:
+            pass
+    return [line.count(separator) + 1 for line in lines]
+
+
+def _usual_width(widths: list[int]) -> tuple[int, float]:
+    """The commonest number of cells in a row (the larger, in a tie), and the share of rows that have it."""
+    counts = Counter(widths or [1])
+    width = max(counts, key=lambda width: (counts[width], width))
+    return width, counts[width] / counts.total()
+
+
+def _choose_separator(sample: list[str], named: str | None, min_columns: int) -> str:
+    fits = {}
+    for separator in _SEPARATORS:
+        width, share = max(
+            (_usual_width(_widths(sample, separator, quoting)) for quoting in (True, False)),
+            key=lambda fit: (fit[0] > 1, fit[1]),
+        )
+        if width > 1 and share >= 0.5:
+            fits[separator] = share
+    # One stray line must not hand the file to the spaces in its texts, and `New York` in a list is one name.
+    if len(fits) > 1 or (min_columns == 1 and named):
+        blanks = fits.pop(" ", 0)
+        if list(fits) == ["\t"] and named is None and fits["\t"] < 0.9 < blanks:
+            return " "  # tabs on some lines and spaces on others
+    return max(fits, key=fits.__getitem__) if fits else named or "\t"
+
+
+def _uses_quoting(body: bytes, separator: str, path: Path, start: int) -> bool:
+    """Whether quotes wrap cells as CSV has it. In tab-separated text they are often just characters."""
+    mark = re.escape(separator.encode())
+    inside = rb'[^"]' if separator in ",;" or extension(path) != ".txt" else rb'[^"\n]'
+    for cell in re.finditer(rb'(?m)(?:^|(?<=%s)) *"((?:%s|"")*+" *(?=%s|$))?' % (mark, inside, mark), body):
+        if cell[1] is None:
+            if separator not in ",;":
+                return False
+            line = start + 1 + body.count(b"\n", 0, cell.start())
+            raise InputError(
+                f"{path}, line {line}: a cell opens with a quote that does not close at the cell's end. "
+                'Wrap the whole cell in quotes, and write each quote inside it twice ("").'
+            )
+        if separator == "\t" and b"\n" in cell[1] and b"\t" in cell[1]:
+            return False  # two stray quotes that would swallow the rows between them
+    return True
+
+
+def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, width: int) -> Cells:
+    odd: list[tuple[int, str]] = []  # rows of another width, by record number
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        odd.append((row.number, row.text))
+        return "skip"
+
+    names = [str(index) for index in range(width)]
+    try:
+        table = arrow_csv.read_csv(
+            io.BytesIO(body),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2 * MAX_LINE),
+            arrow_csv.ParseOptions(
+                delimiter=separator,
+                quote_char='"' if quoting else False,
+                newlines_in_values=quoting,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid as error:
+        raise InputError(f"{path} cannot be read as a table ({error}). Save it again as CSV.") from None
+
+    # Each record starts one line after the last line of the record before it.
+    regular = np.ones(table.num_rows + len(odd), dtype=bool)
+    regular[[number - 1 for number, _ in odd]] = False
+    heights = np.ones(len(regular), dtype=np.int32)
+    if quoting:
+        heights[regular] += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
+        heights[~regular] += np.array([text.count("\n") for _, text in odd], dtype=np.int32)
+    starts = start + 1 + np.cumsum(heights, dtype=np.int32) - heights
+    columns, lines = [pc.utf8_trim_whitespace(column) for column in table.columns], starts[regular]
+
+    filled = np.sum([pc.not_equal(column, "").to_numpy() for column in columns], axis=0, dtype=np.int32)
+    keep = np.asarray(filled > 0)
+    if separator in " \t":  # `# part two` has as many cells as an edge
+        keep &= ~pc.is_in(columns[0], pa.array(["#", "%", "//"])).to_numpy()
+    titles = []
+    if width > 1 and len(full := np.flatnonzero(filled > 1)):
+        for row in np.flatnonzero(keep[: full[0]])[:_MAX_TITLE_LINES]:  # a spreadsheet pads its title with separators
+            titles.append((int(lines[row]), "".join(column[row].as_py() for column in columns)))
+            keep[row] = False
+    if not keep.all():
+        columns, lines = [column.filter(keep) for column in columns], lines[keep]
+    if not len(lines):
+        raise InputError(f"{path} has no rows. Is it the right file?")
+
+    comments = 0
+    for line, (_, text) in zip(starts[~regular].tolist(), odd, strict=True):
+        if _COMMENT.match(text):
+            comments += line > lines[0]
+        elif not text.strip(separator + " \t"):
+            continue
+        elif line < lines[0] and len(titles) < _MAX_TITLE_LINES:
+            titles.append((line, text))
+        else:
+            raise InputError(
+                f"{path}, line {line}: {quoted(text)} does not have the {width} cells of the other rows. "
+                f"Complete the row, or put quotes around a cell that holds {quoted(separator)}."
+            )
+    if comments:
+        log.info("%s: skipped %d comment lines between the rows.", path, comments)
+    return Cells(columns, lines, titles=tuple(sorted(titles)))

@@ -1,0 +1,101 @@
+"""The datamodule that every case extends."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pytorch_lightning import LightningDataModule
+
+from oomkit.data.batching import Loader, Samples
+from oomkit.data.columns import Columns, Role
+from oomkit.data.table import Table, read_table
+from oomkit.messages import InputError
+
+PathArgument = str | PathLike[str] | None
+
+
+class DataModule(LightningDataModule):
+    """Holds the `data.*` settings and serves batches. A case implements `read`.
+
+    `read` fills `splits` with `train`, `val`, and optionally `test` and `refit` (train and validation together).
+    It fills `assets` with what the model must know of the data, such as ids or an alphabet; these are saved with the
+    run. When fine-tuning, `assets` starts out as the earlier run's, and `read` extends them.
+    """
+
+    def __init__(
+        self,
+        train: PathArgument = None,
+        val: PathArgument = None,
+        test: PathArgument = None,
+        *,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+        batch_size: int = 256,
+        val_batch_size: int | None = None,
+        val_fraction: float = 0.1,
+        workers: int = 0,
+        seed: int = 0,
+        generated: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if train is None and (val or test):
+            raise InputError("data.val and data.test go with data.train. Set it too, or unset them for generated data.")
+        self.train, self.val, self.test = (Path(path) if path else None for path in (train, val, test))
+        self.columns, self.encoding, self.header = columns, encoding, header
+        self.batch_size, self.val_batch_size, self.val_fraction = batch_size, val_batch_size, val_fraction
+        self.workers, self.seed, self.generated = workers, seed, dict(generated or {})
+        self.splits: dict[str, Samples] = {}
+        self.assets: dict[str, Any] = {}
+        self.training_split = "train"
+        self._digest = hashlib.sha256()
+
+    def read(self) -> None:
+        raise NotImplementedError
+
+    def setup(self, stage: str | None = None) -> None:
+        if not self.splits:
+            self.read()
+            pa.default_memory_pool().release_unused()
+
+    def table(self, path: Path, roles: Sequence[Role]) -> Table:
+        """Read one of the train, validation and test tables with the user's settings."""
+        return read_table(path, roles, self.columns, self.encoding, self.header)
+
+    def remember(self, *contents: np.ndarray | pa.Array | Sequence[str]) -> None:
+        """Add what was read to the fingerprint by which a resumed run notices changed data."""
+        for content in contents:
+            if isinstance(content, np.ndarray):
+                self._digest.update(np.ascontiguousarray(content).data)
+                continue
+            for start in range(0, len(content), 65_536):
+                texts = content[start : start + 65_536]
+                self._digest.update("\0".join(texts.to_pylist() if isinstance(texts, pa.Array) else texts).encode())
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()
+
+    def train_dataloader(self) -> Loader:
+        loader = self._loader(self.training_split, self.batch_size)
+        loader.position = self._position
+        return loader
+
+    def val_dataloader(self) -> Loader:
+        return self._loader("val", self.val_batch_size or self.batch_size)
+
+    def test_dataloader(self) -> Loader:
+        return self._loader("test", self.val_batch_size or self.batch_size)
+
+    def _loader(self, split: str, batch_size: int) -> Loader:
+        rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return Loader(self.splits[split], batch_size, self.seed, None, rank, world_size, self.workers)
+
+    def _position(self) -> tuple[int, int]:
+        if self.trainer is None:
+            return 0, 0
+        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.completed

@@ -1,0 +1,156 @@
+"""The one table reader. Every cell is read as text, and becomes an id, a number or a flag only on request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oomkit.data.columns import Columns, Role, assign, has_header
+from oomkit.data.delimited import Cells, read_delimited
+from oomkit.data.records import from_arrow, read_json_lines, read_parquet
+from oomkit.data.text import extension, open_bytes
+from oomkit.messages import InputError, examples, log, quoted
+
+Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[Any]
+_TRUE, _FALSE = r"^(1([.,]0+)?|true|yes)$", r"^(0([.,]0+)?|false|no)$"
+
+
+@dataclass
+class Table:
+    """The columns that were asked for, by role."""
+
+    source: str
+    columns: dict[str, pa.Array]
+    lines: np.ndarray  # [rows], for messages
+    spare: dict[str, pa.ChunkedArray]  # the other columns, by name or position
+    unit: str = "line"
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.columns
+
+    def where(self, row: int) -> str:
+        return f"{self.source}, {self.unit} {self.lines[row]}"
+
+    def refuse(self, role: str, bad: np.ndarray, requirement: str) -> NoReturn:
+        """Raise for the first row that `bad` marks."""
+        row = int(np.argmax(bad))
+        value = self.columns[role][row].as_py()
+        raise InputError(f"{self.where(row)}: the {role} is {quoted(value) if value else 'empty'}, but {requirement}")
+
+    def ids(self, role: str) -> pa.Array:
+        """The column as text, with no cell empty."""
+        if (empty := _mask(pc.equal(self.columns[role], ""))).any():
+            self.refuse(role, empty, "every row needs one. Fill it in, or remove the row.")
+        return self.columns[role]
+
+    def is_flag(self, role: str) -> bool:
+        return bool(_matches(self.columns[role], f"{_TRUE}|{_FALSE}").all())
+
+    def flags(self, role: str, cure: str) -> np.ndarray:
+        """0/1, true/false or yes/no, as booleans."""
+        true = _matches(self.columns[role], _TRUE)
+        if (bad := ~true & ~_matches(self.columns[role], _FALSE)).any():
+            self.refuse(role, bad, f"must be 0 or 1. {cure}")
+        return true
+
+    def numbers(self, role: str, cure: str) -> np.ndarray:
+        """Finite numbers, written with a decimal point or a decimal comma."""
+        column = pc.replace_substring(self.columns[role], "−", "-")
+        if (bad := ~_matches(column, r"^[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?$")).any():
+            self.refuse(role, bad, f"must be a number. {cure}")
+        commas = _matches(column, ",")
+        grouped = _matches(column, r"^[-+]?[1-9]\d{0,2},\d{3}$")
+        if commas.any() and (_matches(column, r"\.").any() or (grouped == commas).all()):
+            self.refuse(role, commas, "its comma could mark decimals or thousands. Write the numbers as 1234.5.")
+        values = pc.replace_substring(column, ",", ".").cast(pa.float64()).to_numpy()
+        if (bad := np.abs(values) > np.finfo(np.float32).max).any():
+            self.refuse(role, bad, f"must fit a 32-bit float. {cure}")
+        return values
+
+
+def _mask(flags: pa.Array) -> np.ndarray:
+    return flags.to_numpy(zero_copy_only=False)
+
+
+def _matches(column: pa.Array, pattern: str) -> np.ndarray:
+    return _mask(pc.match_substring_regex(column, pattern, ignore_case=True))
+
+
+def read_table(
+    source: Source,
+    roles: Sequence[Role],
+    columns: Columns | None = None,
+    encoding: str | None = None,
+    header: bool | None = None,
+    prefix: str | None = "data.",
+    known: pa.Array | None = None,
+) -> Table:
+    """Read delimited text, JSON Lines or Parquet, or take an Arrow table or a list of rows.
+
+    `columns` gives the roles' names or positions and `header` says whether there is one; both are worked out if
+    unset. `prefix` is what messages put before the names of those two settings, or None if the file has neither.
+    `known` holds ids that the first column is expected to have, which helps to tell a header from data.
+    """
+    name, unit, cells = _read_cells(source, encoding, sum(not role.optional for role in roles))
+    values, lines, names = cells.columns, cells.lines, cells.names
+    if names is None and unit == "line" and header is None:
+        is_id = known is not None and not columns and known.index(values[0][0].as_py()).as_py() >= 0
+        header = not is_id and has_header(values, roles, columns)
+    if names is None and header:
+        names = [column[0].as_py() for column in values]
+        values, lines = [column.slice(1) for column in values], lines[1:]
+    for line, text in cells.titles:
+        if names is None and any(character.isdigit() for character in text):  # as likely a broken row as a title
+            raise InputError(
+                f"{name}, line {line}: {quoted(text)} does not have the {len(values)} cells of the rows below. "
+                "Complete it, or start it with # if it is a title."
+            )
+        log.info("%s: skipped the title on line %d, %s.", name, line, quoted(text))
+    if not len(lines):
+        raise InputError(f"{name} has a header, but no rows of data. Is it the right file?")
+    while len(values) > 1 and not (names and names[len(values) - 1]) and pc.all(pc.equal(values[-1], "")).as_py():
+        values = values[:-1]  # every line ends in a separator
+    names = names and names[: len(values)]
+
+    positions = assign(roles, names, len(values), columns, name, None if prefix is None else f"{prefix}columns")
+    labels = names or [str(position) for position in range(len(values))]
+    chosen = {role: values[position].cast(pa.large_string()).combine_chunks() for role, position in positions.items()}
+    spare = {labels[i]: column for i, column in enumerate(values) if i not in positions.values()}
+    table = Table(name, chosen, lines, spare, unit)
+    if names and unit == "line" and len(positions) > 1:
+        repeats = np.logical_and.reduce([_mask(pc.equal(chosen[role], names[i])) for role, i in positions.items()])
+        if repeats.any():
+            raise InputError(f"{table.where(int(repeats.argmax()))}: the header appears again. Remove that line.")
+    if isinstance(source, str | PathLike):
+        used = ", ".join(f"{role} = {quoted(labels[i]) if names else f'column {i}'}" for role, i in positions.items())
+        unused = f"; other columns: {examples(spare)}" if spare else ""
+        log.info("%s: %s rows%s; %s%s.", name, f"{len(table):,}", "" if names else ", no header", used, unused)
+    return table
+
+
+def _read_cells(source: Source, encoding: str | None, min_columns: int) -> tuple[str, str, Cells]:
+    """The source's name, what its rows are counted in, and its cells."""
+    if isinstance(source, pa.Table):
+        return "the input", "row", from_arrow(source)
+    if not isinstance(source, str | PathLike):
+        rows = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in source]
+        if len({len(row) for row in rows}) != 1:
+            raise InputError("The input must be a path, an Arrow table, or a list of rows of one length.")
+        columns = [pa.chunked_array([[str(cell).strip() for cell in column]]) for column in zip(*rows, strict=True)]
+        return "the input", "row", Cells(columns, np.arange(1, len(rows) + 1))
+    path = Path(source)
+    with open_bytes(path) as file:
+        head = file.read(64)
+    if head.startswith(b"PAR1") or extension(path) == ".parquet":
+        return str(path), "row", read_parquet(path)
+    if extension(path) in (".jsonl", ".ndjson", ".json") or head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
+        return str(path), "line", read_json_lines(path, encoding)
+    return str(path), "line", read_delimited(path, encoding, min_columns)

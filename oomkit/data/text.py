@@ -1,0 +1,97 @@
+"""Opening a text file however it was saved: gzipped or not, with any BOM and any line ending."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from oomkit.messages import InputError
+from oomkit.units import MiB, format_bytes
+
+MAX_LINE = 16 * MiB
+# UTF-32 comes first, since its little-endian BOM begins with UTF-16's.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+def extension(path: Path) -> str:
+    """The extension that tells the format: `.csv` for `Clicks.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unzipped if need be. Failures to read it become an `InputError`."""
+    try:
+        with path.open("rb") as file:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path; it is taken from {Path.cwd()}.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Name a file in it.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from None
+    except (PermissionError, NotADirectoryError) as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The file in blocks of whole lines, each ending in `\\n`. A BOM overrules `encoding`."""
+    with open_bytes(path) as file:
+        head = file.read(4)
+        file.seek(0)
+        if head == b"PK\x03\x04":
+            raise InputError(f"{path} is a zip archive or a spreadsheet. Unpack it, or save it as CSV.")
+        encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding or "utf-8")
+        line = 1
+        try:
+            stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+            while block := stream.read(4 * MiB):
+                rest = stream.readline(MAX_LINE)
+                if len(rest) == MAX_LINE:
+                    line += block.count("\n")
+                    raise InputError(f"{path}, line {line}: longer than {format_bytes(MAX_LINE)}. Is this a text file?")
+                block += rest
+                _check_characters(block, path, line, encoding)
+                line += block.count("\n")
+                yield block if block.endswith("\n") else block + "\n"
+        except LookupError:
+            raise InputError(f"data.encoding={encoding} is no known encoding. Try cp1252, cp1251 or utf-16.") from None
+        except UnicodeError as error:
+            raise InputError(f"{path} is not valid {encoding} ({error}). Save it again as UTF-8.") from None
+
+
+def _check_characters(block: str, path: Path, first_line: int, encoding: str) -> None:
+    if (position := block.find("\0")) >= 0:
+        problem = "holds a zero byte, so it is binary, or UTF-16 without a BOM. For that, set data.encoding=utf-16-le"
+    elif not block.isascii() and (match := _ESCAPED_BYTE.search(block)):
+        position = match.start()
+        problem = (
+            f"is not {encoding}. Save the file as UTF-8, or name its code page, such as data.encoding=cp1252 "
+            "(Western) or data.encoding=cp1251 (Cyrillic)"
+        )
+    else:
+        return
+    line = first_line + block.count("\n", 0, position)
+    raise InputError(f"{path}, line {line}: the text {problem}.")
+
+
+def text_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, stripped, with its number."""
+    number = 0
+    for block in text_blocks(path, encoding):
+        for line in block[:-1].split("\n"):  # not splitlines(), which also breaks at U+2028 and U+0085
+            number += 1
+            if stripped := line.strip():
+                yield number, stripped

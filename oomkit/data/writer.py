@@ -1,0 +1,75 @@
+"""Writing predictions, a block at a time, as CSV, JSON Lines or Parquet."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+import pyarrow.parquet as pq
+
+from oomkit.files import atomic_write
+from oomkit.messages import InputError
+
+
+def vector_column(vectors: np.ndarray) -> pa.Array:
+    """[rows, dim] as a column of lists."""
+    return pa.FixedSizeListArray.from_arrays(np.ascontiguousarray(vectors).ravel(), vectors.shape[1])
+
+
+def write_blocks(blocks: Iterable[pa.Table], path: Path) -> int:
+    """Write in the format that the extension names, and return the number of rows."""
+    writers = {".csv": _write_csv, ".jsonl": _write_json_lines, ".parquet": _write_parquet}
+    if path.suffix.lower() not in writers:
+        raise InputError(f"output={path} must end in one of {', '.join(writers)}.")
+    if path.is_dir():
+        raise InputError(f"output={path} is a folder. Name a file.")
+    rows = 0
+
+    def counted() -> Iterator[pa.Table]:
+        nonlocal rows
+        for block in blocks:
+            rows += block.num_rows
+            yield block
+
+    with atomic_write(path) as file:
+        writers[path.suffix.lower()](counted(), file)
+    return rows
+
+
+def _write_csv(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:
+    for index, block in enumerate(map(_for_spreadsheets, blocks)):
+        if index == 0:
+            file.write((",".join(block.column_names) + "\n").encode())
+        arrow_csv.write_csv(block, file, arrow_csv.WriteOptions(include_header=False))
+
+
+def _for_spreadsheets(block: pa.Table) -> pa.Table:
+    """Spread vectors over columns, and defuse text that a spreadsheet would run as a formula."""
+    columns: dict[str, pa.ChunkedArray] = {}
+    for name, column in zip(block.column_names, block.columns, strict=True):
+        if pa.types.is_fixed_size_list(column.type):
+            columns |= {f"x{index}": pc.list_element(column, index) for index in range(column.type.list_size)}
+        elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            plain_number = pc.match_substring_regex(column, r"^-\d+(\.\d+)?$")  # the label -1 is no formula
+            defused = pc.replace_substring_regex(column, r"^([=+\-@\t\r])", r"'\1", max_replacements=1)
+            columns[name] = pc.if_else(plain_number, column, defused)
+        else:
+            columns[name] = column
+    return pa.table(columns)
+
+
+def _write_json_lines(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:
+    for block in blocks:
+        file.writelines((json.dumps(row, ensure_ascii=False) + "\n").encode() for row in block.to_pylist())
+
+
+def _write_parquet(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:
+    first = next(blocks)
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for block in chain([first], blocks):
+            writer.write_table(block)

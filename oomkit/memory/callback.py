@@ -1,0 +1,120 @@
+"""The tracer as a Lightning callback."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
+from oomkit.memory.ledger import STEP, VALIDATION, WEIGHTS
+from oomkit.memory.report import Report
+from oomkit.memory.session import Trace
+
+
+class MemoryCallback(Callback):
+    """Traces the first steps and the first validation pass of any Trainer, and goes on while memory grows.
+
+    While it traces, passing `budget` raises `torch.OutOfMemoryError`. `trace_all` never stops tracing. Read `report`
+    afterwards. To cover the building of the model too, open a `trace()` around everything and pass it as `within`.
+    """
+
+    def __init__(
+        self, budget: str | int | None = None, *, trace_all: bool = False, within: Trace | None = None
+    ) -> None:
+        if within and budget is not None:
+            raise ValueError("Give the budget to trace(), since the callback works within it.")
+        self._trace, self._own = within or Trace(budget), within is None
+        self._trace_all = trace_all or self._trace.tracer.planner is not None
+        self._optimizer_steps = self._passes = 0
+
+    @property
+    def report(self) -> Report:
+        return self._trace.report
+
+    def _follow(self, wanted: bool) -> bool:
+        if wanted or self._trace_all or self._trace.growth:
+            self._trace.resume()
+        else:
+            self._trace.skipped = True
+            self._trace.pause()
+        return self._trace.running
+
+    @property
+    def _starting(self) -> bool:
+        # The optimizer's state appears in its first step, and meets the activations in the one after.
+        return self._trace.traced[STEP] < ROUNDS_TO_SEE_GROWTH or self._optimizer_steps < 2
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._trace.announced = True
+        if self._own:
+            self._trace.__enter__()
+        if self._trace.running:
+            for parameter in pl_module.parameters():
+                self._trace.tracer.add_parameter(parameter)
+            self._trace.tracer.label(list(pl_module.buffers()), WEIGHTS)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._trace.pause()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._trace.__exit__(None, exception, None)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._follow(self._starting):
+            self._trace.enter("data")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._follow(self._starting):
+            self._count(STEP, trainer.num_training_batches * max(trainer.max_epochs or 0, 0))
+            self._trace.begin_round(STEP)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
+        if self._trace.running:
+            self._trace.enter("backward")
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        self._optimizer_steps += 1
+        if self._trace.running:
+            self._trace.enter("optimizer")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._trace.running:
+            self._trace.enter("data")
+            self._trace.end_round()
+            self._follow(self._starting)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._follow(not self._passes):
+            self._trace.enter("validation")
+            batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+            self._count(VALIDATION, sum(batches))
+        self._passes += not trainer.sanity_checking
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._trace.running:
+            self._trace.begin_round(VALIDATION, batch_idx + 1)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._trace.running:
+            self._trace.end_round()
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+
+    def _count(self, loop: str, rounds: float) -> None:
+        """A loop's length, unless it is known already: a plan cuts its loops short."""
+        if self._trace.total_rounds[loop] is None and 0 < rounds < math.inf:
+            self._trace.total_rounds[loop] = int(rounds)

@@ -1,0 +1,156 @@
+"""The books: which blocks of tensor memory are alive, and which were at the peak of each phase."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from oomkit.memory.sites import Site
+
+OWNERS = ("weights", "gradients", "optimizer state", "saved activations", "inputs", "temporaries")
+WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, INPUTS, TEMPORARIES = OWNERS
+STEP, VALIDATION = "training step", "validation batch"
+_MAX_POINTS = 2000
+_UNSETTLED = 8  # segments whose blocks may still turn out to be gradients or optimizer state
+
+
+class Round(NamedTuple):
+    """One turn of a loop: a training step, or a validation batch. `number` counts from 1 within a `run`."""
+
+    loop: str
+    number: int
+    run: int = 0  # which validation pass
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """One storage, described by the tensor that it was made for. It holds no reference to either."""
+
+    bytes: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    site: Site
+    phase: str
+    round: Round | None
+    counted: bool = True  # False for host memory beside a device
+    owner: str = TEMPORARIES
+    born: int = 0
+    graph: bool = False  # made while autograd was recording
+    batched: bool = False  # derived from data, and not from weights alone
+    multi_hot: bool = False  # nearly all zeros; of a weight, that its input is
+    zeros: bool = False
+    table: bool = False  # a weight whose rows are looked up
+    trainable: bool = False
+    pairwise: Block | None = None  # the broadcast or outer product that this descends from
+    hollow: bool = False  # in a plan: not backed by memory
+    unknown: bool = False  # in a plan: its values were not computed
+
+
+@dataclass
+class Snapshot:
+    """The blocks alive at the highest point of a stretch of one phase."""
+
+    phase: str
+    round: Round | None
+    bytes: int
+    blocks: list[Block] = field(default_factory=list)
+
+    def by_owner(self) -> dict[str, int]:
+        totals = dict.fromkeys(OWNERS, 0)
+        for block in self.blocks:
+            totals[block.owner] += block.bytes
+        return totals
+
+    def point(self) -> Point:
+        return Point(self.phase, self.round, self.by_owner())
+
+
+class Point(NamedTuple):
+    """A snapshot reduced to its totals."""
+
+    phase: str
+    round: Round | None
+    by_owner: dict[str, int]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.phase = "setup"
+        self.round: Round | None = None
+        self.live: set[Block] = set()
+        self.bytes = 0
+        self.peaks: dict[str, Snapshot] = {}  # by phase
+        self.survivors: Counter[Round | None] = Counter()  # live bytes, by the round that made them
+        self.round_peak = 0
+        self._points: list[Point] = []
+        self._recent: deque[Snapshot] = deque()
+        self._clock = 0
+        self._start_segment()
+
+    def _start_segment(self) -> None:
+        # The blocks at the peak are those born by then that are still alive or have died since. So a new peak
+        # costs nothing, and the list is made once a segment.
+        self._peak, self._peak_time = self.bytes, self._clock
+        self._died: list[Block] = []
+        self._busy = False
+
+    def add(self, block: Block) -> None:
+        self._clock += 1
+        block.born, self._busy = self._clock, True
+        if not block.counted:
+            return
+        self.live.add(block)
+        self.bytes += block.bytes
+        self.survivors[block.round] += block.bytes
+        self.round_peak = max(self.round_peak, self.bytes)
+        if self.bytes > self._peak:
+            self._peak, self._peak_time, self._died = self.bytes, self._clock, []
+
+    def remove(self, block: Block) -> None:
+        if block not in self.live:
+            return
+        self.live.remove(block)
+        self.bytes -= block.bytes
+        self.survivors[block.round] -= block.bytes
+        if not self.survivors[block.round]:
+            del self.survivors[block.round]
+        if block.born <= self._peak_time:
+            self._died.append(block)
+
+    def move(self, block: Block, phase: str, round_: Round | None) -> None:
+        """Correct when a block was made."""
+        if block in self.live:
+            self.survivors[block.round] -= block.bytes
+            self.survivors[round_] += block.bytes
+        block.phase, block.round = phase, round_
+
+    def forget_host(self) -> None:
+        """A device has come into use, so all that was counted until now turns out to be host memory."""
+        for block in list(self.live):
+            block.counted = False
+            self.remove(block)
+        self.peaks, self._points, self._recent, self.round_peak = {}, [], deque(), 0
+        self._start_segment()
+
+    def close_segment(self) -> None:
+        if self._busy:
+            blocks = [block for block in list(self.live) if block.born <= self._peak_time] + self._died
+            snapshot = Snapshot(self.phase, self.round, self._peak, blocks)
+            if self.phase not in self.peaks or snapshot.bytes > self.peaks[self.phase].bytes:
+                self.peaks[self.phase] = snapshot
+            self._recent.append(snapshot)
+        if len(self._recent) > _UNSETTLED:
+            self._points.append(self._recent.popleft().point())
+        if len(self._points) >= _MAX_POINTS:  # halve the resolution, and keep the peaks
+            pairs = zip(self._points[::2], self._points[1::2], strict=True)
+            self._points = [max(pair, key=lambda point: sum(point.by_owner.values())) for pair in pairs]
+        self._start_segment()
+
+    def timeline(self) -> list[Point]:
+        return self._points + [snapshot.point() for snapshot in self._recent]
+
+    def now(self, *more: Block) -> Snapshot:
+        return Snapshot(self.phase, self.round, self.bytes + sum(b.bytes for b in more), [*self.live, *more])

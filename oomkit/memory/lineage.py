@@ -1,0 +1,90 @@
+"""What an operation reveals of the blocks that it reads and makes. The diagnosis rests on these marks."""
+
+import math
+
+from torch import Tensor
+
+from oomkit.memory.ledger import ACTIVATIONS, INPUTS, WEIGHTS, Block
+from oomkit.memory.operators import Operator
+from oomkit.units import KiB
+
+_LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_cdist_forward", "_euclidean_dist"}
+_SCATTERS = {"index_put_", "_index_put_impl_", "index_put", "scatter_", "scatter", "scatter_add_", "index_fill_"}
+_COPIES = {"_to_copy", "clone", "stack", "cat"}
+_WIDE = 2048  # columns, from which a mostly empty input is worth a finding
+_SIZEABLE = 64 * KiB
+
+
+def mark_inputs(op: Operator, tensors: list[Tensor], inputs: list[Block]) -> None:
+    if not inputs:
+        return
+    first = inputs[0]
+    if op.name in _LOOKUPS or (op.name in ("index", "index_select") and first.owner == WEIGHTS):
+        first.table = True
+    elif op.name in _PRODUCTS and any(block.multi_hot and block.owner != WEIGHTS for block in inputs):
+        for block in inputs:
+            block.multi_hot |= block.owner == WEIGHTS and len(block.shape) == 2
+    elif op.name in _SCATTERS | {"fill_", "copy_"} and first.zeros:
+        if op.name in _SCATTERS or tensors[0].numel() * 20 < first.shape[-1]:
+            _mark_multi_hot(first)
+    elif op.in_place:
+        first.zeros = False
+    if op.in_place and first.owner != WEIGHTS:
+        first.batched |= any(block.batched for block in inputs)
+
+
+def mark_outside_tensor(block: Block, tensor: Tensor) -> None:
+    """A tensor that no operation made, such as one from NumPy. Its values are real, so they can be looked at."""
+    block.owner, block.batched = INPUTS, True
+    if tensor.ndim and tensor.size(-1) >= _WIDE and tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
+        sample = tensor.detach().view(-1)[: 2**18]
+        if 0 < int(sample.count_nonzero()) < len(sample) / 20:
+            _mark_multi_hot(block)
+
+
+def _mark_multi_hot(block: Block) -> None:
+    if block.shape and block.shape[-1] >= _WIDE and block.phase != "backward":
+        block.multi_hot, block.batched, block.owner = True, True, INPUTS
+
+
+def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[Block]) -> None:
+    block.zeros = op.name in ("zeros", "new_zeros", "zeros_like")
+    block.batched = any(source.batched and source.owner != WEIGHTS for source in inputs)
+    if block.phase == "data" or (block.phase == "setup" and not block.graph):
+        block.owner, block.batched = INPUTS, True
+    elif block.graph and block.phase == "validation":
+        block.owner = ACTIVATIONS
+    if op.name in _COPIES and inputs:
+        if inputs[0].owner == WEIGHTS and not block.graph:  # a layer moved to a device is still made where it was
+            block.site = inputs[0].site
+        elif inputs[0].multi_hot and inputs[0].owner != WEIGHTS:
+            _mark_multi_hot(block)
+    elif op.name == "_to_dense" or (op.name in _SCATTERS and inputs[0].zeros):
+        _mark_multi_hot(block)
+    if block.bytes >= _SIZEABLE and tensors and block.phase != "optimizer":
+        block.pairwise = _pairwise_origin(block, op, tensors, inputs)
+
+
+def _pairwise_origin(block: Block, op: Operator, tensors: list[Tensor], inputs: list[Block]) -> Block | None:
+    count = math.prod(block.shape)
+    origins = [source.pairwise for source in inputs if source.pairwise and 4 * count >= math.prod(source.shape)]
+    if origins:
+        return max(origins, key=lambda origin: origin.bytes)
+    if block.phase == "backward":
+        return None
+    # An expanded tensor has a stride of 0, and no more elements than it had before.
+    largest = max(math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step) for t in tensors)
+    square = repeated_size(block.shape) is not None
+    if op.name in _PRODUCTS:
+        grew = count >= 4 * largest and (square or all(source.owner != WEIGHTS for source in inputs))
+    else:
+        grew = count >= 8 * largest and (
+            op.pointwise if len(tensors) > 1 else square and op.name in ("repeat", "clone")
+        )
+    return block if grew else None
+
+
+def repeated_size(shape: tuple[int, ...]) -> int | None:
+    """The n of an n × n in the shape."""
+    return max((size for size in shape if size >= 16 and shape.count(size) > 1), default=None)

@@ -1,0 +1,74 @@
+"""What can be told of a torch operator, and of its arguments, without running it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+
+@dataclass(frozen=True)
+class Operator:
+    call: OpOverload
+    name: str
+    composite: bool  # made of other operators; only inference mode lets one reach a dispatch mode
+    view: bool
+    in_place: bool  # returns nothing but arguments that it wrote to
+    pointwise: bool
+    data_dependent: bool  # the shape of its result depends on values
+    written: tuple[tuple[int, str], ...]  # position and name of the arguments that it changes
+
+    def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [args[index] if index < len(args) else kwargs.get(name) for index, name in self.written]
+
+
+@cache
+def describe(call: OpOverload) -> Operator:
+    schema, name = call._schema, call.overloadpacket.__name__
+    written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    known = call.namespace not in ("prim", "profiler")
+    return Operator(
+        call,
+        name,
+        composite=known and has_kernel(call.name(), "CompositeImplicitAutograd") and not has_kernel(call.name(), "CPU"),
+        view=not known or call.is_view or (torch.Tag.inplace_view in call.tags and not name.startswith("resize")),
+        in_place=bool(written) and all(result.alias_info for result in schema.returns),
+        pointwise=torch.Tag.pointwise in call.tags,
+        data_dependent=torch.Tag.dynamic_output_shape in call.tags and "ctc" not in name,
+        written=written,
+    )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for entry in value:
+            yield from tensors_in(entry)
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, entry) for entry in value)
+    if isinstance(value, dict):
+        return {name: map_leaves(function, entry) for name, entry in value.items()}
+    return function(value)
+
+
+def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The strided tensors that hold a tensor's data."""
+    if tensor.layout == torch.strided:
+        return () if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) else (tensor,)
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()

@@ -1,0 +1,100 @@
+"""What a trace found, as data and as a few lines for the terminal."""
+
+import linecache
+import textwrap
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oomkit.memory.diagnose import Finding
+from oomkit.memory.ledger import Point
+from oomkit.units import format_bytes
+
+
+@dataclass
+class Report:
+    """All sizes are live tensor bytes, unless their name says RSS or CUDA."""
+
+    planned: bool
+    budget_bytes: int | None
+    peak_tensor_bytes: int  # with the allocation that was refused, and in a plan with projected growth
+    peak_rss_bytes: int
+    stopped_in: str | None  # the phase that first passed the budget
+    free_memory_cap_bytes: int | None  # set if the machine's free memory stopped the run, and not its budget
+    by_owner: dict[str, int]  # at the peak
+    by_phase: dict[str, int]  # the peak of each
+    largest: list[dict[str, Any]]  # tensors at the peak
+    traced: str
+    findings: list[Finding]
+    notes: list[str]
+    uncertain: list[str]
+    timeline: list[Point] = field(repr=False)
+    extra: dict[str, Any] = field(default_factory=dict)  # CUDA's figures, and a plan's largest batch size
+
+    @property
+    def status(self) -> str:
+        return "over_budget" if self.stopped_in else "ok"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The `status`, `memory` and `findings` of result.json."""
+        memory = {name: value for name, value in vars(self).items() if name not in ("findings", "timeline", "extra")}
+        return {"status": self.status, "memory": memory | self.extra, "findings": list(map(asdict, self.findings))}
+
+    @property
+    def verdict(self) -> str:
+        peak, budget = format_bytes(self.peak_tensor_bytes), format_bytes(self.budget_bytes or 0)
+        if self.free_memory_cap_bytes:
+            free = format_bytes(self.free_memory_cap_bytes)
+            return f"Stopped in {self.stopped_in} by the {free} free on this machine: it asked for {peak} of tensors."
+        if self.stopped_in and self.planned:
+            return f"Does not fit: it needs {peak} of tensors, and passes the budget of {budget} in {self.stopped_in}."
+        if self.stopped_in:
+            limit = f"the budget is {budget}" if self.budget_bytes else "the device is full"
+            return f"Out of memory in {self.stopped_in}: it asked for {peak} of tensors, and {limit}."
+        within = f", within the budget of {budget}" if self.budget_bytes else ""
+        return f"Fits: it needs {peak} of tensors{within}." if self.planned else f"Peak: {peak} of tensors{within}."
+
+    @property
+    def details(self) -> list[str]:
+        def listed(sizes: dict[str, int]) -> str:
+            return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "none"
+
+        process = f"peak RSS {format_bytes(self.peak_rss_bytes)}" + " (of the plan itself)" * self.planned
+        if "cuda_peak_reserved_bytes" in self.extra:
+            cuda = {name: self.extra[f"cuda_peak_{name}_bytes"] for name in ("allocated", "reserved")}
+            process += f"; CUDA {listed(cuda)}"
+        return [
+            f"At the peak: {listed(self.by_owner)}",
+            f"By phase: {listed(self.by_phase)}",
+            f"Traced: {self.traced}; {process}",
+            *self.notes,
+            *(f"Uncertain: {doubt}" for doubt in self.uncertain),
+        ]
+
+    def __str__(self) -> str:
+        lines = [self.verdict]
+        for number, finding in enumerate(self.findings, 1):
+            share = f", {format_bytes(finding.bytes)}" if finding.bytes else ""
+            lines += ["", f"{number}. {finding.kind}{share}, at {where(finding.file, finding.line)}"]
+            lines += [f"     {code}"] if (code := source_line(finding)) else []
+            lines += [_wrapped(text, "   ") for text in (finding.cause, f"Fix: {finding.fix}", batch_advice(finding))]
+        return "\n".join([*lines, *[""] * bool(self.findings), *(_wrapped(text, "  ") for text in self.details)])
+
+
+def where(file: str, line: int) -> str:
+    path = Path(file)
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
+
+
+def source_line(finding: Finding) -> str:
+    return linecache.getline(finding.file, finding.line).strip()
+
+
+def batch_advice(finding: Finding) -> str:
+    return "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(
+        text, 118, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )

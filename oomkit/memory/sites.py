@@ -1,0 +1,37 @@
+"""The line of the user's code that is running."""
+
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OOMKIT = Path(__file__).parent.parent
+_TRACER = (str(_OOMKIT / "memory"), str(_OOMKIT / "check"), "<frozen", "<string>")
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+
+class Locator:
+    """Skips installed libraries, except for the packages that it is told are the user's."""
+
+    def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
+        self._own_packages = own_packages
+        self.is_users = cache(self._is_users)
+
+    def _is_users(self, file: str, module: str) -> bool:
+        if file.startswith(_TRACER):
+            return False
+        installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
+        return not installed or module.partition(".")[0] in self._own_packages
+
+    def here(self) -> Site:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and not self.is_users(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
+            frame = frame.f_back
+        return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("", 0)

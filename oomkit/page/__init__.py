@@ -1,0 +1,43 @@
+"""report.html: one self-contained page with the verdict, the findings and the pictures."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment
+from matplotlib.figure import Figure
+
+from oomkit.files import write_text
+from oomkit.memory.diagnose import shape_text
+from oomkit.memory.report import Report, batch_advice, source_line, where
+from oomkit.page.figures import draw_curves, draw_memory, embedded
+from oomkit.units import format_bytes
+
+
+def write_page(
+    path: Path,
+    title: str,
+    report: Report,
+    result: dict[str, Any],
+    history: Sequence[dict[str, Any]] = (),
+    draw_results: Callable[[Figure], None] | None = None,
+) -> None:
+    pictures = {
+        "memory": partial(draw_memory, report=report) if report.timeline else None,
+        "curves": partial(draw_curves, history=history) if history else None,
+        "results": draw_results,
+    }
+    template = Environment(autoescape=True).from_string((Path(__file__).parent / "report.html").read_text("utf-8"))
+    page = template.render(
+        title=title,
+        report=report,
+        result=result,
+        pictures={name: embedded(draw) for name, draw in pictures.items() if draw},
+        size=format_bytes,
+        shape=shape_text,
+        where=where,
+        source_line=source_line,
+        batch_advice=batch_advice,
+    )
+    write_text(path, page)

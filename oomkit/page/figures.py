@@ -1,0 +1,97 @@
+"""The pictures that every report has."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from oomkit.memory.ledger import OWNERS, STEP, Point
+from oomkit.memory.report import Report
+from oomkit.units import GiB, MiB
+
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "legend.frameon": False,
+    "text.parse_math": False,  # users' text may hold dollar signs
+}
+_COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
+_MOST_LABELLED = 40
+
+
+def embedded(draw: Callable[[Figure], None]) -> str | None:
+    """The drawing as a data URL, or None if it is empty."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(9, 3.6), layout="constrained")
+        draw(figure)
+        if not figure.axes:
+            return None
+        figure.savefig(image := io.BytesIO(), format="png", dpi=130)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def draw_memory(figure: Figure, report: Report) -> None:
+    """A bar for the peak of each phase, in the order they ran."""
+    points = _fewer_validation_batches(report.timeline)
+    top = max(sum(point.by_owner.values()) for point in points)
+    unit, name = (GiB, "GiB") if top >= GiB else (MiB, "MiB")
+    axes, stacked = figure.subplots(), np.zeros(len(points))
+    for owner, colour in zip(OWNERS, _COLOURS, strict=True):
+        heights = stacked + [point.by_owner[owner] / unit for point in points]
+        axes.stairs(heights, np.arange(len(points) + 1) - 0.5, baseline=stacked, fill=True, color=colour, label=owner)
+        stacked = heights
+    if report.budget_bytes and report.budget_bytes < 100 * top:
+        axes.axhline(report.budget_bytes / unit, color="#c00000", linestyle="--", label="budget")
+    ticks = np.unique(np.linspace(0, len(points) - 1, min(len(points), _MOST_LABELLED)).round().astype(int))
+    axes.set_xticks(ticks, [_label(points[tick]) for tick in ticks], rotation=60, ha="right", fontsize=7)
+    axes.set(ylabel=f"live tensors ({name})", xlim=(-0.5, len(points) - 0.5), ylim=(0, None))
+    figure.legend(loc="outside right upper", reverse=True)
+
+
+def _fewer_validation_batches(points: list[Point]) -> list[Point]:
+    """A long validation pass would squeeze the training steps into a corner."""
+    kept = []
+    for phase, group in groupby(points, key=lambda point: point.phase):
+        run = list(group)
+        stride = -(-len(run) // 16) if phase == "validation" else 1
+        for start in range(0, len(run), stride):
+            kept.append(max(run[start : start + stride], key=lambda point: sum(point.by_owner.values())))
+    return kept
+
+
+def _label(point: Point) -> str:
+    if point.round is None or point.phase == "data":
+        return point.phase
+    return (
+        f"{point.phase} {point.round.number}"
+        if (point.round.loop == STEP) != (point.phase == "validation")
+        else point.phase
+    )
+
+
+def draw_curves(figure: Figure, history: Sequence[dict[str, Any]]) -> None:
+    loss, scores = figure.subplots(1, 2)
+    style: dict[str, Any] = {"marker": "o", "markersize": 3 if len(history) < 60 else 0}
+    trained = [row for row in history if row["stage"] == "train"]
+    loss.plot([row["epoch"] for row in trained], [row["train_loss"] for row in trained], label="training", **style)
+    if refit := history[len(trained) :]:
+        epochs = [trained[-1]["epoch"] + row["epoch"] for row in refit]
+        loss.plot(epochs, [row["train_loss"] for row in refit], label="refit, with the validation data", **style)
+    for name in dict.fromkeys(name for row in trained for name in row if name.startswith("val_")):
+        rows = [row for row in trained if name in row]
+        axes = loss if name == "val_loss" else scores
+        axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], label=name, **style)
+    for axes, label in ((loss, "loss"), (scores, "validation score")):
+        axes.set(xlabel="epoch", ylabel=label)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if axes.lines:
+            axes.legend()

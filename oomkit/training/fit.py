@@ -1,0 +1,107 @@
+"""The stages of a run: train with validation, refit on all the data if asked, and test."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning import Callback, Trainer
+
+from oomkit.data import DataModule
+from oomkit.folder import RunFolder
+from oomkit.messages import InputError, log
+from oomkit.training import checkpoint
+from oomkit.training.guard import Guard, on_signals
+from oomkit.training.history import History
+from oomkit.training.progress import ProgressBar
+from oomkit.training.task import Task
+
+
+def make_trainer(options: dict[str, Any], callbacks: Sequence[Callback], **fixed: Any) -> Trainer:
+    """Lightning's Trainer, without the parts that oomkit brings itself."""
+    ours: dict[str, Any] = {
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "use_distributed_sampler": False,
+        "num_sanity_val_steps": 0,
+        "inference_mode": False,  # no_grad does as well, and a bug flag can lift it
+    }
+    bar = [ProgressBar()] if options.get("enable_progress_bar") else []
+    callbacks = [*(options.get("callbacks") or []), *callbacks, *bar]
+    ours.update(options | fixed, callbacks=callbacks, enable_progress_bar=False)
+    try:
+        return Trainer(**ours)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise InputError(f"The trainer.* settings do not work: {error}") from None
+
+
+@dataclass
+class Fit:
+    """Runs the stages, going on from whatever checkpoints the folder holds."""
+
+    task: Task
+    data: DataModule
+    folder: RunFolder
+    history: History
+    options: dict[str, Any]
+    callbacks: Sequence[Callback] = ()
+    refit: float = 0.0
+    test_scores: dict[str, float] = field(default_factory=dict)
+
+    def run(self) -> None:
+        trainer = self._train(self.folder.last)
+        if self.history.epochs_run and trainer.is_global_zero:  # a refit of earlier weights is now out of date
+            self.folder.refit_last.unlink(missing_ok=True)
+            self.folder.refit.unlink(missing_ok=True)
+        self._load(trainer, self.folder.best)
+        if trainer.strategy.broadcast(not self.task.records or self.history.best != self.history.rows[-1]):
+            make_trainer(self.options, self.callbacks).validate(self.task, self.data, verbose=False)  # for the report
+        cut_short = trainer.global_step == trainer.max_steps or self.options.get("max_time")
+        if self.refit and "refit" in self.data.splits and not cut_short:
+            self._refit(trainer)
+        if "test" in self.data.splits:
+            make_trainer(self.options, self.callbacks).test(self.task, self.data, verbose=False)
+            self.test_scores = self.task.scores
+
+    def _train(self, last: Path, **fixed: Any) -> Trainer:
+        guard = Guard(last, self.data.seed)
+        plugins = [checkpoint.AtomicCheckpointIO(self.task)]
+        trainer = make_trainer(self.options, [*self.callbacks, self.history, guard], plugins=plugins, **fixed)
+        _check_backend(trainer, self.task)
+        with on_signals(guard.request_stop):
+            trainer.fit(self.task.train(), self.data, ckpt_path=last if last.exists() else None)
+        self.task.zero_grad()
+        trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = [], []  # frees the optimizer's state
+        return trainer
+
+    def _refit(self, trainer: Trainer) -> None:
+        if trainer.strategy.broadcast(self.folder.refit.exists()):
+            self.history.rows = checkpoint.load(self.folder.refit)["rows"] if trainer.is_global_zero else []
+            return self._load(trainer, self.folder.refit)
+        epochs = math.ceil(self.refit * (self.history.best or {})["epoch"])
+        log.info("Refitting the best weights on train and validation together, for %d epoch(s).", epochs)
+        self.data.training_split = self.history.stage = "refit"
+        self._train(self.folder.refit_last, max_epochs=epochs, max_steps=-1, limit_val_batches=0)
+        if trainer.is_global_zero:
+            checkpoint.save({"state_dict": self.task.state_dict(), "rows": self.history.rows}, self.folder.refit)
+            self.folder.refit_last.unlink()
+
+    def _load(self, trainer: Trainer, path: Path) -> None:
+        """Only the first process reads the file, since other machines may not see the folder."""
+        if trainer.is_global_zero:
+            checkpoint.load_weights(self.task, path)
+        if trainer.world_size > 1:
+            for tensor in self.task.to(trainer.strategy.root_device).state_dict().values():
+                torch.distributed.broadcast(tensor, 0)
+
+
+def _check_backend(trainer: Trainer, task: Task) -> None:
+    """NCCL cannot all-reduce sparse gradients, so a model that has them uses gloo."""
+    tables = [module for module in task.modules() if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)]
+    if trainer.world_size > 1 and any(table.sparse for table in tables):
+        if getattr(trainer.strategy, "process_group_backend", None) == "nccl":
+            raise InputError("NCCL cannot carry this model's sparse gradients. Leave the backend unset, or use gloo.")
+        trainer.strategy._process_group_backend = "gloo"  # type: ignore[attr-defined]

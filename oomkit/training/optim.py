@@ -1,0 +1,79 @@
+"""Sparse tables and dense layers under one optimizer, so that Lightning can still clip and accumulate."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+OptimizerFactory = Callable[..., Optimizer]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The learning rate's factor: it rises over the first `warmup` of training and falls over the last `decay`."""
+
+    warmup: float = 0.0
+    decay: float = 0.0
+
+    def factor(self, step: int, total: int) -> float:
+        rising = (step + 1) / max(self.warmup * total, 1)
+        falling = (total - step) / max(self.decay * total, 1) if self.decay else 1.0
+        return max(min(rising, falling, 1.0), 0.0)
+
+
+class SplitOptimizer(Optimizer):
+    """Gives the weights of modules with `sparse=True` to one optimizer, and all other weights to a second."""
+
+    def __init__(self, model: nn.Module, sparse: OptimizerFactory, dense: OptimizerFactory) -> None:
+        tables = [module.weight for module in model.modules() if getattr(module, "sparse", False)]
+        rest = [p for p in model.parameters() if p.requires_grad and not any(p is table for table in tables)]
+        self.parts = [make(weights) for make, weights in ((sparse, tables), (dense, rest)) if weights]
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+        self._bind()
+
+    def _bind(self) -> None:
+        groups = iter(self.param_groups)
+        for part in self.parts:
+            part.param_groups = [next(groups) for _ in part.param_groups]
+            part.state = self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Loading makes new groups and state. Parts left on the old ones would never see the schedule again.
+        super().load_state_dict(state_dict)
+        self._bind()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for part in self.parts:
+            part.zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for part in self.parts:
+            part.step()
+        return loss
+
+
+def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The gradients as dense tensors that can be changed in place. For a sparse one, that is its distinct rows."""
+    values = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()  # a repeated row must be summed before it is squared
+            values.append(parameter.grad._values())
+        elif parameter.grad is not None:
+            values.append(parameter.grad)
+    return values
+
+
+def clip_gradients(gradients: list[Tensor], limit: float, by_value: bool = False) -> None:
+    if by_value:
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+        return
+    scale = (limit / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.mul_(scale)

@@ -1,0 +1,122 @@
+"""The thin LightningModule under every case."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomkit.data.batching import Loader
+from oomkit.messages import InputError
+from oomkit.training.optim import Schedule, SplitOptimizer, clip_gradients, gradient_values
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Records = dict[str, np.ndarray]
+
+
+class Task(LightningModule):
+    """A case sets `model` and `monitor`, and implements `training_step`, `evaluate`, `score` and `predictions`."""
+
+    model: nn.Module
+    monitor: str  # the score that picks the best epoch
+    higher_is_better = True
+
+    def __init__(self, optimizer: Callable[..., Optimizer], schedule: Schedule | None = None) -> None:
+        super().__init__()
+        self.make_optimizer, self.schedule = optimizer, schedule or Schedule()
+        self.scores: dict[str, float] = {}  # of the latest validation or test pass
+        self.records: Records = {}
+        self._batches: list[Records] = []
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        """What scoring needs of one batch: for each name, one entry a sample."""
+        raise NotImplementedError
+
+    def score(self, records: Records) -> dict[str, float]:
+        """The scores of a whole pass, from all that `evaluate` returned."""
+        raise NotImplementedError
+
+    def predictions(self, *args: Any, **options: Any) -> Iterator[pa.Table]:
+        """The output of `predict`, a block at a time. The first argument is the input."""
+        raise NotImplementedError
+
+    def initialise(self, data: Any) -> None:
+        """Derive starting weights from the data. `init_from` then overwrites those that the earlier run has."""
+
+    def plot(self, figure: Figure, data: Any) -> None:
+        """Draw the trained model's results for the report."""
+
+    def predict(self, input: Any = None, **options: Any) -> pa.Table:
+        """Predict for a file or a list of rows. The options are those of the `predict` command."""
+        return pa.concat_tables(self.predict_blocks(input, **options))
+
+    @torch.no_grad()
+    def predict_blocks(self, input: Any = None, **options: Any) -> Iterator[pa.Table]:
+        """`predict` for outputs that are too large to hold."""
+        known = list(inspect.signature(self.predictions).parameters)[1:]
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(f"This model's predict has no option {unknown[0]}. It takes: {', '.join(known)}.")
+        if options.get("export") not in (None, "vectors"):
+            raise InputError(f"export={options['export']} does not exist. The one choice is export=vectors.")
+        self.eval()
+        yield from self.predictions(input, **options)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
+        outputs = self.evaluate(batch)
+        # Plain arrays: a tensor kept past its batch would keep its graph, if it had one, and stay on the device.
+        self._batches.append({name: _to_numpy(values) for name, values in outputs.items()})
+        return outputs
+
+    def test_step(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
+        return self.validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_pass("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_pass("test", self.trainer.test_dataloaders)
+
+    def _finish_pass(self, split: str, loader: Any) -> None:
+        batches, self._batches = self._batches, []
+        if self.trainer.world_size > 1:
+            shares: list[Any] = [None] * self.trainer.world_size
+            torch.distributed.all_gather_object(shares, batches)
+            batches = [batch for turn in zip(*shares, strict=True) for batch in turn]
+            if isinstance(loader, Loader):
+                del batches[loader.total_batches :]  # repeats that kept the processes in step
+        self.records = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        self.scores = {name: float(value) for name, value in self.score(self.records).items()}
+        self.log_dict({f"{split}_{name}": value for name, value in self.scores.items()})
+
+    def configure_optimizers(self) -> Any:
+        splits = getattr(self.make_optimizer, "func", self.make_optimizer) is SplitOptimizer
+        optimizer = self.make_optimizer(self if splits else [p for p in self.parameters() if p.requires_grad])
+        total = int(self.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.factor(step, total))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def gradients(self) -> list[Tensor]:
+        """The tensors that clipping scales. torch's own clipping fails on sparse gradients."""
+        return gradient_values(self.parameters())
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if gradient_clip_val:
+            clip_gradients(self.gradients(), gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+
+
+def _to_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy().copy()
+    return values if isinstance(values, np.ndarray) else np.array(values, dtype=object)

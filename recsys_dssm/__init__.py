@@ -1,0 +1,18 @@
+"""A two-tower recommender over clicks."""
+
+from recsys_dssm.data import Clicks
+from recsys_dssm.model import Bags, CosineLogitLoss, InBatchSoftmaxLoss, SparseBag, TwoTowers
+from recsys_dssm.rowwise import FactoredBag, RowwiseAdagrad
+from recsys_dssm.task import Recommender
+
+__all__ = [
+    "Bags",
+    "Clicks",
+    "CosineLogitLoss",
+    "FactoredBag",
+    "InBatchSoftmaxLoss",
+    "Recommender",
+    "RowwiseAdagrad",
+    "SparseBag",
+    "TwoTowers",
+]

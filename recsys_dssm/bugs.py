@@ -1,0 +1,40 @@
+"""The original's defects, each as a part that replaces its cure in model.py."""
+
+import torch
+from torch import Tensor, nn
+
+from recsys_dssm.model import Bags, CosineLogitLoss, SparseBag, fill_table
+
+
+class MultiHotLinear(nn.Module):
+    """dense_input: each bag becomes a float64 row as long as the vocabulary, and goes through a Linear layer."""
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(size, width, bias=False)
+        fill_table(self.linear.weight.T)
+
+    def forward(self, bags: Bags) -> Tensor:
+        shape = len(bags.offsets) - 1, self.linear.in_features
+        rows = torch.zeros(shape, dtype=torch.float64, device=bags.ids.device)
+        rows.index_put_((bags.rows(), bags.ids), bags.weights.double(), accumulate=True)
+        return self.linear(rows.float())
+
+
+class DenseGradientBag(SparseBag):
+    """dense_optimizer: the gradient is as large as the table, and so is all that Adam derives from it."""
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__(size, width, sparse=False)
+
+
+class ClampedCosineLoss(CosineLogitLoss):
+    """unstable_loss: the cosine itself is the probability. The clamp lets it reach 1, where log(1 - score) is -inf."""
+
+    def __init__(self, negatives: float) -> None:
+        super().__init__(negatives)
+        del self.scale, self.shift
+
+    def cross_entropy(self, cosines: Tensor, clicked: Tensor) -> Tensor:
+        score = cosines.clamp(1e-6, 1)
+        return -(clicked * score.log() + (1 - clicked) * (1 - score).log())

@@ -1,0 +1,205 @@
+"""From a click log and keyword tables, or the generator, to batches."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from scipy.sparse import csr_array
+
+from oomkit.data import DataModule, Role, Samples, read_table
+from oomkit.data.ids import lookup, numbered, vocabulary
+from oomkit.data.module import PathArgument
+from oomkit.messages import InputError, log
+from recsys_dssm.catalogue import Catalogue, Sampler
+from recsys_dssm.generate import generate_clicks
+from recsys_dssm.model import Pairs
+
+USER = Role("user", "uid customer visitor member reader session")
+_ITEM = Role("item", "iid product article movie book track song doc sku keyword")
+_CLICK = Role("click", "clicked is_click is_clicked label target", optional=True)
+_KEYWORD = Role("keyword", "keywords tag tags word term genre category")
+_MAX_VALIDATION_USERS = 10_000
+
+
+class Log(NamedTuple):
+    users: pa.Array
+    items: pa.Array
+    clicked: np.ndarray
+
+
+class Interactions(Samples):
+    """Training samples: each pair of a user and an item that they clicked or, if asked for, did not."""
+
+    def __init__(self, catalogue: Catalogue, non_clicks: bool, dropout: float, max_bag: int) -> None:
+        self.catalogue, self.keep, self.max_bag = catalogue, 1 - dropout, max_bag
+        self.labelled = non_clicks and catalogue.seen.nnz > catalogue.clicks.nnz
+        self.pairs = catalogue.seen if self.labelled else catalogue.clicks
+
+    def __len__(self) -> int:
+        return self.pairs.nnz
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Pairs:
+        users = np.searchsorted(self.pairs.indptr, indices.astype(self.pairs.indptr.dtype), side="right") - 1
+        items = self.pairs.indices[indices]
+        catalogue, sampler = self.catalogue, Sampler(rng, self.keep, self.max_bag)
+        rows, columns = catalogue.clicks[users][:, items].tocoo().coords  # [batch, batch]: who clicked what
+        own = rows == columns
+        clicked = np.bincount(rows[own], minlength=len(users)).astype(np.float32)
+        return Pairs(
+            catalogue.user_bags(users, sampler, without=items),
+            catalogue.item_bags(items, sampler, without=users),
+            torch.from_numpy(clicked) if self.labelled else None,
+            torch.from_numpy((catalogue.popularity[items] / catalogue.clicks.nnz).astype(np.float32)),
+            torch.from_numpy(np.stack([rows[~own], columns[~own]]).astype(np.int64)),
+        )
+
+
+@dataclass
+class HeldOut(Samples):
+    """Evaluation samples: users with clicks that the catalogue does not have."""
+
+    catalogue: Catalogue
+    users: np.ndarray  # [samples], -1 for a user whom training never saw
+    truth: csr_array  # [samples, items]; columns past the catalogue's end are items that training never saw
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, csr_array]:
+        return self.users[indices], self.truth[indices]
+
+
+class Clicks(DataModule):
+    def __init__(
+        self,
+        *args: Any,
+        item_keywords: PathArgument = None,
+        user_keywords: PathArgument = None,
+        non_clicks: bool = True,
+        bag_dropout: float = 0.3,
+        max_bag: int = 32,
+        **settings: Any,
+    ) -> None:
+        super().__init__(*args, **settings)
+        self.keyword_files = {"item": item_keywords, "user": user_keywords}
+        self.sampling = non_clicks, bag_dropout, max_bag
+
+    def read(self) -> None:
+        keywords = {side: self._read_keywords(side) for side in ("user", "item")}
+        logs = [self._read_log(path) for path in (self.train, self.val) if path]
+        if logs:
+            earlier = self.assets
+            users = vocabulary(earlier.get("users"), *(log.users for log in logs), keywords["user"][0])
+            items = vocabulary(earlier.get("items"), *(log.items for log in logs), keywords["item"][0])
+            shape = len(users), len(items)
+            matrices = [
+                _matrices(lookup(log.users, users), lookup(log.items, items), log.clicked, shape) for log in logs
+            ]
+            if repeats := len(logs[0].clicked) - matrices[0][1].nnz:
+                log.info("Merged %s repeated rows. A pair counts as clicked if any of its rows is.", f"{repeats:,}")
+        else:
+            users, items, matrices = self._generate()
+        words = vocabulary(self.assets.get("keywords"), keywords["item"][1], keywords["user"][1])
+        tags = [
+            _matrix(lookup(keywords[side][0], ids), lookup(keywords[side][1], words), (len(ids), len(words)))
+            for side, ids in (("item", items), ("user", users))
+        ]
+        self.assets = {"users": users, "items": items, "keywords": words} | self._split(matrices, tags)
+        self.remember(users, items, words)
+        for matrix in (*tags, *(matrix for pair in matrices for matrix in pair)):
+            self.remember(matrix.indptr, matrix.indices)
+        if self.test:
+            self.splits["test"] = self._read_test(self.test, Catalogue(*(self.assets[name] for name in MATRICES)))
+        counts = (f"{count:,}" for count in (len(users), len(items), self.assets["clicks"].nnz, len(words)))
+        log.info("%s users, %s items, %s clicks, %s keywords.", *counts)
+
+    def _read_log(self, path: Path) -> Log:
+        table = self.table(path, [USER, _ITEM, _CLICK])
+        if "click" not in table and not self.columns and len(table.spare) == 1:
+            ((name, column),) = table.spare.items()
+            table.columns["click"] = column.combine_chunks()
+            if table.is_flag("click"):
+                log.info("%s: taking the 0/1 column %s as the click. If it is not, set data.columns.", path, name)
+            else:
+                del table.columns["click"]
+        cure = "If that column is not the click, set data.columns=[user,item], by name or position ([0,1])."
+        clicked = table.flags("click", cure) if "click" in table else np.ones(len(table), dtype=bool)
+        if not clicked.any():
+            raise InputError(f"{path}: no row is a click, as all are 0. {cure}")
+        return Log(table.ids("user"), table.ids("item"), clicked)
+
+    def _read_keywords(self, side: str) -> tuple[pa.Array, pa.Array]:
+        if not (path := self.keyword_files[side]):
+            return vocabulary(), vocabulary()
+        owner = Role("id", f"{side} {(USER if side == 'user' else _ITEM).aliases.removesuffix('keyword')}")
+        table = read_table(path, [owner, _KEYWORD], encoding=self.encoding, prefix=None)
+        return table.ids("id"), table.ids("keyword")
+
+    def _generate(self) -> tuple[pa.Array, pa.Array, list[tuple[csr_array, csr_array]]]:
+        sizes = {"users": 2_000, "items": 1_000, "clicks": 30_000} | self.generated
+        clicks = _matrix(*generate_clicks(**sizes, seed=self.seed), (sizes["users"], sizes["items"]))
+        return numbered("u", sizes["users"]), numbered("i", sizes["items"]), [(clicks, clicks)]
+
+    def _split(self, matrices: list[tuple[csr_array, csr_array]], tags: list[csr_array]) -> dict[str, csr_array]:
+        """Make the training and validation splits, and return the matrices of both together."""
+        rng = np.random.default_rng(self.seed)
+        clicks, seen = matrices[0]
+        if len(matrices) == 1:
+            held_out = _hold_out(clicks, self.val_fraction, rng)
+            training = Catalogue(clicks > held_out, seen > held_out, *tags)
+        else:
+            held_out, training = matrices[1][0] > clicks, Catalogue(clicks, seen, *tags)
+            clicks, seen = clicks + matrices[1][0], seen + matrices[1][1]
+        if not held_out.nnz:
+            where = f"{self.val} has no click that training lacks" if self.val else "No user has two clicks"
+            raise InputError(f"{where}, so there is nothing to validate on. Give new clicks as data.val.")
+        users = np.sort(rng.permutation(np.flatnonzero(np.diff(held_out.indptr)))[:_MAX_VALIDATION_USERS])
+        if "clicks" in self.assets:  # fine-tuning: what users saw before still counts
+            for earlier in (self.assets["clicks"], self.assets["seen"]):
+                earlier.resize(clicks.shape)
+            clicks, seen = clicks + self.assets["clicks"], seen + self.assets["seen"]
+            for index, name in enumerate(MATRICES[2:]):
+                self.assets[name].resize(tags[index].shape)
+                tags[index] = tags[index] + self.assets[name]
+        self.splits["train"] = Interactions(training, *self.sampling)
+        self.splits["val"] = HeldOut(training, users, held_out[users])
+        self.splits["refit"] = Interactions(Catalogue(clicks, seen, *tags), *self.sampling)
+        return dict(zip(MATRICES, (clicks, seen, *tags), strict=True))
+
+    def _read_test(self, path: Path, catalogue: Catalogue) -> HeldOut:
+        """New users and items are scored too, but do not enter the model."""
+        test = self._read_log(path)
+        users, items = test.users.filter(test.clicked), test.items.filter(test.clicked)
+        tested, all_items = vocabulary(users), vocabulary(self.assets["items"], items)
+        truth = _matrix(lookup(users, tested), lookup(items, all_items), (len(tested), len(all_items)))
+        return HeldOut(catalogue, lookup(tested, self.assets["users"]), truth)
+
+
+MATRICES = ("clicks", "seen", "item_keywords", "user_keywords")
+
+
+def _matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
+    return csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
+
+
+def _matrices(
+    users: np.ndarray, items: np.ndarray, clicked: np.ndarray, shape: tuple[int, int]
+) -> tuple[csr_array, csr_array]:
+    """What was clicked, and what was seen."""
+    return _matrix(users[clicked], items[clicked], shape), _matrix(users, items, shape)
+
+
+def _hold_out(clicks: csr_array, fraction: float, rng: np.random.Generator) -> csr_array:
+    """A share of the clicks of a sample of users. Each keeps at least one click."""
+    lengths = np.diff(clicks.indptr)
+    users = np.sort(rng.permutation(np.flatnonzero(lengths > 1))[:_MAX_VALIDATION_USERS])
+    counts = np.floor(lengths[users] * fraction + rng.random(len(users))).astype(np.int64)
+    counts = np.clip(counts, 0 if counts.sum() >= 100 else 1, lengths[users] - 1)
+    rows = clicks[users].tocoo()
+    order = np.lexsort((rng.random(rows.nnz), rows.row))  # each user's clicks, shuffled
+    rank = np.arange(rows.nnz) - np.searchsorted(rows.row, rows.row)
+    chosen = order[rank < counts[rows.row]]
+    return _matrix(users[rows.row[chosen]].astype(np.int32), rows.col[chosen], clicks.shape)

@@ -1,0 +1,125 @@
+"""Two towers over bags of ids, and their losses. Plain torch."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Bags(NamedTuple):
+    """A batch of sparse rows: row b has the `weights` at the `ids` from `offsets[b]` up to `offsets[b + 1]`."""
+
+    ids: Tensor  # [entries]
+    offsets: Tensor  # [batch + 1]
+    weights: Tensor  # [entries]
+
+    def rows(self) -> Tensor:
+        """The row of each entry."""
+        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.ids))
+
+
+class Pairs(NamedTuple):
+    """A training batch, in which user b met item b."""
+
+    users: dict[str, Bags]
+    items: dict[str, Bags]
+    clicked: Tensor | None  # [batch] of 0 and 1, if the log has both
+    frequency: Tensor  # [batch], the item's share of all clicks
+    hits: Tensor  # [2, hits], each (b, c) with b != c where user b also clicked item c
+
+
+class SparseBag(nn.EmbeddingBag):
+    """`Linear(size, width, bias=False)` for sparse rows. It reads, and has a gradient for, only the ids in use."""
+
+    def __init__(self, size: int, width: int, sparse: bool = True) -> None:
+        super().__init__(size, width, mode="sum", sparse=sparse, include_last_offset=True)
+
+    def reset_parameters(self) -> None:
+        fill_table(self.weight)
+
+    def forward(self, bags: Bags) -> Tensor:  # type: ignore[override]
+        return super().forward(bags.ids, bags.offsets, bags.weights)
+
+
+def fill_table(weight: Tensor) -> Tensor:
+    """Small random rows, of a length that depends neither on their width nor on their number."""
+    bound = 0.3 / weight.size(1) ** 0.5
+    return nn.init.uniform_(weight, -bound, bound)
+
+
+class Tower(nn.Module):
+    """What follows the bags: their bias, and the original's ReLU and second layer if `dim` is set."""
+
+    def __init__(self, width: int, dim: int | None, activation: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(fill_table(torch.empty(1, width))[0])
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(width, dim), activation()) if dim else nn.Identity()
+
+    def forward(self, summed: Tensor) -> Tensor:
+        return F.normalize(self.head(summed + self.bias), eps=1e-6)  # [batch, dim], so a dot product is a cosine
+
+
+class TwoTowers(nn.Module):
+    """A user is a bag of items and an item a bag of users. Both may add a bag of keywords, from one table."""
+
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        width: int = 256,
+        dim: int | None = 32,
+        bag: Callable[[int, int], nn.Module] = SparseBag,
+        activation: Callable[[], nn.Module] = nn.Identity,
+    ) -> None:
+        super().__init__()
+        self.tables = nn.ModuleDict({name: bag(size, width) for name, size in sizes.items() if size})
+        self.user_tower = Tower(width, dim, activation)
+        self.item_tower = Tower(width, dim, activation)
+
+    def embed(self, tower: Tower, bags: Mapping[str, Bags]) -> Tensor:
+        first, *others = (self.tables[name](bag) for name, bag in bags.items())  # each [batch, width]
+        return tower(sum(others, first))
+
+    def forward(self, users: Mapping[str, Bags], items: Mapping[str, Bags]) -> tuple[Tensor, Tensor]:
+        return self.embed(self.user_tower, users), self.embed(self.item_tower, items)
+
+
+class CosineLogitLoss(nn.Module):
+    """Binary cross-entropy with the scaled, shifted cosine as its logit, which is finite for every input."""
+
+    def __init__(self, negatives: float = 100.0, scale: float = 10.0) -> None:
+        super().__init__()
+        self.negatives = negatives
+        self.scale = nn.Parameter(torch.tensor(scale))
+        self.shift = nn.Parameter(torch.tensor(-scale / 2))
+
+    def cross_entropy(self, cosines: Tensor, clicked: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(self.scale * cosines + self.shift, clicked, reduction="none")
+
+    def forward(self, users: Tensor, items: Tensor, pairs: Pairs) -> Tensor:
+        own = (users * items).sum(dim=1)  # [batch]
+        if pairs.clicked is not None:
+            return self.cross_entropy(own, pairs.clicked).mean()
+        # The batch's other items are the sampled negatives. They arrive in proportion to their clicks, so
+        # dividing by that makes them a uniform sample of the catalogue.
+        cosines = users @ items.T  # [batch, batch]
+        weights = (1 / pairs.frequency).repeat(len(own), 1).fill_diagonal_(0)
+        weights[pairs.hits[0], pairs.hits[1]] = 0
+        negative = (self.cross_entropy(cosines, torch.zeros_like(cosines)) * F.normalize(weights, p=1)).sum(dim=1)
+        return (self.cross_entropy(own, torch.ones_like(own)) + self.negatives * negative).mean()
+
+
+class InBatchSoftmaxLoss(nn.Module):
+    """Each user picks their item out of the batch's items."""
+
+    def __init__(self, temperature: float = 0.07) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, users: Tensor, items: Tensor, pairs: Pairs) -> Tensor:
+        # Popular items are in more batches. Without the correction they would be punished for it.
+        logits = torch.addmm(-pairs.frequency.log(), users / self.temperature, items.T)  # [batch, batch]
+        with torch.no_grad():  # at -inf the softmax passes no gradient anyway, and autograd would copy the matrix
+            logits[pairs.hits[0], pairs.hits[1]] = -torch.inf
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))

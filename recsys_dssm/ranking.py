@@ -1,0 +1,40 @@
+"""The best k items of the whole catalogue, and how good such a list is."""
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+_SCORES_PER_BLOCK = 2**24  # 64 MiB, however many users and items there are
+
+
+def top_items(users: Tensor, items: Tensor, seen: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scores and numbers, each [users, k], of the best items not yet seen. Where too few are left, the number is -1."""
+    block = max(_SCORES_PER_BLOCK // len(items), 1)
+    scores = users.new_empty(min(block, len(users)), len(items))
+    best = []
+    for start in range(0, len(users), block):
+        own = users[start : start + block]
+        torch.mm(own, items.T, out=scores[: len(own)])
+        rows, columns = torch.as_tensor(np.stack(seen[start : start + block].nonzero()), device=scores.device)
+        scores[rows, columns] = -torch.inf
+        best.append(scores[: len(own)].topk(k))
+    values, numbers = (torch.cat(parts).cpu().numpy() for parts in zip(*best, strict=True))
+    return values, np.where(np.isfinite(values), numbers, -1)
+
+
+def most_popular(order: np.ndarray, seen: csr_array, k: int) -> np.ndarray:
+    """For each user, the first k items of `order` that they have not seen, padded with -1."""
+    candidates = order[: k + np.diff(seen.indptr).max(initial=0)]
+    taken = seen[:, candidates].toarray()  # [users, candidates]
+    first = np.argsort(taken, axis=1, kind="stable")[:, :k]
+    return np.where(np.take_along_axis(taken, first, axis=1), -1, candidates[first])
+
+
+def recall_and_ndcg(ranked: np.ndarray, truth: csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """For each user. torchmetrics' retrieval metrics would ignore every item whose cosine is not positive."""
+    users, k = ranked.shape
+    hits = truth[np.arange(users).repeat(k), ranked.ravel()].reshape(users, k) & (ranked >= 0)
+    wanted = np.diff(truth.indptr)
+    discount = 1 / np.log2(np.arange(k) + 2)
+    return hits.sum(axis=1) / wanted, hits @ discount / discount.cumsum()[np.minimum(wanted, k) - 1]

@@ -1,0 +1,125 @@
+"""The fast path: a bag whose gradient is never written out, and an optimizer with one accumulator a row.
+
+A bag's output is `X @ weight` for a sparse X, so the gradient is `X.T @ output_gradient`. Written out, that is a row
+for every id in the batch. Kept as its two factors it is a row for every bag, and the update multiplies them as it goes.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from recsys_dssm import kernels
+from recsys_dssm.model import Bags, fill_table
+
+
+class Factors(NamedTuple):
+    """The gradient that adds `weights[e] * values[rows[e]]` to the table's row `ids[e]`, for each entry e."""
+
+    ids: Tensor  # [entries]
+    rows: Tensor  # [entries]
+    weights: Tensor  # [entries]
+    values: Tensor  # [bags, width]
+
+
+def concatenate(parts: list[Factors]) -> Factors:
+    """The sum of several gradients."""
+    if len(parts) == 1:
+        return parts[0]
+    shifted, start = [], 0
+    for part in parts:
+        shifted.append(part._replace(rows=part.rows + start))
+        start += len(part.values)
+    return Factors(*(torch.cat(column) for column in zip(*shifted, strict=True)))
+
+
+def pending(weight: Tensor) -> list[Factors]:
+    """What stands in for `weight.grad`: the factors of each backward pass since the last `zero_grad`."""
+    return weight.__dict__.setdefault("factors", [])
+
+
+class _Bag(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bags: Bags) -> Tensor:
+        ctx.pending, ctx.bags = pending(weight), bags
+        return F.embedding_bag(
+            bags.ids,
+            weight.detach(),
+            bags.offsets,
+            mode="sum",
+            per_sample_weights=bags.weights,
+            include_last_offset=True,
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        # A copy: autograd hands the same tensor to every bag of a sum, and clipping scales each in place.
+        values = gradient.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        ctx.pending.append(Factors(ctx.bags.ids, ctx.bags.rows(), ctx.bags.weights, values))
+        return None, None
+
+
+class FactoredBag(nn.Module):
+    """The same function as `SparseBag`. Its `weight.grad` stays None, so only `RowwiseAdagrad` can train it."""
+
+    sparse = True
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(fill_table(torch.empty(size, width)))
+
+    def forward(self, bags: Bags) -> Tensor:
+        return _Bag.apply(self.weight, bags)
+
+    def average_over_processes(self) -> None:
+        """DDP's part, for a gradient that it cannot see. Every process ends with the same factors in the same order."""
+        if parts := pending(self.weight):
+            columns = [_gather(column) for column in concatenate(parts)]
+            parts[:] = [concatenate([Factors(*share) for share in zip(*columns, strict=True)])]
+            parts[0].values.div_(dist.get_world_size())
+
+    def write_out(self) -> list[Tensor]:
+        """The gradient's distinct rows, for clipping. Changing them in place changes the next update."""
+        if parts := pending(self.weight):
+            ids, values = kernels.summed_rows(*concatenate(parts))
+            parts[:] = [Factors(ids, torch.arange(len(ids), device=ids.device), values.new_ones(len(ids)), values)]
+        return [part.values for part in parts]
+
+
+def _gather(tensor: Tensor) -> list[Tensor]:
+    """Each process's tensor, though their lengths differ."""
+    lengths = [tensor.new_zeros((), dtype=torch.int64) for _ in range(dist.get_world_size())]
+    dist.all_gather(lengths, tensor.new_tensor(len(tensor), dtype=torch.int64))
+    padded = tensor.new_zeros(max(int(max(lengths)), 1), *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    shares = [torch.empty_like(padded) for _ in lengths]
+    dist.all_gather(shares, padded)
+    return [share[:length] for share, length in zip(shares, lengths, strict=True)]
+
+
+class RowwiseAdagrad(torch.optim.Optimizer):
+    """Adagrad with one accumulator a row, for the weights of `FactoredBag`s. Adam's state would be twice the table."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float = 0.015, eps: float = 1e-10) -> None:
+        super().__init__(params, {"lr": lr, "eps": eps})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                pending(weight).clear()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    raise TypeError("RowwiseAdagrad trains the weights of FactoredBag modules only.")
+                state = self.state[weight]
+                if not state:
+                    state["squares"] = weight.new_zeros(len(weight))
+                if parts := pending(weight):
+                    kernels.update(weight.detach(), state["squares"], *concatenate(parts), group["lr"], group["eps"])
+        return loss

@@ -1,0 +1,177 @@
+"""Training, ranking and prediction for the two towers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from scipy.sparse import csr_array
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer, SparseAdam
+
+from oomkit.data import read_table
+from oomkit.data.columns import Columns
+from oomkit.data.ids import lookup
+from oomkit.data.table import Source
+from oomkit.data.writer import vector_column
+from oomkit.messages import InputError, examples, log
+from oomkit.training import Schedule, SplitOptimizer, Task
+from oomkit.training.task import Records
+from recsys_dssm.catalogue import Catalogue, Sampler
+from recsys_dssm.data import MATRICES, USER, Clicks
+from recsys_dssm.model import CosineLogitLoss, Pairs, TwoTowers
+from recsys_dssm.ranking import most_popular, recall_and_ndcg, top_items
+from recsys_dssm.rowwise import FactoredBag
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_USERS_PER_BLOCK = 4096
+_OPTIMIZER = partial(SplitOptimizer, sparse=partial(SparseAdam, lr=0.001), dense=Adam)
+
+
+class Recommender(Task):
+    model: TwoTowers
+
+    def __init__(
+        self,
+        assets: dict[str, Any],
+        model: Callable[[dict[str, int]], TwoTowers] = TwoTowers,
+        loss: nn.Module | None = None,
+        optimizer: Callable[..., Optimizer] = _OPTIMIZER,
+        schedule: Schedule | None = None,
+        k: int = 20,
+        encode_batch_size: int = 4096,
+    ) -> None:
+        super().__init__(optimizer, schedule)
+        self.users, self.items = assets["users"], assets["items"]
+        self.catalogue = Catalogue(*(assets[name] for name in MATRICES))
+        self.model, self.loss = model(self.catalogue.sizes), loss or CosineLogitLoss()
+        self.k, self.monitor, self.encode_batch_size = k, f"recall@{k}", encode_batch_size
+        self._ranker: Ranker | None = None  # for the length of an evaluation pass
+        self._factored = {name: module for name, module in self.named_modules() if isinstance(module, FactoredBag)}
+        # DDP would wait for a gradient that these never have.
+        self._ddp_params_and_buffers_to_ignore = [f"{name}.weight" for name in self._factored]
+
+    def setup(self, stage: str) -> None:
+        if self._factored and self.trainer.precision == "16-mixed":
+            raise InputError("Loss scaling cannot reach the row-wise update. Use trainer.precision=bf16-mixed.")
+
+    def training_step(self, pairs: Pairs, batch_idx: int) -> Tensor:
+        return self.loss(*self.model(pairs.users, pairs.items), pairs)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self.trainer.world_size > 1:
+            for table in self._factored.values():
+                table.average_over_processes()
+
+    def gradients(self) -> list[Tensor]:
+        return super().gradients() + [rows for table in self._factored.values() for rows in table.write_out()]
+
+    def evaluate(self, batch: tuple[np.ndarray, csr_array]) -> Records:
+        users, truth = batch
+        if self._ranker is None:
+            loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+            self._ranker = Ranker(self, loader.samples.catalogue)
+        recall, ndcg = recall_and_ndcg(self._ranker.rank(users, self.k)[1], truth)
+        popular_recall, popular_ndcg = recall_and_ndcg(self._ranker.popular(users, self.k), truth)
+        return {
+            "recall": recall,
+            "ndcg": ndcg,
+            "popularity_recall": popular_recall,
+            "popularity_ndcg": popular_ndcg,
+            "history": np.diff(self._ranker.catalogue.clicks.indptr)[users] * (users >= 0),
+        }
+
+    def score(self, records: Records) -> dict[str, float]:
+        self._ranker = None
+        return {f"{name}@{self.k}": values.mean() for name, values in records.items() if name != "history"}
+
+    def vectors(self, catalogue: Catalogue, side: str, ids: np.ndarray) -> Iterator[Tensor]:
+        """The unit vectors of users or items, a block at a time."""
+        bags = catalogue.user_bags if side == "user" else catalogue.item_bags
+        tower = self.model.user_tower if side == "user" else self.model.item_tower
+        for start in range(0, len(ids), self.encode_batch_size):
+            block = move_data_to_device(bags(ids[start : start + self.encode_batch_size], Sampler()), self.device)
+            yield self.model.embed(tower, block).float()
+
+    def predictions(
+        self,
+        input: Source | None,
+        k: int = 20,
+        export: str | None = None,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+    ) -> Iterator[pa.Table]:
+        """Each user's top k items, or with `export` both towers' vectors. Without an input, for all users."""
+        if k < 1:
+            raise InputError(f"k={k} asks for no items. Give at least 1.")
+        names = self.users
+        if input is not None:
+            names = read_table(input, [USER], columns, encoding, header, prefix="", known=self.users).ids("user")
+        users = lookup(names, self.users)
+        if len(unknown := names.filter(~self.catalogue.knows(users))):
+            fate = "have no vector" if export else "get the most popular items, with a score of 0"
+            log.warning("%d unknown user(s), without clicks, %s: %s", len(unknown), fate, examples(unknown))
+        if export:
+            yield from self._export("user", users[self.catalogue.knows(users)], self.users)
+            yield from self._export("item", np.arange(len(self.items)), self.items)
+            return
+        ranker = Ranker(self, self.catalogue)
+        for start in range(0, len(users), _USERS_PER_BLOCK):
+            scores, items = ranker.rank(users[start : start + _USERS_PER_BLOCK], k)
+            rows, ranks = np.nonzero(items >= 0)
+            columns_out = names.take(start + rows), ranks + 1, self.items.take(items[rows, ranks]), scores[rows, ranks]
+            yield pa.table(list(columns_out), names=["user", "rank", "item", "score"])
+
+    def _export(self, side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
+        start = 0
+        for vectors in self.vectors(self.catalogue, side, ids):
+            own = names.take(ids[start : (start := start + len(vectors))])
+            yield pa.table(
+                {"tower": pa.repeat(side, len(own)), "id": own, "vector": vector_column(vectors.cpu().numpy())}
+            )
+
+    def plot(self, figure: Figure, data: Clicks) -> None:
+        """Recall by the length of a user's history, beside popularity."""
+        groups = np.ceil(np.log2(self.records["history"] + 1)).astype(int)  # 0, 1, 2-3, 4-7 and so on
+        present = np.unique(groups)
+        axes = figure.subplots()
+        for shift, name, label in ((-0.2, "recall", "two towers"), (0.2, "popularity_recall", "most popular")):
+            means = [self.records[name][groups == group].mean() for group in present]
+            axes.bar(np.arange(len(present)) + shift, means, 0.4, label=label)
+        ranges = [f"{2 ** (group - 1)}–{2**group - 1}" if group > 1 else str(group) for group in present]
+        ticks = [f"{span}\n({np.sum(groups == group):,})" for span, group in zip(ranges, present, strict=True)]
+        axes.set_xticks(range(len(present)), ticks)
+        axes.set(xlabel="clicks in the user's history (users)", ylabel=f"Recall@{self.k}")
+        axes.legend()
+
+
+class Ranker:
+    """A model's item vectors over one catalogue, ready to rank for any of its users."""
+
+    def __init__(self, task: Recommender, catalogue: Catalogue) -> None:
+        self.task, self.catalogue = task, catalogue
+        self.item_vectors = torch.cat(list(task.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))))
+        self.by_popularity = np.argsort(-catalogue.popularity, kind="stable")
+
+    def popular(self, users: np.ndarray, k: int) -> np.ndarray:
+        seen = self.catalogue.seen[users].multiply((users >= 0)[:, None]).tocsr()
+        return most_popular(self.by_popularity, seen, min(k, len(self.by_popularity)))
+
+    def rank(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and item numbers, each [users, k]. A user of whom nothing is known gets the popular items."""
+        k, known = min(k, len(self.item_vectors)), self.catalogue.knows(users)
+        scores, items = np.zeros((len(users), k), dtype=np.float32), np.empty((len(users), k), dtype=np.int64)
+        if known.any():
+            vectors = torch.cat(list(self.task.vectors(self.catalogue, "user", users[known])))
+            scores[known], items[known] = top_items(vectors, self.item_vectors, self.catalogue.seen[users[known]], k)
+        if not known.all():
+            items[~known] = self.popular(users[~known], k)
+        return scores, items

@@ -1,0 +1,212 @@
+import csv
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import REAL_DATA, needs_real_data, predict, train, weights
+from hypothesis import given
+from hypothesis import strategies as st
+from pytorch_lightning import Trainer
+from scipy.sparse import csr_array, random_array
+from torch import nn
+
+import oomkit
+from oomkit.training.optim import clip_gradients
+from recsys_dssm import (
+    Bags,
+    Clicks,
+    FactoredBag,
+    InBatchSoftmaxLoss,
+    Recommender,
+    RowwiseAdagrad,
+    SparseBag,
+    TwoTowers,
+    kernels,
+    ranking,
+)
+from recsys_dssm.catalogue import Sampler
+from recsys_dssm.model import Pairs
+from recsys_dssm.rowwise import pending
+
+# A repeated id, an empty bag, and an id in two bags.
+BAGS = Bags(torch.tensor([1, 1, 2, 1, 3, 3]), torch.tensor([0, 3, 3, 6]), torch.tensor([0.5, 1, 2, 3, -1, 0.25]))
+DENSE = torch.tensor([[0, 1.5, 2, 0, 0], [0, 0, 0, 0, 0], [0, 3, 0, -0.75, 0]])
+
+
+def dense_gradient(bag):
+    if isinstance(bag, SparseBag):
+        return bag.weight.grad.to_dense()
+    bag.write_out()
+    (factors,) = pending(bag.weight)
+    return torch.zeros_like(bag.weight).index_add(0, factors.ids, factors.values)
+
+
+@pytest.mark.parametrize("kind", [SparseBag, FactoredBag])
+def test_bag_with_its_bias_matches_dense_linear_in_value_and_gradient(kind):
+    model, linear = TwoTowers({"item": 5}, width=4, dim=None, bag=kind), nn.Linear(5, 4)
+    bag, bias, direction = model.tables["item"], model.user_tower.bias, torch.randn(3, 4)
+    linear.load_state_dict({"weight": bag.weight.T, "bias": bias})
+    ours, theirs = model.embed(model.user_tower, {"item": BAGS}), F.normalize(linear(DENSE))
+    ((ours + theirs) * direction).sum().backward()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(dense_gradient(bag), linear.weight.grad.T)
+    torch.testing.assert_close(bias.grad, linear.bias.grad)
+
+
+@given(st.integers(0, 400), st.integers(1, 60), st.integers(1, 70), st.sampled_from([1, 2]))
+def test_compiled_update_matches_its_twin(entries, rows, width, threads):
+    torch.manual_seed(entries)
+    gradient = torch.randint(rows, (entries,)), torch.randint(9, (entries,)), torch.rand(entries), torch.randn(9, width)
+    ours = torch.randn(rows, width), torch.rand(rows)
+    twins = [tensor.clone() for tensor in ours]
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    kernels.update(*ours, *gradient, 0.1, 1e-8)
+    torch.set_num_threads(before)
+    kernels.update_in_torch(*twins, *gradient, 0.1, 1e-8)
+    torch.testing.assert_close(list(ours), twins, rtol=1e-4, atol=1e-5)
+
+
+def test_accumulated_and_clipped_update_matches_the_dense_formula_and_spares_other_rows():
+    bag = FactoredBag(5, 4)
+    dense, optimizer = bag.weight.detach().clone().requires_grad_(), RowwiseAdagrad([bag.weight], lr=0.1)
+    optimizer.state[bag.weight]["squares"] = torch.ones(5)
+    for direction in torch.randn(2, 3, 4):
+        ((bag(BAGS) + DENSE @ dense) * direction).sum().backward()
+    clip_gradients(bag.write_out(), 0.1)
+    nn.utils.clip_grad_norm_([dense], 0.1)
+    optimizer.step()
+    expected = dense - 0.1 * dense.grad / (1 + dense.grad.square().mean(dim=1, keepdim=True)).sqrt()
+    torch.testing.assert_close(bag.weight, expected)
+    assert torch.equal(bag.weight[[0, 4]], dense[[0, 4]])
+
+
+def test_softmax_corrects_for_popularity_and_ignores_accidental_hits():
+    users, items = F.normalize(torch.randn(3, 4)).requires_grad_(), F.normalize(torch.randn(3, 4))
+    frequency = torch.tensor([0.5, 0.1, 0.01])
+    ours = InBatchSoftmaxLoss(0.1)(users, items, Pairs({}, {}, None, frequency, torch.tensor([[0], [2]])))
+    odds = (users @ items.T / 0.1).exp() / frequency * torch.tensor([[1, 1, 0], [1, 1, 1], [1, 1, 1]])
+    plain = -(odds.diag() / odds.sum(dim=1)).log().mean()
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(torch.autograd.grad(ours, users), torch.autograd.grad(plain, users))
+
+
+@given(st.integers(0, 99), st.floats(0.1, 1), st.integers(1, 12))
+def test_a_sampled_bag_is_a_bounded_subset_without_the_answer(seed, keep, limit):
+    rng = np.random.default_rng(seed)
+    matrix = csr_array(random_array((8, 40), density=0.3, rng=rng).toarray() > 0)
+    rows, without = rng.integers(8, size=10), rng.integers(40, size=10)
+    bags = Sampler(rng, keep, limit).rows(matrix, rows, without).toarray()
+    assert (bags <= matrix[rows].toarray()).all()
+    assert not bags[np.arange(10), without].any()
+    shortfall = np.minimum(np.ceil(matrix[rows].sum(axis=1) * keep), limit) - bags.sum(axis=1)
+    assert set(shortfall) <= {0, 1}
+
+
+def test_ranking_in_blocks_matches_a_full_sort_and_leaves_out_what_was_seen(monkeypatch):
+    monkeypatch.setattr(ranking, "_SCORES_PER_BLOCK", 60)
+    users, items, seen = torch.randn(7, 3), torch.randn(20, 3), np.random.default_rng(0).random((7, 20)) < 0.3
+    seen[0, 2:] = True
+    expected = (users @ items.T).masked_fill(torch.from_numpy(seen), -torch.inf).argsort(descending=True)[:, :5]
+    ranked = ranking.top_items(users, items, csr_array(seen), 5)[1]
+    assert ranked[1:].tolist() == expected[1:].tolist()
+    assert ranked[0, 2:].tolist() == [-1, -1, -1]
+
+
+def test_recall_and_ndcg_by_hand():
+    truth = csr_array(np.array([[1, 0, 1, 1], [0, 0, 0, 1]], dtype=bool))
+    recall, ndcg = ranking.recall_and_ndcg(np.array([[1, 2], [0, -1]]), truth)
+    assert recall.tolist() == [1 / 3, 0]
+    assert ndcg == pytest.approx([(1 / np.log2(3)) / (1 + 1 / np.log2(3)), 0])
+
+
+@pytest.mark.parametrize("recipe", ["reference", "tuned"])
+def test_it_beats_popularity_with_clipping_and_accumulation(tmp_path, recipe):
+    settings = "trainer.gradient_clip_val=1", "trainer.accumulate_grad_batches=2", "trainer.max_epochs=6"
+    metrics = train(tmp_path, f"recipe={recipe}", *settings)["metrics"]
+    assert metrics["val_recall@20"] > 1.3 * metrics["val_popularity_recall@20"]
+
+
+def test_it_trains_from_plain_python():
+    (data := Clicks(generated={"users": 300, "items": 300, "clicks": 5000})).setup()
+    task = Recommender(data.assets)
+    Trainer(max_epochs=4, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(task, data)
+    assert task.scores["recall@20"] > task.scores["popularity_recall@20"]
+    assert task.predict(["u1"], k=3)["rank"].to_pylist() == [1, 2, 3]
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Even users click the even items that they are shown, and odd users the odd ones."""
+    folder, rng = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
+    rows = [(f"{u:03}", f"i{i}", int(u % 2 == i % 2)) for u in range(80) for i in rng.permutation(40)[:20]]
+    (folder / "log.csv").write_text("user,item,click\n" + "".join("{},{},{}\n".format(*row) for row in rows))
+    (folder / "tags.csv").write_text("id,keyword\n" + "".join(f"i{i},{('null', '007')[i % 2]}\n" for i in range(42)))
+    settings = f"data.item_keywords={folder / 'tags.csv'}", "model.width=16", "data.batch_size=64", "task.k=3"
+    train(folder / "run", f"data.train={folder / 'log.csv'}", *settings, "trainer.max_epochs=8", "patience=null")
+    return folder, rows
+
+
+def test_predict_follows_the_clicks_keeps_ids_and_order_and_leaves_out_all_that_was_seen(shop, tmp_path, notes):
+    folder, log = shop
+    (tmp_path / "users.txt").write_text("007\nstranger\n002\n")
+    rows = predict(folder / "run", tmp_path / "top.jsonl", f"input={tmp_path / 'users.txt'}", "k=4")
+    assert [(row["user"], row["rank"]) for row in rows] == [
+        (u, r) for u in ("007", "stranger", "002") for r in (1, 2, 3, 4)
+    ]
+    assert all(int(row["item"][1:]) % 2 == int(row["user"]) % 2 for row in rows if row["user"] != "stranger")
+    assert any("stranger" in note and "popular" in note for note in notes)
+    everything = oomkit.load(folder / "run").predict(k=100).to_pylist()
+    assert len(everything) == 80 * 22
+    assert not {(row["user"], row["item"]) for row in everything} & {row[:2] for row in log}
+
+
+def test_exported_vectors_give_the_scores(shop):
+    model = oomkit.load(shop[0] / "run")
+    vectors = {(row["tower"], row["id"]): row["vector"] for row in model.predict(export="vectors").to_pylist()}
+    (best,) = model.predict(["007"], k=1).to_pylist()
+    assert len(vectors) == 80 + 42
+    assert np.dot(vectors["user", "007"], vectors["item", best["item"]]) == pytest.approx(best["score"], abs=1e-5)
+
+
+def test_fine_tuning_keeps_old_rows_and_history_and_adds_new_ids(shop, tmp_path):
+    (tmp_path / "new.csv").write_text("user,item\nnewcomer,i1\nnewcomer,fresh\nnewcomer,i3\n")
+    settings = f"data.train={tmp_path / 'new.csv'}", "model.width=16", "trainer.max_steps=1"
+    train(tmp_path / "run", f"init_from={shop[0] / 'run'}", *settings)
+    old, new = (weights(run)["model.tables.user.weight"] for run in (shop[0] / "run", tmp_path / "run"))
+    assert len(new) == len(old) + 1
+    assert torch.equal(new[:-1], old)
+    assert len(oomkit.load(tmp_path / "run").predict(["007"], k=100)) == 23
+
+
+def test_a_bad_click_is_refused_by_line_before_a_folder_is_made(tmp_path, capsys):
+    (tmp_path / "clicks.csv").write_text("user,item,click\na,b,1\na,c,yes?\n")
+    train(tmp_path / "run", f"data.train={tmp_path / 'clicks.csv'}", status=2)
+    assert 'clicks.csv, line 3: the click is "yes?"' in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@needs_real_data
+@pytest.mark.parametrize(("recipe", "floor"), [("reference", 0.20), ("tuned", 0.345)])
+def test_recall_on_citeulike(tmp_path, recipe, floor):
+    data = REAL_DATA / "recsys" / "citeulike-a"
+    keywords = [f"data.item_keywords={data / 'item_keywords.csv'}"] * (recipe == "tuned")
+    result = train(
+        tmp_path / "run",
+        f"recipe={recipe}",
+        f"data.train={data / 'train.csv'}",
+        f"data.test={data / 'test.csv'}",
+        *keywords,
+    )
+    wanted, offered = defaultdict(set), defaultdict(set)
+    for row in csv.DictReader((data / "test.csv").read_text().splitlines()):
+        wanted[row["user"]].add(row["item"])
+    for row in predict(tmp_path / "run", tmp_path / "top.jsonl"):
+        offered[row["user"]].add(row["item"])
+    recall = np.mean([len(items & offered[user]) / len(items) for user, items in wanted.items()])
+    print(f"FIGURE citeulike-a {recipe}: Recall@20 {recall:.4f} in {result['seconds']:.0f} s")
+    assert recall >= floor
+    assert recall == pytest.approx(result["metrics"]["test_recall@20"], abs=1e-3)

@@ -1,0 +1,31 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def notes():
+    """What the user is told, as a list of messages."""
+    messages, logger = [], logging.getLogger("oomkit")
+
+    def keep(record):
+        messages.append(record.getMessage())
+        return True
+
+    logger.setLevel(logging.INFO)
+    logger.addFilter(keep)
+    yield messages
+    logger.removeFilter(keep)

@@ -1,0 +1,60 @@
+"""Running the commands from a test, and the matrices that cover every case."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from oomkit.cli import main
+from oomkit.config.catalog import case_files, read_yaml
+from oomkit.folder import RunFolder
+
+ROOT = Path(__file__).parent.parent
+REAL_DATA = Path(os.environ.get("OOMKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
+CASES = {name: read_yaml(path) for name, path in case_files(None).items()}
+RECIPES = [(case, recipe) for case in CASES for recipe in CASES[case]["recipes"]]
+
+needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="set OOMKIT_TEST_DATA to the real data's folder")
+
+
+def matrix(rows, *quick):
+    """Parameters of which `make test` runs only the `quick` ones."""
+    return [pytest.param(*row, marks=() if row in quick else pytest.mark.slow) for row in rows]
+
+
+def train(out, *settings, status=0):
+    """Run `oomkit train` in this process, at smoke size unless told otherwise, and return result.json."""
+    size = (
+        [] if any(setting.startswith(("size=", "data.train=", "resume=")) for setting in settings) else ["size=smoke"]
+    )
+    assert main(["train", f"out={out}", *size, *settings]) == status
+    return result_of(out) if status != 2 else None
+
+
+def result_of(out):
+    return json.loads((Path(out) / "result.json").read_text())
+
+
+def predict(run, output, *settings):
+    """Run `oomkit predict` into a JSON Lines file, and return its rows."""
+    assert main(["predict", f"run={run}", f"output={output}", *settings]) == 0
+    return [json.loads(line) for line in Path(output).read_text().split("\n")[:-1]]
+
+
+def command(*arguments, **options):
+    """Run Python in a process of its own."""
+    options = {"cwd": ROOT, "timeout": 600} | options
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def weights(out, checkpoint=None):
+    path = Path(out, "checkpoints", checkpoint) if checkpoint else RunFolder(out).weights()
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def kinds(result):
+    return [finding["kind"] for finding in result["findings"]]

@@ -1,0 +1,106 @@
+import ast
+import json
+
+import pytest
+from helpers import CASES, ROOT, command, result_of, train
+
+from oomkit import InputError
+from oomkit.config.compose import sweep, train_config
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("data.batch_size=-1", "at least 1"),
+        ("optimizer.dense.lr=nan", "above 0"),
+        ("seed=abc", "whole number"),
+        ("data.batchsize=3", "Did you mean data.batch_size"),
+        ("+typo=3", "no setting typo"),
+        ("case=nope", "recsys_dssm"),
+        ("recipe=fast", "reference, tuned"),
+        ("bug=all_pairs", "no flag of recsys_dssm.*dense_input"),
+        ("bug=dense_input recipe=tuned", "do not go with"),
+        ("memory.budget=11", "unit"),
+        ("memory.budget=lots", "11GiB"),
+        ("seed=1,2", "--multirun"),
+        ("seed=(", "cannot be read"),
+        ("clicks.csv", "key=value"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_cure(settings, message):
+    with pytest.raises(InputError, match=message):
+        train_config(settings.split())
+
+
+@pytest.mark.parametrize("setting", ["+model.typo=3", "+loss.typo=3", "+optimizer.dense.typo=3", "+trainer.typo=3"])
+def test_an_unknown_argument_is_bad_input_and_leaves_no_run(tmp_path, capsys, setting):
+    train(tmp_path / "run", setting, status=2)
+    assert "typo" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["a,b=c (1) [x] #2.csv", "клики é.csv", "2024_01", "${oc.env:HOME}"])
+def test_a_path_is_taken_as_typed(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train_config([f"data.train={name}"])["data"]["train"] == str(tmp_path / name)
+
+
+def test_columns_take_any_header():
+    assert train_config(["data.columns=[#1 String,'a,b',товар,4]"])["data"]["columns"] == [
+        "#1 String",
+        "a,b",
+        "товар",
+        4,
+    ]
+
+
+def test_a_swapped_part_drops_the_old_arguments_and_the_command_line_wins():
+    config = train_config(["recipe=tuned", "size=smoke", "data.batch_size=7"])
+    assert "negatives" not in config["loss"]
+    assert config["data"]["batch_size"] == 7
+
+
+def test_a_sweep_is_the_product_of_its_values():
+    jobs = sweep(["seed=range(2)", "recipe=reference,tuned", "bug=[a,b]", "out=a,b"])
+    assert len(jobs) == 4
+    assert jobs[-1] == ["seed=1", "recipe=tuned", "bug=[a,b]", "out=a,b"]
+
+
+def test_multirun_gives_each_job_its_folder(tmp_path):
+    done = command("train.py", "--multirun", "size=smoke", "seed=1,2", "trainer.max_steps=3", f"out={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    assert len({result_of(tmp_path / job)["metrics"]["train_loss"] for job in "01"}) == 2
+
+
+def test_help_and_config_errors_come_before_torch_is_imported():
+    script = "import sys; from oomkit.cli import main; print(main(['train', '--help']), main(['train', 'seed=x']))\n"
+    output = command("-c", script + "print('torch' in sys.modules)").stdout
+    assert output.split()[-3:] == ["0", "2", "False"]
+    for case, declared in CASES.items():
+        assert all(word in output for word in (case, *declared["recipes"], *declared["bugs"]))
+
+
+def test_the_memory_package_loads_neither_lightning_nor_hydra():
+    script = "import sys, json, oomkit.memory; print(json.dumps(list(sys.modules)))"
+    loaded = {name.partition(".")[0] for name in json.loads(command("-c", script).stdout)}
+    assert "torch" in loaded
+    assert not loaded & {"pytorch_lightning", "hydra", "omegaconf", "pyarrow", "scipy", "matplotlib"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", ["oomkit", *CASES])
+def test_imports_run_in_one_direction(package):
+    for path in (ROOT / package).rglob("*.py"):
+        for name in imports(path):
+            top = name.partition(".")[0]
+            assert top == package or top not in CASES, f"{path} imports another case"
+            assert "bugs" not in name.split("."), f"{path} names bugs.py"
+            assert top not in ("hydra", "omegaconf") or path.parent.name == "config", f"{path} knows Hydra"
+            assert top != "oomkit" or path.name != "model.py", f"{path} cannot be lifted"

@@ -1,0 +1,147 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oomkit import InputError
+from oomkit.data import Role, read_table, text
+from oomkit.data.writer import vector_column, write_blocks
+
+ROLES = [Role("user"), Role("item"), Role("score", optional=True)]
+ROWS = [("007", "null", 0.5), ("7", "na", 1.25), ("8237827382738273827382", "Ёж", -3.0)]
+CLEAN = "user,item,score\n" + "".join(f"{user},{item},{score}\n" for user, item, score in ROWS)
+BODY = CLEAN.partition("\n")[2]
+
+
+def read(tmp_path, content, name="table.csv", **options):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(path, ROLES, **options)
+
+
+def rows_of(table):
+    columns = table.ids("user").to_pylist(), table.ids("item").to_pylist(), table.numbers("score", "").tolist()
+    return list(zip(*columns, strict=True))
+
+
+SAVED = {
+    "clean": CLEAN,
+    "no header": BODY,
+    "bom and crlf": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "pipes": CLEAN.replace(",", "|"),
+    "aligned with spaces": CLEAN.replace(",", "   "),
+    "excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "title": "Export of 2026-01-05\n\n" + CLEAN,
+    "title padded by a spreadsheet": "Clicks,,\n,,\n" + CLEAN,
+    "comments": "# made by hand\n# user, item, score\n" + BODY + "# end\n",
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n") + ",,\n  \n",
+    "stray spaces and case": " User_ID , ITEM ,Score\n" + BODY.replace(",", " , "),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "quoted after a space": CLEAN.replace(",null", ', "null"'),
+    "no last newline": CLEAN.rstrip(),
+    "other order and an index": ",score,item,user\n"
+    + "".join(f"{n},{s},{i},{u}\n" for n, (u, i, s) in enumerate(ROWS)),
+    "json lines": '{"user": "007", "item": "null", "score": 0.5}\n{"user": 7, "item": "na", "score": 1.25}\n'
+    '{"item": "Ёж", "user": 8237827382738273827382, "score": -3}\n',
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
+    assert rows_of(read(tmp_path, SAVED[form])) == ROWS
+
+
+def test_parquet_keeps_ids_that_pandas_made_floats(tmp_path):
+    pq.write_table(pa.table({"user": [1e10, 2.0], "item": ["a", "b"]}), tmp_path / "t.parquet")
+    assert read_table(tmp_path / "t.parquet", ROLES).ids("user").to_pylist() == ["10000000000", "2"]
+
+
+def test_bare_quotes_in_tab_separated_text_are_characters(tmp_path):
+    table = read(tmp_path, 'user\titem\n"Yes," he said\tA "b\n"open\tclosed"\n', "t.tsv")
+    assert table.ids("user").to_pylist() == ['"Yes," he said', '"open']
+
+
+def test_an_id_may_start_with_a_hash(tmp_path):
+    assert read(tmp_path, "#python,1\n#rust,2\n").ids("user").to_pylist() == ["#python", "#rust"]
+
+
+def test_a_code_page_is_read_once_it_is_named(tmp_path):
+    assert rows_of(read(tmp_path, CLEAN.encode("cp1251"), encoding="cp1251")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("cp1251"), r"line 4.*data\.encoding"),
+        (CLEAN.encode("utf-16-le"), "UTF-16 without a BOM"),
+        (CLEAN + "a,b,1,extra\n", "line 5.*3 cells"),
+        ('user,item,score\n"two\nlines",a,1\n\nb,c,high\n', 'line 5: the score is "high"'),
+        (CLEAN + '"open,b,1\nc,d,2\n', "line 5.*quote"),
+        (CLEAN + ",b,1\n", "line 5: the user is empty"),
+        ("user;item;score\na;b;1,234\nc;d;7\n", "line 2.*decimals or thousands"),
+        (CLEAN + CLEAN, "line 5: the header appears again"),
+        ("when,who,what,price\n1,2,3,4\n", r"data\.columns"),
+        ("17\n" + BODY, "line 1.*3 cells"),
+        ("user,item\n", "no rows"),
+        ("", "no rows"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged gzip"),
+        ('{"user": 1, "item": 2}\n{"user": \n', "line 2: not a JSON object"),
+    ],
+)
+def test_a_bad_or_ambiguous_file_is_refused_with_its_line_and_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        rows_of(read(tmp_path, content))
+
+
+def test_an_endless_line_is_refused(tmp_path):
+    with pytest.raises(InputError, match="longer than 16 MiB"):
+        read(tmp_path, gzip.compress(b"a" * 2 * text.MAX_LINE, 1))
+
+
+cell = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n",;'), min_size=1, max_size=12)
+
+
+@given(st.lists(st.tuples(cell, cell), min_size=1, max_size=8), st.sampled_from(",;"))
+def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
+    rows = [(f"<{user}>", f"<{item}>") for user, item in rows]
+    csv.writer(content := io.StringIO(), delimiter=separator, quoting=csv.QUOTE_ALL).writerows(
+        [("user", "item"), *rows]
+    )
+    table = read(tmp_path, content.getvalue())
+    assert list(zip(table.ids("user").to_pylist(), table.ids("item").to_pylist(), strict=True)) == rows
+
+
+@given(st.sampled_from(list(SAVED.values())), st.integers(0, 150), st.integers(0, 9), st.binary(max_size=6))
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, content, at, cut, junk):
+    content = content if isinstance(content, bytes) else content.encode()
+    try:
+        table = read(tmp_path, content[:at] + junk + content[at + cut :])
+    except InputError as error:
+        assert "table.csv" in str(error)
+    else:
+        assert all(len(column) == len(table) > 0 for column in table.columns.values())
+
+
+def test_only_csv_defuses_formulas_and_spreads_vectors(tmp_path):
+    import numpy as np
+
+    texts = ["=1+1", "@cmd", "-x", "-1", "007", 'a,"b"\nc']
+    table = pa.table({"id": texts, "vector": vector_column(np.ones((6, 2), dtype=np.float32))})
+    for name in ("o.csv", "o.jsonl", "o.parquet"):
+        assert write_blocks([table[:2], table[2:]], tmp_path / name) == 6
+    with (tmp_path / "o.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["id", "x0", "x1"]
+    assert [row[0] for row in rows] == ["'=1+1", "'@cmd", "'-x", "-1", "007", 'a,"b"\nc']
+    assert [json.loads(line) for line in (tmp_path / "o.jsonl").read_text().splitlines()] == table.to_pylist()
+    assert pq.read_table(tmp_path / "o.parquet").to_pylist() == table.to_pylist()
