@@ -32,7 +32,7 @@ class FbgemmBag(nn.Module):
         self.table.init_embedding_weights_uniform(-0.02, 0.02)
 
     def forward(self, bags: Bags) -> Tensor:
-        # The weights are all equal here. Given them one by one, FBGEMM would also compute their gradient, and be slower.
+        # The weights are all equal here. Given them one by one, FBGEMM takes over twice as long.
         return self.table(bags.ids, bags.offsets) * bags.weights[0]
 
 

@@ -72,6 +72,8 @@ limits:
   data.val_batch_size: int [1, inf) or null
   data.val_fraction: float (0, 1)
   optimizer.lr: float (0, inf)
+  optimizer.sparse.lr: float (0, inf)
+  optimizer.dense.lr: float (0, inf)
   schedule.warmup: float [0, 1]
   schedule.decay: float [0, 1]
   trainer.max_epochs: int [1, inf)

@@ -45,7 +45,7 @@ class Catalogue:
         return (users >= 0) & (described[0] | described[1])
 
     def user_bags(self, users: np.ndarray, sampler: "Sampler", without: np.ndarray | None = None) -> dict[str, Bags]:
-        history = sampler.rows(self.clicks, users, without)
+        history = _by_rarity(sampler.rows(self.clicks, users, without), self.clickers)
         bags = {"item": _unit_rows(history)}
         if self.sizes["keyword"]:
             # From the sampled history, so the keywords of the item to be predicted stay out as well.
@@ -56,7 +56,7 @@ class Catalogue:
         return _as_bags(bags)
 
     def item_bags(self, items: np.ndarray, sampler: "Sampler", without: np.ndarray | None = None) -> dict[str, Bags]:
-        bags = {"user": _unit_rows(sampler.rows(self.clickers, items, without))}
+        bags = {"user": _unit_rows(_by_rarity(sampler.rows(self.clickers, items, without), self.clicks))}
         if self.sizes["keyword"]:
             bags["keyword"] = _unit_rows(sampler.rows(self._item_profiles, items))
         return _as_bags(bags)
@@ -100,6 +100,12 @@ class Sampler:
         picked = _unit_rows(Sampler(self.rng, 1.0, _KEYWORDS_PER_CLICK).rows(right, left.indices))
         shape = (left.shape[0], right.shape[1])
         return csr_array((picked.data, picked.indices, picked.indptr[left.indptr]), shape=shape)
+
+
+def _by_rarity(rows: csr_array, transposed: csr_array) -> csr_array:
+    """A click on a bestseller, or by a user who clicks on everything, says less."""
+    clicks = transposed.indptr[rows.indices + 1] - transposed.indptr[rows.indices]
+    return csr_array(((clicks + 1).astype(np.float32) ** -0.4, rows.indices, rows.indptr), shape=rows.shape)
 
 
 def _unit_rows(rows: csr_array) -> csr_array:

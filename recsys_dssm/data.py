@@ -107,7 +107,11 @@ class Clicks(DataModule):
             _matrix(lookup(keywords[side][0], ids), lookup(keywords[side][1], words), (len(ids), len(words)))
             for side, ids in (("item", items), ("user", users))
         ]
-        self.assets = {"users": users, "items": items, "keywords": words} | self._split(matrices, tags)
+        width = self.assets.get("affordable_width") or _affordable_width(
+            len(users) + len(items) + len(words), matrices[0][0].nnz
+        )
+        known = {"users": users, "items": items, "keywords": words, "affordable_width": width}
+        self.assets = known | self._split(matrices, tags)
         self.remember(users, items, words)
         for matrix in (*tags, *(matrix for pair in matrices for matrix in pair)):
             self.remember(matrix.indptr, matrix.indices)
@@ -179,6 +183,11 @@ class Clicks(DataModule):
 
 
 MATRICES = ("clicks", "seen", "item_keywords", "user_keywords")
+
+
+def _affordable_width(rows: int, clicks: int) -> int:
+    """For `model.width=null`. Wider tables rank better, at a cost in memory a row and in time a click."""
+    return next((width for width in (1024, 512) if rows * width <= 2**27 and clicks * width <= 2**28), 256)
 
 
 def _matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:

@@ -74,6 +74,7 @@ class TwoTowers(nn.Module):
     ) -> None:
         super().__init__()
         self.tables = nn.ModuleDict({name: bag(size, width) for name, size in sizes.items() if size})
+        self.dim = dim or width
         self.user_tower = Tower(width, dim, activation)
         self.item_tower = Tower(width, dim, activation)
 
@@ -122,4 +123,6 @@ class InBatchSoftmaxLoss(nn.Module):
         logits = torch.addmm(-pairs.frequency.log(), users / self.temperature, items.T)  # [batch, batch]
         with torch.no_grad():  # at -inf the softmax passes no gradient anyway, and autograd would copy the matrix
             logits[pairs.hits[0], pairs.hits[1]] = -torch.inf
-        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+        losses = F.cross_entropy(logits, torch.arange(len(logits), device=logits.device), reduction="none")
+        weights = 1 / (pairs.users["item"].offsets.diff() + 1)  # so that users count about alike, and not clicks
+        return (weights * losses).sum() / weights.sum()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recsys_dssm import kernels
-from recsys_dssm.model import Bags, fill_table
+from recsys_dssm.model import Bags
 
 
 class Factors(NamedTuple):
@@ -69,7 +69,10 @@ class FactoredBag(nn.Module):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(fill_table(torch.empty(size, width)))
+        # Wide random rows are nearly orthogonal, so an untrained model already matches equal keywords. The wider the
+        # table, the more that start is worth, and the larger it is made against the optimizer's steps.
+        bound = 4e-4 * width**0.5
+        self.weight = nn.Parameter(torch.empty(size, width).uniform_(-bound, bound))
 
     def forward(self, bags: Bags) -> Tensor:
         return _Bag.apply(self.weight, bags)
@@ -103,7 +106,7 @@ def _gather(tensor: Tensor) -> list[Tensor]:
 class RowwiseAdagrad(torch.optim.Optimizer):
     """Adagrad with one accumulator a row, for the weights of `FactoredBag`s. Adam's state would be twice the table."""
 
-    def __init__(self, params: Iterable[Tensor], lr: float = 0.015, eps: float = 1e-10) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float = 0.003, eps: float = 1e-10) -> None:
         super().__init__(params, {"lr": lr, "eps": eps})
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -41,7 +41,7 @@ class Recommender(Task):
     def __init__(
         self,
         assets: dict[str, Any],
-        model: Callable[[dict[str, int]], TwoTowers] = TwoTowers,
+        model: Callable[..., TwoTowers] = TwoTowers,
         loss: nn.Module | None = None,
         optimizer: Callable[..., Optimizer] = _OPTIMIZER,
         schedule: Schedule | None = None,
@@ -51,7 +51,8 @@ class Recommender(Task):
         super().__init__(optimizer, schedule)
         self.users, self.items = assets["users"], assets["items"]
         self.catalogue = Catalogue(*(assets[name] for name in MATRICES))
-        self.model, self.loss = model(self.catalogue.sizes), loss or CosineLogitLoss()
+        width = getattr(model, "keywords", {}).get("width", 256) or assets["affordable_width"]
+        self.model, self.loss = model(self.catalogue.sizes, width=width), loss or CosineLogitLoss()
         self.k, self.monitor, self.encode_batch_size = k, f"recall@{k}", encode_batch_size
         self._ranker: Ranker | None = None  # for the length of an evaluation pass
         self._factored = {name: module for name, module in self.named_modules() if isinstance(module, FactoredBag)}
@@ -92,13 +93,15 @@ class Recommender(Task):
         self._ranker = None
         return {f"{name}@{self.k}": values.mean() for name, values in records.items() if name != "history"}
 
-    def vectors(self, catalogue: Catalogue, side: str, ids: np.ndarray) -> Iterator[Tensor]:
-        """The unit vectors of users or items, a block at a time."""
+    def vectors(self, catalogue: Catalogue, side: str, ids: np.ndarray) -> Tensor:
+        """The unit vectors of users or items, from their whole bags."""
         bags = catalogue.user_bags if side == "user" else catalogue.item_bags
         tower = self.model.user_tower if side == "user" else self.model.item_tower
+        vectors = torch.empty(len(ids), self.model.dim, device=self.device)
         for start in range(0, len(ids), self.encode_batch_size):
-            block = move_data_to_device(bags(ids[start : start + self.encode_batch_size], Sampler()), self.device)
-            yield self.model.embed(tower, block).float()
+            rows = slice(start, start + self.encode_batch_size)
+            vectors[rows] = self.model.embed(tower, move_data_to_device(bags(ids[rows], Sampler()), self.device))
+        return vectors
 
     def predictions(
         self,
@@ -131,12 +134,10 @@ class Recommender(Task):
             yield pa.table(list(columns_out), names=["user", "rank", "item", "score"])
 
     def _export(self, side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
-        start = 0
-        for vectors in self.vectors(self.catalogue, side, ids):
-            own = names.take(ids[start : (start := start + len(vectors))])
-            yield pa.table(
-                {"tower": pa.repeat(side, len(own)), "id": own, "vector": vector_column(vectors.cpu().numpy())}
-            )
+        for start in range(0, len(ids), _USERS_PER_BLOCK):
+            block = ids[start : start + _USERS_PER_BLOCK]
+            vectors = vector_column(self.vectors(self.catalogue, side, block).cpu().numpy())
+            yield pa.table({"tower": pa.repeat(side, len(block)), "id": names.take(block), "vector": vectors})
 
     def plot(self, figure: Figure, data: Clicks) -> None:
         """Recall by the length of a user's history, beside popularity."""
@@ -158,7 +159,7 @@ class Ranker:
 
     def __init__(self, task: Recommender, catalogue: Catalogue) -> None:
         self.task, self.catalogue = task, catalogue
-        self.item_vectors = torch.cat(list(task.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))))
+        self.item_vectors = task.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))
         self.by_popularity = np.argsort(-catalogue.popularity, kind="stable")
 
     def popular(self, users: np.ndarray, k: int) -> np.ndarray:
@@ -170,7 +171,7 @@ class Ranker:
         k, known = min(k, len(self.item_vectors)), self.catalogue.knows(users)
         scores, items = np.zeros((len(users), k), dtype=np.float32), np.empty((len(users), k), dtype=np.int64)
         if known.any():
-            vectors = torch.cat(list(self.task.vectors(self.catalogue, "user", users[known])))
+            vectors = self.task.vectors(self.catalogue, "user", users[known])
             scores[known], items[known] = top_items(vectors, self.item_vectors, self.catalogue.seen[users[known]], k)
         if not known.all():
             items[~known] = self.popular(users[~known], k)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from oomkit.cli import main
 from oomkit.config.catalog import case_files, read_yaml
@@ -58,3 +59,13 @@ def weights(out, checkpoint=None):
 
 def kinds(result):
     return [finding["kind"] for finding in result["findings"]]
+
+
+damages = st.tuples(st.floats(0, 1), st.sampled_from([0, 1, 2, 9, 10**6]), st.binary(max_size=6) | st.just(b"9" * 12))
+
+
+def damaged(content, damage):
+    """The bytes with a stretch, or all the rest, replaced by junk."""
+    share, cut, junk = damage
+    at = int(share * len(content))
+    return content[:at] + junk + content[at + cut :]

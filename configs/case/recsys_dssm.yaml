@@ -14,6 +14,7 @@ data:
   max_bag: 32              # ids sampled for a bag in training
   batch_size: 512
   val_batch_size: 2048
+  val_fraction: 0.05
 model:
   _target_: recsys_dssm.TwoTowers
   _partial_: true
@@ -36,13 +37,15 @@ recipes:
   tuned:
     data: {non_clicks: false, batch_size: 1024}
     model:
+      width: null          # 1024, 512 or 256, by the size of the data
       dim: null
       bag: {_target_: recsys_dssm.FactoredBag, _partial_: true}
     loss: {_target_: recsys_dssm.InBatchSoftmaxLoss, temperature: 0.07}
     optimizer:
-      sparse: {_target_: recsys_dssm.RowwiseAdagrad, _partial_: true, lr: 0.015}
-      dense: {lr: 0.001}
-    refit: 0.3
+      sparse: {_target_: recsys_dssm.RowwiseAdagrad, _partial_: true, lr: 0.003}
+      dense: {lr: 0.0003}
+    trainer: {max_epochs: 6}
+    refit: 0.5
 
 sizes:
   smoke:
@@ -51,10 +54,10 @@ sizes:
     trainer: {max_epochs: 3}
   demo:
     data: {generated: {users: 8000, items: 4000, clicks: 100000}}
-    trainer: {max_epochs: 5}
+    model: {width: 256}
+    trainer: {max_epochs: 8}
   source:
     data: {generated: {users: 1300000, items: 127000, clicks: 6000000}}
-    model: {width: 256}
     memory: {budget: 7.5GiB}
     trainer: {max_epochs: 1}
     refit: 0.0
@@ -85,8 +88,6 @@ limits:
   data.max_bag: int [1, inf)
   data.generated.users: int [2, inf)
   data.generated.items: int [2, inf)
-  model.width: int [1, inf)
+  model.width: int [1, inf) or null
   model.dim: int [1, inf) or null
   loss.temperature: float (0, inf)
-  optimizer.sparse.lr: float (0, inf)
-  optimizer.dense.lr: float (0, inf)

@@ -1,6 +1,7 @@
 """`plan=true`: the first steps and validation batches of a run, without their memory."""
 
 import gc
+import math
 
 import torch
 
@@ -43,7 +44,7 @@ def plan(config: Config, data: DataModule) -> Report:
 
 def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
     given = config["trainer"]
-    steps, batches = len(data.train_dataloader()), len(data.val_dataloader())
+    steps, batches = len(data.train_dataloader()), len(data.val_dataloader()) if "val" in data.splits else 0
     steps, batches = _limited(steps, given["limit_train_batches"]), _limited(batches, given["limit_val_batches"])
     total = steps * given["max_epochs"]
     if given["max_steps"] > 0:
@@ -67,4 +68,4 @@ def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
 
 def _limited(batches: int, limit: float | None) -> int:
     """Lightning's `limit_*_batches`: a count, or a share."""
-    return batches if limit is None else max(min(batches, limit if isinstance(limit, int) else int(batches * limit)), 1)
+    return batches if limit is None else min(batches, limit if isinstance(limit, int) else math.ceil(batches * limit))

@@ -97,6 +97,7 @@ class Run:
         config, folder = self.config, self.folder
         options = build(config["trainer"], "trainer") | {"default_root_dir": folder.path}
         make_trainer(options, [])  # refuses bad settings while there is no folder yet
+        watch = MemoryCallback(within=trace, trace_all=config["memory"]["trace_all"] or bool(config["bug"]))
         torch.manual_seed(config["seed"])
         task = build_task(config, data.assets)
         if not folder.last.exists():
@@ -105,7 +106,6 @@ class Run:
             if not config["resume"]:
                 save_assets(data.assets, folder.assets)
             folder.write_config(config, data.fingerprint)
-        watch = MemoryCallback(within=trace, trace_all=config["memory"]["trace_all"] or bool(config["bug"]))
         callbacks = [*build(config["callbacks"], "callbacks").values(), watch]
         return Fit(task, data, folder, History(folder, config["patience"]), options, callbacks, config["refit"])
 

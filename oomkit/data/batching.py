@@ -58,14 +58,15 @@ def in_order(count: int, batch_size: int, lengths: np.ndarray | None = None) -> 
 
 
 def shuffled(count: int, batch_size: int, lengths: np.ndarray | None, rng: np.random.Generator) -> Batches:
-    """Batches for training. Given lengths, each holds samples of similar length, and the costliest comes first."""
+    """Batches for training. Given lengths, each holds samples of similar length, and the two costliest come first."""
     order, starts = rng.permutation(count), np.arange(0, count, batch_size)
     if lengths is not None:
         order = order[np.lexsort((-lengths[order], np.arange(count) // (batch_size * _BATCHES_PER_POOL)))]
         rng.shuffle(starts)
-        # If memory runs out, it does so in the first step, which is traced and planned.
-        costliest = int(np.argmax(np.minimum(count - starts, batch_size) * lengths[order[starts]]))
-        starts[[0, costliest]] = starts[[costliest, 0]]
+        # If memory runs out, it does so in the steps that are traced and planned: the second has optimizer state.
+        costs = np.minimum(count - starts, batch_size) * lengths[order[starts]]
+        first = np.argsort(costs, kind="stable")[-2:]
+        starts = np.concatenate([starts[first], np.delete(starts, first)])
     return Batches(order, starts, batch_size)
 
 

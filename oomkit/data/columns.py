@@ -24,7 +24,7 @@ class Role:
     def find(self, header: Sequence[str]) -> int | None:
         keys = [_key(name) for name in header]
         for alias in map(_key, [self.name, *self.aliases.split()]):
-            for key in (alias + "id", alias):
+            for key in (alias, alias + "id"):
                 if key in keys:
                     return keys.index(key)
         return None

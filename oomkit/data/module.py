@@ -1,6 +1,8 @@
 """The datamodule that every case extends."""
 
+import ctypes
 import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -21,7 +23,7 @@ PathArgument = str | PathLike[str] | None
 class DataModule(LightningDataModule):
     """Holds the `data.*` settings and serves batches. A case implements `read`.
 
-    `read` fills `splits` with `train`, `val`, and optionally `test` and `refit` (train and validation together).
+    `read` fills `splits` with `train`, and where it has them `val`, `test` and `refit` (train and validation together).
     It fills `assets` with what the model must know of the data, such as ids or an alphabet; these are saved with the
     run. When fine-tuning, `assets` starts out as the earlier run's, and `read` extends them.
     """
@@ -60,7 +62,7 @@ class DataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if not self.splits:
             self.read()
-            pa.default_memory_pool().release_unused()
+            _release_scratch_memory()
 
     def table(self, path: Path, roles: Sequence[Role]) -> Table:
         """Read one of the train, validation and test tables with the user's settings."""
@@ -99,3 +101,10 @@ class DataModule(LightningDataModule):
         if self.trainer is None:
             return 0, 0
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
+
+
+def _release_scratch_memory() -> None:
+    """Reading frees far more than it keeps. The allocators hold on to that, and it would count toward the peak RSS."""
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

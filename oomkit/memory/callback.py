@@ -25,6 +25,7 @@ class MemoryCallback(Callback):
             raise ValueError("Give the budget to trace(), since the callback works within it.")
         self._trace, self._own = within or Trace(budget), within is None
         self._trace_all = trace_all or self._trace.tracer.planner is not None
+        self._trace.announced = True
         self._optimizer_steps = self._passes = 0
 
     @property
@@ -45,7 +46,6 @@ class MemoryCallback(Callback):
         return self._trace.traced[STEP] < ROUNDS_TO_SEE_GROWTH or self._optimizer_steps < 2
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._trace.announced = True
         if self._own:
             self._trace.__enter__()
         if self._trace.running:

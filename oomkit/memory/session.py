@@ -219,7 +219,11 @@ class Trace:
         findings, notes = [], []
         if over:
             limit = (self.tracer.cap if self.tracer.capped else self.tracer.budget) or peak.bytes
-            diagnosis = Diagnosis(peak, limit, growth, projected)
+            # A plan goes on past the phase that would stop a real run. If that has the largest cause, it explains most.
+            first = self.ledger.peaks.get(self.tracer.overflow.phase) if self.tracer.overflow else None
+            others = [first] if first and self.tracer.planner and not projected else []
+            diagnoses = [Diagnosis(snapshot, limit, growth, projected) for snapshot in (peak, *others)]
+            diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
             findings = diagnosis.findings
             if diagnosis.fixed_bytes > limit:
                 fixed = format_bytes(diagnosis.fixed_bytes)

@@ -52,6 +52,8 @@ class Fit:
     test_scores: dict[str, float] = field(default_factory=dict)
 
     def run(self) -> None:
+        if "val" not in self.data.splits:
+            self.options["limit_val_batches"] = 0
         trainer = self._train(self.folder.last)
         if self.history.epochs_run and trainer.is_global_zero:  # a refit of earlier weights is now out of date
             self.folder.refit_last.unlink(missing_ok=True)

@@ -78,7 +78,7 @@ class History(Callback):
                 checkpoint.save({"state_dict": task.state_dict(), "row": row}, self.folder.best)
             self.folder.write_metrics(self.rows)
         key = f"val_{task.monitor}"
-        score = f"  {key} {row[key]:.4f}" + "  (best)" * improved if self._scores else ""
+        score = f"  {key} {row[key]:.4f}" + "  (best)" * (improved and task.keeps_best_epoch) if self._scores else ""
         stage = "epoch" if self.stage == "train" else "refit"
         log.info("%s %3d  loss %.4f  %.1f s%s", stage, row["epoch"], row["train_loss"], self._seconds, score)
         self._start_epoch()
@@ -87,7 +87,7 @@ class History(Callback):
             trainer.should_stop = True
 
     def _is_best(self, row: dict[str, Any], task: Task) -> bool:
-        if self.best is None:
+        if self.best is None or not task.keeps_best_epoch:
             return True
         new, old = (entry.get(f"val_{task.monitor}", math.nan) for entry in (row, self.best))
         return math.isnan(old) or (new > old if task.higher_is_better else new < old)

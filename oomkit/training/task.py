@@ -29,6 +29,7 @@ class Task(LightningModule):
     model: nn.Module
     monitor: str  # the score that picks the best epoch
     higher_is_better = True
+    keeps_best_epoch = True  # otherwise the last
 
     def __init__(self, optimizer: Callable[..., Optimizer], schedule: Schedule | None = None) -> None:
         super().__init__()

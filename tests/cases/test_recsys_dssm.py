@@ -86,9 +86,9 @@ def test_accumulated_and_clipped_update_matches_the_dense_formula_and_spares_oth
 def test_softmax_corrects_for_popularity_and_ignores_accidental_hits():
     users, items = F.normalize(torch.randn(3, 4)).requires_grad_(), F.normalize(torch.randn(3, 4))
     frequency = torch.tensor([0.5, 0.1, 0.01])
-    ours = InBatchSoftmaxLoss(0.1)(users, items, Pairs({}, {}, None, frequency, torch.tensor([[0], [2]])))
+    ours = InBatchSoftmaxLoss(0.1)(users, items, Pairs({"item": BAGS}, {}, None, frequency, torch.tensor([[0], [2]])))
     odds = (users @ items.T / 0.1).exp() / frequency * torch.tensor([[1, 1, 0], [1, 1, 1], [1, 1, 1]])
-    plain = -(odds.diag() / odds.sum(dim=1)).log().mean()
+    plain = -(odds.diag() / odds.sum(dim=1)).log() @ torch.tensor([1 / 6, 4 / 6, 1 / 6])  # by 1 / (1 + bag size)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(torch.autograd.grad(ours, users), torch.autograd.grad(plain, users))
 

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from helpers import CASES, RECIPES, command, kinds, matrix, result_of, train
@@ -14,6 +15,10 @@ from oomkit.units import GiB
 # Small enough to run for real, and large enough that a plan skips the tensors that matter.
 MIDDLING = {
     "recsys_dssm": "data.generated.users=40000 data.generated.clicks=60000 model.width=64 data.batch_size=256",
+    "latent_space": "data.generated.nodes=1500",
+    "siamese_lstm": "data.generated.words=200000 data.generated.dim=64 data.generated.longest=60 data.batch_size=16",
+    "ocr_crnn": "data.height=50 data.generated.val=48 data.generated.width=120",
+    "cluster_lstm": "model.hidden=64 data.batch_size=48 data.generated.count=480",
 }
 FEW_STEPS = "trainer.max_steps=5", "trainer.limit_val_batches=5"
 
@@ -53,10 +58,78 @@ def infinite_loss_for_a_perfect_miss(run, case, bug):
     return math.isinf(built(case, bug)[0].loss.cross_entropy(torch.ones(1), torch.zeros(1)).item())
 
 
+def nan_for_a_far_pair(run, case, bug):
+    return math.isnan(built(case, bug)[0].loss.likelihood.nll(torch.tensor(-200.0), torch.tensor(0.0)))
+
+
+def last_graph_stays_alive(run, case, bug):
+    """It matters beside the dense loss, whose graph is large."""
+    flags = "bug=all_pairs" if bug == "null" else f"bug=[all_pairs,{bug}]"
+    return "graph_growth" in kinds(run(case, flags, "plan=true", "memory.budget=1MiB", status=3))
+
+
+def vector_depends_on_the_padding(run, case, bug):
+    task, data = built(case, bug)
+    corpus = data.splits["train"].corpus
+    texts = np.array([corpus.lengths.argmin(), corpus.lengths.argmax()])
+    alone, padded = (task.eval().model.encode(corpus.batch(texts[:count]))[0] for count in (1, 2))
+    return not torch.allclose(alone, padded, atol=1e-6)
+
+
+def image_depends_on_its_batch(run, case, bug):
+    model, images, widths = built(case, bug)[0].model.eval(), torch.randn(2, 3, 24, 64), torch.tensor([64, 64])
+    return not torch.allclose(model(images, widths)[0][:1], model(images[:1], widths[:1])[0], atol=1e-5)
+
+
+def loss_depends_on_the_padding(run, case, bug):
+    loss, log_probs = built(case, bug)[0].loss, torch.randn(1, 9, 3).log_softmax(2)
+    bare, padded = (
+        loss(log_probs, torch.tensor([9]), torch.tensor([text]), torch.tensor([2])) for text in ([1, 2], [1, 2, 0])
+    )
+    return not torch.allclose(bare, padded)
+
+
+def fifth_gate_has_no_gradient(run, case, bug):
+    task, data = built(case, bug)
+    inputs, lengths, _ = next(iter(data.train_dataloader()))
+    task.model.double()(inputs.double(), lengths).sum().backward()
+    return task.model.from_input.weight.grad.chunk(5)[4].abs().max() < 1e-14
+
+
+def changes(metric, but_not=None):
+    """The run is the fixed one in every other way, so a changed figure is the flag's doing."""
+
+    def symptom(run, case, bug):
+        flagged, fixed = run(case, f"bug={bug}")["metrics"], run(case)["metrics"]
+        assert but_not is None or flagged[but_not] == fixed[but_not]
+        return flagged[metric] != fixed[metric]
+
+    return symptom
+
+
+def finds(kind):
+    """Even with no budget to pass."""
+    return lambda run, case, bug: kind in kinds(run(case, f"bug={bug}"))
+
+
 SYMPTOMS = {
     ("recsys_dssm", "dense_input"): overflows("dense_input"),
     ("recsys_dssm", "dense_optimizer"): overflows("dense_optimizer_state"),
     ("recsys_dssm", "unstable_loss"): infinite_loss_for_a_perfect_miss,
+    ("latent_space", "all_pairs"): overflows("pairwise_tensor"),
+    ("latent_space", "retain_graph"): last_graph_stays_alive,
+    ("latent_space", "unstable_loss"): nan_for_a_far_pair,
+    ("siamese_lstm", "flatten_head"): overflows("wide_layer"),
+    ("siamese_lstm", "resident_vectors"): overflows("frozen_table"),
+    ("siamese_lstm", "unmasked_padding"): vector_depends_on_the_padding,
+    ("ocr_crnn", "val_keeps_graphs"): finds("graph_growth"),
+    ("ocr_crnn", "no_eval_mode"): changes("val_loss", but_not="train_loss"),
+    ("ocr_crnn", "no_zero_grad"): changes("train_loss"),
+    ("ocr_crnn", "gru_over_batch"): image_depends_on_its_batch,
+    ("ocr_crnn", "padded_targets"): loss_depends_on_the_padding,
+    ("cluster_lstm", "distance_cube"): overflows("pairwise_tensor"),
+    ("cluster_lstm", "val_with_grad"): finds("grad_in_eval"),
+    ("cluster_lstm", "identity_average"): fifth_gate_has_no_gradient,
 }
 FLAGS = [(case, flag) for case in CASES for flag in CASES[case]["bugs"]]
 
@@ -96,6 +169,16 @@ def test_the_planned_largest_batch_fits_and_a_larger_one_does_not(tmp_path):
 # The setting, where it stops, its peak in GiB, and what the first finding must say.
 ORIGINALS = {
     "recsys_dssm": ("data.batch_size=1", "optimizer", 7.9, "dense_optimizer_state", "1,300,000-wide"),
+    "latent_space": ("seed=0", "forward", 40.4, "pairwise_tensor", "25059 × 25059 × 2"),
+    "siamese_lstm": ("seed=0", "optimizer", 7.8, "wide_layer", "180,000-wide"),
+    "ocr_crnn": (
+        "trainer.limit_val_batches=30",
+        "validation",
+        0.16 + 30 * 0.30,
+        "graph_growth",
+        "passes 4 GiB at validation batch",
+    ),
+    "cluster_lstm": ("seed=0", "validation", 21, "pairwise_tensor", "768 × 128 × 768"),
 }
 
 

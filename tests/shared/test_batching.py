@@ -38,7 +38,7 @@ def test_batches_by_length_waste_little_padding_and_start_with_the_costliest():
     lengths = np.random.default_rng(0).integers(1, 100, 2000)
     costs = [len(batch) * lengths[batch].max() for batch in shuffled(2000, 32, lengths, np.random.default_rng(1))]
     assert sum(costs) < 1.1 * lengths.sum()
-    assert costs[0] == max(costs)
+    assert costs[:2] == sorted(costs)[-2:]
 
 
 @given(st.integers(2, 200), st.floats(0.001, 0.999))

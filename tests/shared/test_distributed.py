@@ -18,7 +18,8 @@ class Probe(Callback):
 
     def on_train_end(self, trainer, task):
         counts = {len(values) for values in task.records.values()}, len(trainer.datamodule.splits["val"])
-        torch.save(({name: weight.data for name, weight in task.named_parameters()}, counts), f"{self.folder}/rank{trainer.global_rank}.pt")
+        weights = {name: weight.data for name, weight in task.named_parameters()}
+        torch.save((weights, counts), f"{self.folder}/rank{trainer.global_rank}.pt")
 """
 
 

@@ -3,9 +3,11 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import damaged, damages
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -121,11 +123,11 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
     assert list(zip(table.ids("user").to_pylist(), table.ids("item").to_pylist(), strict=True)) == rows
 
 
-@given(st.sampled_from(list(SAVED.values())), st.integers(0, 150), st.integers(0, 9), st.binary(max_size=6))
-def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, content, at, cut, junk):
+@given(st.sampled_from(list(SAVED.values())), damages)
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, content, damage):
     content = content if isinstance(content, bytes) else content.encode()
     try:
-        table = read(tmp_path, content[:at] + junk + content[at + cut :])
+        table = read(tmp_path, damaged(content, damage))
     except InputError as error:
         assert "table.csv" in str(error)
     else:
@@ -133,8 +135,6 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path, content, 
 
 
 def test_only_csv_defuses_formulas_and_spreads_vectors(tmp_path):
-    import numpy as np
-
     texts = ["=1+1", "@cmd", "-x", "-1", "007", 'a,"b"\nc']
     table = pa.table({"id": texts, "vector": vector_column(np.ones((6, 2), dtype=np.float32))})
     for name in ("o.csv", "o.jsonl", "o.parquet"):

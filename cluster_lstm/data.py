@@ -1,0 +1,116 @@
+"""From files of labelled sequences, or the generator, to scaled batches."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cluster_lstm.files import Series, from_arrays, read_series
+from oomkit.data import DataModule, Samples, split_indices
+from oomkit.data.ids import lookup, vocabulary
+from oomkit.messages import InputError, examples, log
+
+
+def generate_series(count: int, steps: int, features: int, classes: int, ragged: bool, seed: int) -> Series:
+    """Noisy waves. Each class has its own frequency for each feature, and each sequence its own phases."""
+    rng = np.random.default_rng(seed)
+    y, frequencies = rng.integers(classes, size=count), rng.uniform(0.2, 1.2, (classes, 1, features))
+    x = np.sin(frequencies[y] * np.arange(steps)[:, None] + rng.uniform(0, 2, (count, 1, features)))
+    lengths = rng.integers(max(steps // 2, 1) if ragged else steps, steps + 1, count)
+    return from_arrays({"x": x + rng.normal(size=x.shape), "y": y, "lengths": lengths}, "generated data")
+
+
+def scaled_batch(series: Series, rows: np.ndarray, assets: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    inputs = np.nan_to_num((series.padded(rows) - assets["mean"]) / assets["scale"])  # zero past the end
+    return torch.from_numpy(inputs), torch.from_numpy(series.lengths[rows])
+
+
+def check_features(series: Series, assets: dict[str, Any], where: object) -> None:
+    if (found := series.values.shape[1]) != len(assets["mean"]):
+        raise InputError(f"{where} has {found} features a step, but the training data has {len(assets['mean'])}.")
+
+
+@dataclass
+class Labelled(Samples):
+    series: Series
+    rows: np.ndarray  # those of this split, shuffled: a file sorted by class must not give batches of one class
+    assets: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.classes = lookup(self.series.labels, self.assets["classes"]).astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        rows = self.rows[indices]
+        return *scaled_batch(self.series, rows, self.assets), torch.from_numpy(self.classes[rows])
+
+
+class Sequences(DataModule):
+    def read(self) -> None:
+        sizes: dict[str, Any] = {
+            "count": 1000,
+            "steps": 20,
+            "features": 4,
+            "classes": 5,
+            "ragged": True,
+        } | self.generated
+        train = (
+            self._read(self.train, self.assets.get("features"))
+            if self.train
+            else generate_series(**sizes, seed=self.seed)
+        )
+        rng, everything = np.random.default_rng(self.seed), np.arange(len(train.lengths))
+        rows, held_out = (
+            (everything, None) if self.val else split_indices(len(everything), self.val_fraction, self.seed)
+        )
+
+        classes = vocabulary(self.assets.get("classes"), train.labels.sort() if train.labels else None)
+        if len(classes) < 2:
+            raise InputError(f"{self.train}: every sequence has the label {examples(classes)}. Two classes are needed.")
+        if "mean" not in self.assets:  # when fine-tuning, the weights expect the earlier scaling
+            values = train.values[np.repeat(np.isin(everything, rows), train.lengths)]
+            self.assets = {"mean": values.mean(axis=0, dtype=float).astype(np.float32), "scale": _scale(values)}
+        self.assets |= {"classes": classes, "features": train.features, "seed": self.seed}
+        self.assets["batch_size"] = self.val_batch_size or self.batch_size
+        check_features(train, self.assets, self.train)
+        log.info(
+            "%s sequences of %d to %d steps, %d features, %d classes.",
+            f"{len(everything):,}",
+            train.lengths.min(),
+            train.lengths.max(),
+            train.values.shape[1],
+            len(classes),
+        )
+
+        self.splits["train"] = Labelled(train, rows, self.assets)
+        self.remember(train.values, train.lengths, train.labels)
+        if held_out is not None:
+            self.splits["val"] = Labelled(train, rng.permutation(held_out), self.assets)
+            self.splits["refit"] = Labelled(train, everything, self.assets)
+        for name, path in (("val", self.val), ("test", self.test)):
+            if path:
+                check_features(series := self._read(path, train.features), self.assets, path)
+                self.splits[name] = split = Labelled(series, rng.permutation(len(series.lengths)), self.assets)
+                if unknown := np.sum(split.classes < 0):
+                    log.warning(
+                        "%s: %d sequences have a label that training lacks. They count as errors.", path, unknown
+                    )
+                if name == "val":
+                    self.remember(series.values, series.lengths, series.labels)
+
+    def _read(self, path: Path, features: list[str] | None) -> Series:
+        series = read_series(path, self.columns, self.encoding, self.header, features, "data.")
+        if series.labels is None:
+            raise InputError(f"{path} has no labels. Add y to an .npz, or set data.columns=[sequence,label,time].")
+        return series
+
+
+def _scale(values: np.ndarray) -> np.ndarray:
+    """Each feature's deviation. A constant feature keeps its scale."""
+    deviation = values.std(axis=0, dtype=float)
+    return np.where(deviation > 0, deviation, 1).astype(np.float32)

@@ -1,0 +1,93 @@
+"""The sums over neighbours as compiled loops. `tiled_sums` is their plain-torch twin.
+
+Hidden units are independent, so threads take whole units. With the unit as the first axis, the inner loop runs along
+contiguous neighbours and vectorises.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from cluster_lstm.model import tiled_sums
+from oomkit.compiled import match_threads
+
+_compile = numba.njit(parallel=True, fastmath=True, cache=True, error_model="numpy")
+
+
+def compiled_sums(own: Tensor, sensitivity: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+    return (_CompiledSums.apply if own.device.type == "cpu" else tiled_sums)(own, sensitivity, neighbours)
+
+
+class _CompiledSums(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, sensitivity: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(own, sensitivity, neighbours)
+        sums = own.new_empty(2, *own.T.shape)
+        _run("sums", [tensor.T.contiguous() for tensor in (own, sensitivity, neighbours)], [sums])
+        return sums[0].T.contiguous(), sums[1].T.contiguous()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_weighted: Tensor, d_total: Tensor) -> tuple[Tensor, ...]:
+        inputs = [tensor.T.contiguous() for tensor in (*ctx.saved_tensors, d_weighted, d_total)]
+        gradients = [torch.zeros_like(tensor) for tensor in inputs[:3]]
+        _run("gradients", inputs, gradients)
+        return tuple(gradient.T for gradient in gradients)
+
+
+# As a torch operator, a loop is seen by dispatch modes, and a memory plan can skip it.
+@torch.library.custom_op("cluster_lstm::neighbour_loop", mutates_args=("outputs",))
+def _run(loop: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    match_threads()
+    arrays = [tensor.detach().numpy() for tensor in (*inputs, *outputs)]
+    (_sums if loop == "sums" else _gradients)(*arrays, arrays[0].dtype.type(1))
+
+
+@_compile
+def _sums(own: np.ndarray, sensitivity: np.ndarray, neighbours: np.ndarray, sums: np.ndarray, one: Any) -> None:
+    for unit in numba.prange(len(own)):
+        others = neighbours[unit]
+        for i in range(own.shape[1]):
+            position, a = own[unit, i], sensitivity[unit, i]
+            weighted = total = one - one  # a literal would be float64, and halve the speed
+            for j in range(len(others)):
+                gap = position - others[j]
+                weight = one / (one + a * gap * gap)
+                weighted += weight * others[j]
+                total += weight
+            sums[0, unit, i], sums[1, unit, i] = weighted, total
+
+
+@_compile
+def _gradients(
+    own: np.ndarray,
+    sensitivity: np.ndarray,
+    neighbours: np.ndarray,
+    d_weighted: np.ndarray,
+    d_total: np.ndarray,
+    d_own: np.ndarray,
+    d_sensitivity: np.ndarray,
+    d_neighbours: np.ndarray,
+    one: Any,
+) -> None:
+    for unit in numba.prange(len(own)):
+        others, d_others = neighbours[unit], d_neighbours[unit]
+        for i in range(own.shape[1]):
+            position, a, by_weighted, by_total = (
+                own[unit, i],
+                sensitivity[unit, i],
+                d_weighted[unit, i],
+                d_total[unit, i],
+            )
+            d_position = d_a = one - one
+            for j in range(len(others)):
+                gap = position - others[j]
+                weight = one / (one + a * gap * gap)
+                shared = -(by_weighted * others[j] + by_total) * weight * weight * gap
+                d_position += shared
+                d_a += shared * gap
+                d_others[j] += by_weighted * weight - (a + a) * shared
+            d_own[unit, i], d_sensitivity[unit, i] = (a + a) * d_position, d_a

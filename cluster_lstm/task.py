@@ -1,0 +1,108 @@
+"""Training, scoring and prediction for the sequence classifier."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim import AdamW, Optimizer
+from torchmetrics.functional.classification import multiclass_f1_score
+
+from cluster_lstm.data import Sequences, check_features, scaled_batch
+from cluster_lstm.files import from_arrays, read_series
+from cluster_lstm.kernels import compiled_sums
+from cluster_lstm.model import ClusterLSTM
+from oomkit.data.columns import Columns
+from oomkit.messages import InputError
+from oomkit.training import Schedule, Task
+from oomkit.training.task import Records
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CLASSES_NAMED = 25
+_MODEL, _OPTIMIZER = partial(ClusterLSTM, sums=compiled_sums), partial(AdamW, lr=5e-3)
+
+
+class SequenceClassifier(Task):
+    monitor = "accuracy"
+    keeps_best_epoch = False  # on a small validation set, an early epoch is often lucky
+
+    def __init__(
+        self,
+        assets: dict[str, Any],
+        model: Callable[[int, int], ClusterLSTM] = _MODEL,
+        optimizer: Callable[..., Optimizer] = _OPTIMIZER,
+        schedule: Schedule | None = None,
+        label_smoothing: float = 0.0,
+        input_noise: float = 0.0,
+    ) -> None:
+        super().__init__(optimizer, schedule)
+        self.assets, self.classes = assets, assets["classes"]
+        self.model = model(len(assets["mean"]), len(self.classes))
+        self.label_smoothing, self.input_noise = label_smoothing, input_noise
+
+    def training_step(self, batch: tuple[Tensor, Tensor, Tensor], batch_idx: int) -> Tensor:
+        inputs, lengths, classes = batch
+        if self.input_noise:
+            inputs = inputs + self.input_noise * torch.randn_like(inputs) * inputs.any(dim=2, keepdim=True)
+        return F.cross_entropy(self.model(inputs, lengths), classes, label_smoothing=self.label_smoothing)
+
+    def evaluate(self, batch: tuple[Tensor, Tensor, Tensor]) -> dict[str, Tensor]:
+        inputs, lengths, classes = batch
+        # A label that training lacks is one more class, which is never guessed.
+        return {"guess": self.model(inputs, lengths).argmax(dim=1), "truth": classes % (len(self.classes) + 1)}
+
+    def score(self, records: Records) -> dict[str, float]:
+        guess, truth = torch.from_numpy(records["guess"]), torch.from_numpy(records["truth"])
+        macro_f1 = multiclass_f1_score(guess, truth, len(self.classes) + 1, average="macro")
+        return {"accuracy": np.mean(records["guess"] == records["truth"]), "macro_f1": float(macro_f1)}
+
+    def predictions(
+        self,
+        input: str | PathLike[str] | np.ndarray | None,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+    ) -> Iterator[pa.Table]:
+        """The class of each sequence in a file, or in an array of [sequences, steps, features]."""
+        if input is None:
+            raise InputError("predict needs input=, a file of sequences.")
+        if isinstance(input, str | PathLike):
+            series = read_series(Path(input), columns, encoding, header, self.assets["features"], "")
+        else:
+            series = from_arrays({"x": np.asarray(input)}, "the input")
+        check_features(series, self.assets, input if isinstance(input, str | PathLike) else "the input")
+        count = len(series.lengths)
+        classes, probabilities = np.empty(count, dtype=np.int64), np.empty(count, dtype=np.float32)
+        # Batches in a seeded order, so that a file sorted by class tells a sample nothing through its neighbours.
+        order = np.random.default_rng(self.assets["seed"]).permutation(count)
+        for rows in np.array_split(order, -(-count // self.assets["batch_size"])):
+            logits = self.model(*(tensor.to(self.device) for tensor in scaled_batch(series, rows, self.assets)))
+            probabilities[rows], classes[rows] = (best.cpu().numpy() for best in logits.softmax(dim=1).max(dim=1))
+        index = np.arange(count) if series.ids is None else series.ids
+        yield pa.table({"index": index, "label": self.classes.take(classes), "probability": probabilities})
+
+    def plot(self, figure: Figure, data: Sequences) -> None:
+        """The confusion matrix."""
+        names = [*self.classes.to_pylist(), "(other)"][: max(len(self.classes), self.records["truth"].max() + 1)]
+        counts = np.zeros((len(names), len(self.classes)), dtype=int)
+        np.add.at(counts, (self.records["truth"], self.records["guess"]), 1)
+        figure.set_size_inches(6, 5)
+        axes, shares = figure.subplots(), counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+        figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.7)
+        axes.set(xlabel="predicted class", ylabel="true class")
+        if len(names) <= _MOST_CLASSES_NAMED:
+            axes.set_xticks(range(len(self.classes)), names[: len(self.classes)], rotation=45, ha="right")
+            axes.set_yticks(range(len(names)), names)
+            for row, column in np.argwhere(counts):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)

@@ -1,0 +1,179 @@
+"""From a graph's file, or the generator, to samples of edges and pairs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from latent_space.edges import adjacency, among, components, distinct, keys_of, non_edges, pairs_of, removable
+from latent_space.files import Listing, read_listing
+from latent_space.generate import generate_pairs
+from latent_space.model import Sample
+from oomkit.data import DataModule, Samples
+from oomkit.data.ids import lookup, numbered, vocabulary
+from oomkit.data.module import PathArgument
+from oomkit.messages import InputError, log
+
+_STEPS_PER_EPOCH = 32
+_LEAST_BATCH = 65_536  # edges, unless the graph has fewer
+_MOST_HELD_OUT = 50_000
+
+
+@dataclass
+class Edges(Samples):
+    """Training samples. An epoch is a pass over the edges, or several if that would be only a few steps."""
+
+    edges: np.ndarray  # [2, edges]
+    nodes: int
+    batch_size: int
+    group_size: int
+    walk: float = 0.0
+
+    @cached_property
+    def _neighbours(self) -> csr_array:
+        return adjacency(self.edges, self.nodes)
+
+    def _walked(self, edges: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Move one end of each edge on to a neighbour, up to three times. Missing edges tend to close such paths."""
+        graph, count = self._neighbours, edges.shape[1]
+        fixed, moving = np.where(rng.random(count) < 0.5, edges, edges[::-1])
+        for _ in range(3):
+            first = graph.indptr[moving]
+            onward = graph.indices[first + (rng.random(count) * (graph.indptr[moving + 1] - first)).astype(np.int64)]
+            moving = np.where((rng.random(count) < self.walk) & (onward != fixed), onward, moving)
+        return np.stack([fixed, moving])
+
+    def __len__(self) -> int:
+        count = self.edges.shape[1]
+        if self.batch_size >= count:
+            return _STEPS_PER_EPOCH * self.batch_size
+        return count * max(_STEPS_PER_EPOCH * self.batch_size // count, 1)
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Sample:
+        count, size = self.edges.shape[1], min(self.group_size, self.nodes)
+        edges = self.edges if len(indices) >= count else self.edges.take(np.sort(indices % count), axis=1)
+        edges = self._walked(edges, rng) if self.walk else edges
+        # About as many nodes as edges, and no node twice. Any two nodes are equally likely to meet in a group.
+        groups = max(min(self.nodes, self.batch_size) // size, 1)
+        members = rng.choice(self.nodes, (groups, size), replace=False)
+        return Sample(torch.from_numpy(edges.astype(np.int64)), torch.from_numpy(members), count)
+
+
+class Links(Samples):
+    """Evaluation samples: held-out edges and non-edges. A node that training never saw is -1."""
+
+    def __init__(self, edges: np.ndarray, others: np.ndarray) -> None:
+        self.pairs = np.concatenate([edges, others], axis=1).astype(np.int64)
+        self.is_edge = np.arange(len(self)) < edges.shape[1]
+
+    def __len__(self) -> int:
+        return self.pairs.shape[1]
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, np.ndarray]:
+        return torch.from_numpy(self.pairs[:, indices]), self.is_edge[indices]
+
+
+class Graph(DataModule):
+    def __init__(
+        self,
+        *args: Any,
+        test_negatives: PathArgument = None,
+        group_size: int = 1024,
+        exact: bool = False,
+        walk: float = 0.0,
+        batch_size: int | None = None,
+        val_batch_size: int = 65_536,
+        **settings: Any,
+    ) -> None:
+        super().__init__(*args, batch_size=batch_size or 0, val_batch_size=val_batch_size, **settings)
+        if test_negatives and not self.test:
+            raise InputError("data.test_negatives are the non-edges that go with data.test. Set that too.")
+        self.test_negatives = Path(test_negatives) if test_negatives else None
+        self.group_size, self.exact, self.walk = group_size, exact, walk
+
+    def read(self) -> None:
+        rng = np.random.default_rng(self.seed)
+        listings = [self._read(path) for path in (self.train, self.val) if path] or [self._generate()]
+        names = vocabulary(self.assets.get("nodes"), *(listing.names for listing in listings))
+        nodes = len(names)
+        train, *given = (_edge_keys(listing, names) for listing in listings)
+        loops = int(np.equal(*listings[0].pairs).sum())
+        repeats = listings[0].pairs.shape[1] - loops - len(train)
+        del listings
+        if not len(train):
+            raise InputError(f"{self.train} has no edge between two different nodes. Is it the right file?")
+        sizes = np.bincount(components(pairs_of(train, nodes), nodes))
+        log.info(
+            "%s nodes and %s edges, after dropping %s self-loops and merging %s repeats (a b and b a are one edge). "
+            "%s components: the largest has %s nodes, and %s nodes are isolated.",
+            *(f"{n:,}" for n in (nodes, len(train), loops, repeats, len(sizes), sizes.max(), np.sum(sizes == 1))),
+        )
+
+        if given:
+            val = given[0][~among(given[0], train)]
+            if len(val) < len(given[0]):
+                log.warning(
+                    "%s: %d edges are in data.train too, and are not validated on.", self.val, len(given[0]) - len(val)
+                )
+            known = np.sort(np.concatenate([train, val]))
+        else:
+            count = min(max(round(len(train) * self.val_fraction), 1), _MOST_HELD_OUT)
+            held_out = removable(pairs_of(train, nodes), nodes, count, rng)
+            known, train, val = train, train[~held_out], train[held_out]
+        self.batch_size = self._batch_size(len(known))
+        self.splits["train"] = self._edges(train, nodes)
+        if len(val):
+            self.splits["val"] = Links(pairs_of(val, nodes), non_edges(known, nodes, len(val), rng))
+            self.splits["refit"] = self._edges(known, nodes)
+        else:
+            log.warning("No edge can be held out without cutting the graph, so there is no validation.")
+        if self.test:
+            self.splits["test"] = self._read_test(self.test, names, known, rng)
+        self.assets = {"nodes": names, "edges": len(known)}
+        self.remember(names, train, val)
+
+    def _read(self, path: Path) -> Listing:
+        return read_listing(path, self.columns, self.encoding, self.header)
+
+    def _generate(self) -> Listing:
+        sizes = {"nodes": 1000, "degree": 10} | self.generated
+        return Listing(numbered("n", sizes["nodes"]), generate_pairs(**sizes, seed=self.seed))
+
+    def _batch_size(self, edges: int) -> int:
+        # A step touches every node's position once, so the batch grows with the graph and an epoch stays linear.
+        chosen = self.batch_size or max(_LEAST_BATCH, -(-edges // _STEPS_PER_EPOCH))
+        return edges if self.exact else min(chosen, edges)
+
+    def _edges(self, keys: np.ndarray, nodes: int) -> Edges:
+        return Edges(pairs_of(keys, nodes), nodes, self.batch_size, nodes if self.exact else self.group_size, self.walk)
+
+    def _read_test(self, path: Path, names: pa.Array, known: np.ndarray, rng: np.random.Generator) -> Links:
+        listings = [self._read(file) for file in (path, self.test_negatives) if file]
+        everyone = vocabulary(names, *(listing.names for listing in listings))
+        nodes, trained = len(everyone), len(names)
+        edges, *given = (_edge_keys(listing, everyone) for listing in listings)
+        known = keys_of(pairs_of(known, trained), nodes)
+        if not all(map(len, (edges, *given))):
+            raise InputError(f"{path} or data.test_negatives has no pair of two different nodes.")
+        if leaked := among(edges, known).sum():
+            log.warning("%s: %d of its edges were trained on, which flatters the test scores.", path, leaked)
+        true = distinct(np.concatenate([known, edges]))
+        if given and (wrong := among(given[0], true).sum()):
+            log.warning("%s: %d of its pairs are edges in the other files.", self.test_negatives, wrong)
+        if nodes > trained:
+            log.warning("%d test nodes were not in training. Their pairs score the graph's density.", nodes - trained)
+        others = pairs_of(given[0], nodes) if given else non_edges(true, nodes, len(edges), rng)
+        links = Links(pairs_of(edges, nodes), others)
+        links.pairs[links.pairs >= trained] = -1
+        return links
+
+
+def _edge_keys(listing: Listing, names: pa.Array) -> np.ndarray:
+    pairs = lookup(listing.names, names)[listing.pairs]
+    return distinct(keys_of(pairs, len(names))[pairs[0] != pairs[1]])

@@ -1,0 +1,80 @@
+"""Edge lists, Matrix Market and SciPy `.npz`, as pairs of node numbers with the nodes' names."""
+
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from scipy import io as scipy_io
+from scipy import sparse
+
+from oomkit.data import Role, read_table
+from oomkit.data.columns import Columns
+from oomkit.data.ids import lookup, vocabulary
+from oomkit.data.npz import read_npz
+from oomkit.data.text import extension, open_bytes, text_blocks
+from oomkit.messages import InputError, log
+
+MAX_NODES = 100_000_000  # that a matrix may declare
+ROLES = [
+    Role("source", "src from from_node source_node node1 node_a id1 head start origin"),
+    Role("target", "dst dest to to_node target_node node2 node_b id2 tail end destination"),
+    Role("weight", "value count rating label timestamp time date", optional=True),
+]
+
+
+class Listing(NamedTuple):
+    """A file's pairs as they stand: with self-loops, repeats and both directions."""
+
+    names: pa.Array
+    pairs: np.ndarray  # [2, rows], as positions in `names`
+
+
+def read_listing(path: Path, columns: Columns | None, encoding: str | None, header: bool | None) -> Listing:
+    with open_bytes(path) as file:
+        head = file.read(64).replace(b"\0", b"").lower()
+    if extension(path) == ".npz":
+        return _from_matrix(_read_npz(path), path, first=0)
+    if extension(path) == ".mtx" or b"%matrixmarket" in head:
+        return _from_matrix(_read_matrix_market(path, encoding), path, first=1)
+    table = read_table(path, ROLES, columns, encoding, header)
+    if "weight" in table:
+        log.info("%s: every row counts as one edge. Weights and further columns are not used.", path)
+    ends = table.ids("source"), table.ids("target")
+    names = vocabulary(*ends)
+    return Listing(names, np.stack([lookup(end, names) for end in ends]))
+
+
+def _read_npz(path: Path) -> sparse.coo_array:
+    if "format" not in read_npz(path):
+        raise InputError(f"{path} holds no sparse matrix. Save the adjacency matrix with scipy.sparse.save_npz.")
+    try:
+        matrix = sparse.load_npz(path)
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)  # SciPy's loops trust the indices
+        return sparse.coo_array(matrix)
+    except (ValueError, KeyError, TypeError, NotImplementedError) as error:
+        raise InputError(f"{path} is a damaged sparse matrix ({error}). Save it again.") from None
+
+
+def _read_matrix_market(path: Path, encoding: str | None) -> sparse.coo_array:
+    content = b"".join(block.encode() for block in text_blocks(path, encoding)).lstrip()
+    try:
+        rows, columns, entries, *_ = scipy_io.mminfo(io.BytesIO(content))
+        if entries > len(content) or max(rows, columns) > MAX_NODES:
+            raise ValueError(f"it declares {rows:,} × {columns:,} with {entries:,} entries")
+        return sparse.coo_array(scipy_io.mmread(io.BytesIO(content)))
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{path} is no readable Matrix Market file: {error}. Export it again.") from None
+
+
+def _from_matrix(matrix: sparse.coo_array, path: Path, first: int) -> Listing:
+    """Nodes are named by their row, counted as the format counts."""
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] > MAX_NODES:
+        shape = " × ".join(map(str, matrix.shape))
+        raise InputError(f"{path} is {shape}, but an adjacency matrix is square, with at most {MAX_NODES:,} rows.")
+    if (matrix.data != 1).any():
+        log.info("%s: every entry other than 0 counts as one edge. Weights are not used.", path)
+    names = pa.array(np.arange(first, first + matrix.shape[0])).cast(pa.large_string())
+    return Listing(names, np.stack(matrix.coords)[:, matrix.data != 0])

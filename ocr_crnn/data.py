@@ -1,0 +1,179 @@
+"""From labelled images, or the generator, to batches of similar width. Pixels are read a batch at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ocr_crnn.files import Entry, Reading, list_labelled
+from ocr_crnn.generate import draw_text, generate_texts, natural_width
+from ocr_crnn.images import distort, frames_needed, frames_of, prepare, prepared_width, read_image
+from oomkit.console import track
+from oomkit.data import DataModule, Samples, split_indices
+from oomkit.data.module import PathArgument
+from oomkit.messages import InputError, examples, log, quoted
+
+_WIDTH_STEP = 32  # of batches with mixed widths: each new shape costs the convolutions a new kernel
+_MOST_NAMED = 20
+
+
+class Batch(NamedTuple):
+    images: Tensor  # [batch, channels, height, width]
+    widths: Tensor
+    targets: Tensor  # [batch, longest], from 1 up
+    lengths: Tensor
+    texts: list[str]
+    indices: np.ndarray
+
+
+def stack(images: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """Prepared images as one zero-padded, channels-last batch, and their widths."""
+    widths, (height, _, channels) = [image.shape[1] for image in images], images[0].shape
+    padded = widths[0] if len(set(widths)) == 1 else -(-max(widths) // _WIDTH_STEP) * _WIDTH_STEP
+    pixels = np.zeros((len(images), height, padded, channels), dtype=np.float32)
+    for target, image in zip(pixels, images, strict=True):
+        target[:, : image.shape[1]] = image
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(widths)
+
+
+@dataclass
+class Lines(Samples):
+    table: pa.Table  # name, source, text and prepared width of each line
+    load: Callable[[str], Image.Image]  # from a source
+    assets: dict[str, Any]
+    augment: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.lengths = self.table["width"].to_numpy()
+        self.classes = {symbol: number for number, symbol in enumerate(self.assets["alphabet"], 1)}
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
+        rows = self.table.take(indices).to_pydict()
+        images = [
+            prepare(self.load(source), self.assets["height"], self.assets["channels"]) for source in rows["source"]
+        ]
+        if self.augment:
+            images = [
+                distort(image, self.augment, frames_needed(text), rng)
+                for image, text in zip(images, rows["text"], strict=True)
+            ]
+        # Only held-out texts have symbols outside the alphabet. They are scored as text, where those count as errors.
+        encoded = [[self.classes[symbol] for symbol in text if symbol in self.classes] for text in rows["text"]]
+        lengths = list(map(len, encoded))
+        targets = torch.tensor([text + [0] * (max(*lengths, 1) - len(text)) for text in encoded])
+        return Batch(*stack(images), targets, torch.tensor(lengths), rows["text"], indices)
+
+
+class TextLines(DataModule):
+    def __init__(
+        self,
+        *args: Any,
+        labels: PathArgument = None,
+        height: int = 50,
+        channels: int = 3,
+        augment: float = 0.0,
+        skip_bad: bool = False,
+        batch_size: int = 8,
+        **settings: Any,
+    ) -> None:
+        super().__init__(*args, batch_size=batch_size, **settings)
+        self.labels, self.augment, self.skip_bad = Path(labels) if labels else None, augment, skip_bad
+        self.height, self.channels = height, channels
+
+    def read(self) -> None:
+        load: Callable[[str], Image.Image] = _from_file
+        if self.train:
+            paths = {"train": self.train, "val": self.val, "test": self.test}
+            tables = {split: self._read(path, split) for split, path in paths.items() if path}
+        else:
+            tables, load = self._generate()
+        earlier = self.assets.get("alphabet", [])
+        added = sorted(_symbols(tables["train"]) - set(earlier))
+        self.assets = {"alphabet": earlier + added, "height": self.height, "channels": self.channels}
+        news = f", of which {len(added)} are new" if earlier else ""
+        log.info(
+            "%s lines. The alphabet has %d symbols%s: %s",
+            f"{len(tables['train']):,}",
+            len(earlier + added),
+            news,
+            "".join(added[:200]),
+        )
+        if "val" not in tables:
+            rows = split_indices(len(tables["train"]), self.val_fraction, self.seed)
+            tables["train"], tables["val"] = map(tables["train"].take, rows)
+        for split, table in tables.items():
+            if unseen := sorted(_symbols(table) - set(self.assets["alphabet"])):
+                log.warning("Symbols that only the %s set has, which count as errors: %s", split, examples(unseen, 200))
+            if split != "test":
+                self.remember(table["text"].combine_chunks(), table["checksum"].to_numpy())
+            self.splits[split] = Lines(table, load, self.assets, self.augment if split == "train" else 0)
+
+    def _read(self, source: Path, split: str) -> pa.Table:
+        """Decode every image once, so that no bad one turns up in the middle of training."""
+        rows, problems = [], []
+        for entry in track(
+            list_labelled(source, self.labels, Reading(self.columns, self.encoding, self.header)), "checking"
+        ):
+            try:
+                rows.append(self._checked(entry, must_fit=split == "train"))
+            except InputError as error:
+                problems.append(str(error))
+        if problems:
+            named = "".join(f"\n  {problem}" for problem in problems[:_MOST_NAMED])
+            named += f"\n  ... and {len(problems) - _MOST_NAMED} more" * (len(problems) > _MOST_NAMED)
+            if not self.skip_bad or not rows:
+                cure = "Mend or remove them, or set data.skip_bad=true to go on without them."
+                raise InputError(f"{source}: {len(problems)} image(s) cannot be used.{named}\n{cure}")
+            log.warning("%s: skipping %d image(s).%s", source, len(problems), named)
+        return _table(rows)
+
+    def _checked(self, entry: Entry, must_fit: bool) -> tuple[str, str, str, int, int]:
+        if not str(entry.path).isprintable():
+            raise InputError(f"{quoted(entry.path.name)} has a name that is not valid text. Rename it.")
+        image = read_image(entry.path)
+        width = prepared_width(image, self.height)
+        if not entry.text:
+            raise InputError(f"{entry.path} has no label.")
+        if "\n" in entry.text:
+            raise InputError(f"{entry.path} has a label of several lines, but an image holds one.")
+        if must_fit and (needed := frames_needed(entry.text)) > frames_of(width):
+            raise InputError(
+                f"{entry.path} is too narrow for its label {quoted(entry.text)}, which needs {needed} frames "
+                f"and gets {frames_of(width)}. Check the label, crop the image closer, or raise data.height."
+            )
+        return entry.name, str(entry.path), entry.text, width, crc32(image.tobytes())
+
+    def _generate(self) -> tuple[dict[str, pa.Table], Callable[[str], Image.Image]]:
+        sizes: dict[str, Any] = {"train": 500, "val": 100, "symbols": 10, "longest": 6, "width": None} | self.generated
+        texts = generate_texts(sizes["train"] + sizes["val"], sizes["symbols"], sizes["longest"], self.seed)
+        widths = [round((sizes["width"] or natural_width(text)) * self.height / 50) for text in texts]
+        table = _table([(f"generated {n}", f"{n} {text}", text, widths[n], 0) for n, text in enumerate(texts)])
+        return {"train": table[: sizes["train"]], "val": table[sizes["train"] :]}, partial(_drawn, sizes["width"])
+
+
+def _table(rows: list[tuple[str, str, str, int, int]]) -> pa.Table:
+    return pa.table(list(map(list, zip(*rows, strict=True))), names=["name", "source", "text", "width", "checksum"])
+
+
+def _symbols(table: pa.Table) -> set[str]:
+    return set("".join(table["text"].to_pylist()))
+
+
+def _from_file(source: str) -> Image.Image:
+    return read_image(Path(source))
+
+
+def _drawn(width: int | None, source: str) -> Image.Image:
+    seed, text = source.split(" ", 1)
+    return draw_text(text, width, int(seed))

@@ -1,0 +1,126 @@
+"""Two CRNNs for lines of any width, their loss and their decoder. Plain torch.
+
+Both take images [batch, channels, height, width], zero past each image's own width, and return log-probabilities
+[batch, frames, 1 + symbols] with each image's number of frames. Class 0 is the blank.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BLANK = 0
+
+
+def zero_padding(features: Tensor, widths: Tensor) -> Tensor:
+    """A bias makes the padding nonzero, and the next convolution would carry that into the image's last columns."""
+    if int(widths.min()) >= features.size(3):
+        return features
+    return features * (torch.arange(features.size(3), device=features.device) < widths[:, None, None, None])
+
+
+class AlongText(nn.Module):
+    """A bidirectional RNN over each image's own columns, in which neither direction reads padding first."""
+
+    def __init__(self, cell: type[nn.GRU | nn.LSTM], inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.rightward, self.leftward = (cell(inputs, hidden, batch_first=True) for _ in range(2))
+
+    def forward(self, columns: Tensor, frames: Tensor) -> Tensor:
+        steps = torch.arange(columns.size(1), device=columns.device)
+        mirror = ((frames[:, None] - 1 - steps) % len(steps))[..., None]  # each line reversed within its own width
+        leftward = self.leftward(columns.gather(1, mirror.expand_as(columns)))[0]
+        return torch.cat([self.rightward(columns)[0], leftward.gather(1, mirror.expand_as(leftward))], dim=2)
+
+
+class CRNN(nn.Module):
+    """The original's layers."""
+
+    def __init__(
+        self, symbols: int, channels: int = 3, height: int = 50, recurrent: Callable[..., nn.Module] = AlongText
+    ) -> None:
+        super().__init__()
+        self.convolutions = nn.ModuleList(
+            [nn.Conv2d(channels, 128, (3, 6), padding=1), nn.Conv2d(128, 64, (3, 6), padding=1)]
+        )
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.project = nn.Sequential(nn.Linear(64 * (height // 4), 64), nn.ReLU(), nn.Dropout(0.2))
+        self.recurrent = recurrent(nn.GRU, 64, 32)
+        self.classify = nn.Linear(64, 1 + symbols)
+
+    def forward(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+        features = images.contiguous(memory_format=torch.channels_last)
+        for convolution in self.convolutions:
+            widths = (widths - 3) // 2
+            # ReLU and max-pooling commute, and after the pooling there is a quarter as much to do.
+            features = zero_padding(F.max_pool2d(convolution(features), 2).relu_(), widths)
+        columns = self.project(features.permute(0, 3, 1, 2).flatten(2))  # [batch, frames, 64]
+        return self.classify(self.recurrent(columns, widths)).float().log_softmax(dim=2), widths
+
+
+class ResidualCRNN(nn.Module):
+    """Narrow, normalised convolutions, and a shortcut around the LSTM, so that single glyphs are learnt first."""
+
+    def __init__(
+        self, symbols: int, channels: int = 1, height: int = 32, width: int = 16, hidden: int = 96, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        sizes, self.pools = [channels, width, 3 * width, 5 * width], [(2, 2), (2, 2), (2, 1)]
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+                nn.MaxPool2d(pool),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(inplace=True),
+            )
+            for inputs, outputs, pool in zip(sizes, sizes[1:], self.pools, strict=False)
+        )
+        self.blocks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.project = nn.Sequential(
+            nn.Linear(sizes[-1] * (height // 8), 2 * hidden), nn.LayerNorm(2 * hidden), nn.ReLU()
+        )
+        self.recurrent, self.dropout = AlongText(nn.LSTM, 2 * hidden, hidden), nn.Dropout(dropout)
+        self.classify = nn.Linear(2 * hidden, 1 + symbols)
+
+    def forward(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+        features = images.contiguous(memory_format=torch.channels_last)
+        for block, (_, stride) in zip(self.blocks, self.pools, strict=True):
+            widths = widths // stride
+            features = zero_padding(block(features), widths)
+        columns = self.dropout(self.project(features.permute(0, 3, 2, 1).flatten(2)))  # [batch, frames, 2 * hidden]
+        return self.classify(columns + self.recurrent(columns, widths)).float().log_softmax(dim=2), widths
+
+
+def _ctc(log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
+    return F.ctc_loss(log_probs.transpose(0, 1), targets, frames, lengths, BLANK, reduction="none")
+
+
+class CTCLoss(nn.Module):
+    """The negative log-likelihood of each text, from the true lengths of both the frames and the targets.
+
+    Early on, the cheapest guess is a blank everywhere, and training can stay there for dozens of epochs. A `penalty`
+    on the blank makes the alignments use symbols from the start.
+    """
+
+    def forward(
+        self, log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor, penalty: float = 0.0
+    ) -> Tensor:
+        if not penalty:
+            return _ctc(log_probs, frames, targets, lengths)
+        # torch's gradient is right only for normalised scores. So normalise them, and take out what that added.
+        scores = log_probs - penalty * (torch.arange(log_probs.size(2), device=log_probs.device) == BLANK)
+        totals = scores.logsumexp(dim=2)  # [batch, frames]
+        real = torch.arange(totals.size(1), device=totals.device) < frames[:, None]
+        return _ctc(scores - totals[..., None], frames, targets, lengths) - (totals * real).sum(dim=1)
+
+
+def greedy_decode(log_probs: Tensor, frames: Tensor) -> tuple[list[list[int]], Tensor]:
+    """Each frame's best class, with repeats merged and then blanks dropped; and the probability of that text."""
+    best = log_probs.argmax(dim=2).tolist()
+    texts = [
+        [now for before, now in zip([BLANK, *path], path[:count], strict=False) if now not in (before, BLANK)]
+        for path, count in zip(best, frames.tolist(), strict=True)
+    ]
+    targets = nn.utils.rnn.pad_sequence([frames.new_tensor([*text, BLANK]) for text in texts], batch_first=True)
+    return texts, _ctc(log_probs, frames, targets, frames.new_tensor(list(map(len, texts)))).neg().exp().clamp(max=1)

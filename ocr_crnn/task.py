@@ -1,0 +1,126 @@
+"""Training, error rates and prediction for the line reader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+from torchmetrics.functional.text import char_error_rate, word_error_rate
+
+from ocr_crnn.data import Batch, TextLines, stack
+from ocr_crnn.files import Entry, Reading, list_images
+from ocr_crnn.images import prepare, read_image
+from ocr_crnn.model import CRNN, CTCLoss, greedy_decode
+from oomkit.console import track
+from oomkit.data.batching import in_order
+from oomkit.data.columns import Columns
+from oomkit.messages import InputError
+from oomkit.training import Schedule, Task
+from oomkit.training.task import Records
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_IMAGES_PER_BLOCK, _PREDICT_BATCH, _WORST_SHOWN = 256, 8, 8
+_OPTIMIZER = partial(AdamW, lr=2e-3)
+
+
+class LineReader(Task):
+    monitor, higher_is_better = "cer", False
+    # On a few dozen lines the error rate ties or jumps, and the end of the schedule is the safer choice.
+    keeps_best_epoch = False
+
+    def __init__(
+        self,
+        assets: dict[str, Any],
+        model: Callable[[int, int, int], nn.Module] = CRNN,
+        loss: CTCLoss | None = None,
+        optimizer: Callable[..., Optimizer] = _OPTIMIZER,
+        schedule: Schedule | None = None,
+        blank_penalty: float = 3.0,
+        blank_fade: float = 0.25,
+    ) -> None:
+        super().__init__(optimizer, schedule)
+        self.alphabet, self.height, self.channels = assets["alphabet"], assets["height"], assets["channels"]
+        self.model, self.loss = model(len(self.alphabet), self.channels, self.height), loss or CTCLoss()
+        self.blank_penalty, self.blank_fade = blank_penalty, blank_fade
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        fading = max(self.blank_fade * self.trainer.estimated_stepping_batches, 1)
+        penalty = self.blank_penalty * max(1 - self.global_step / fading, 0)
+        losses = self.loss(*self.model(batch.images, batch.widths), batch.targets, batch.lengths, penalty)
+        return losses.sum() / batch.lengths.sum()
+
+    def read(self, log_probs: Tensor, frames: Tensor) -> tuple[list[str], Tensor]:
+        decoded, confidence = greedy_decode(log_probs.detach(), frames)
+        return ["".join(self.alphabet[number - 1] for number in text).strip() for text in decoded], confidence
+
+    def evaluate(self, batch: Batch) -> dict[str, Any]:
+        outputs = self.model(batch.images, batch.widths)
+        losses = self.loss(*outputs, batch.targets, batch.lengths) / batch.lengths.clamp(min=1)
+        return {"loss": losses, "read": self.read(*outputs)[0], "text": batch.texts, "index": batch.indices}
+
+    def score(self, records: Records) -> dict[str, float]:
+        read, texts = records["read"].tolist(), records["text"].tolist()
+        return {
+            "cer": float(char_error_rate(read, texts)),
+            "wer": float(word_error_rate(read, texts)),
+            "exact": np.mean(records["read"] == records["text"]),
+            "loss": np.ma.masked_invalid(records["loss"]).mean(),  # infinite for a label that its image cannot hold
+        }
+
+    def predictions(
+        self,
+        input: str | PathLike[str] | Sequence[str | PathLike[str]] | None,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+    ) -> Iterator[pa.Table]:
+        """The text of an image, or of each image in a folder or a list."""
+        if not input:
+            raise InputError("predict needs input=: an image, a folder of images, or a list of them.")
+        if isinstance(input, str | PathLike):
+            entries = list_images(Path(input), Reading(columns, encoding, header, prefix=""))
+        else:
+            entries = [Entry(str(path), Path(path)) for path in input]
+        for start in track(range(0, len(entries), _IMAGES_PER_BLOCK), "reading"):
+            block = entries[start : start + _IMAGES_PER_BLOCK]
+            images = [prepare(read_image(entry.path), self.height, self.channels) for entry in block]
+            texts, confidences = np.empty(len(block), dtype=object), np.empty(len(block))
+            for rows in in_order(len(block), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
+                pixels, widths = stack([images[row] for row in rows])
+                texts[rows], confidence = self.read(*self.model(pixels.to(self.device), widths.to(self.device)))
+                confidences[rows] = confidence.cpu().numpy()
+            names = [entry.name.encode(errors="backslashreplace").decode() for entry in block]
+            yield pa.table({"image": names, "text": texts.tolist(), "confidence": confidences})
+
+    def plot(self, figure: Figure, data: TextLines) -> None:
+        """The worst held-out lines, each beside its image."""
+        lines: Any = data.splits.get("test") or data.splits["val"]
+        read, texts = self.records["read"], self.records["text"]
+        errors = [
+            0.0 if own == text else float(char_error_rate(own, text)) for own, text in zip(read, texts, strict=True)
+        ]
+        worst = np.lexsort((self.records["loss"], np.array(errors)))[::-1][:_WORST_SHOWN]
+        figure.set_size_inches(9, 0.4 + 0.62 * len(worst))
+        figure.suptitle("The worst held-out lines", x=0.01, ha="left")
+        for (picture, words), row in zip(figure.subplots(len(worst), 2, squeeze=False), worst, strict=True):
+            (line,) = lines.table.slice(int(self.records["index"][row]), 1).to_pylist()
+            picture.imshow(lines.load(line["source"]).convert("RGB"))
+            colour = "#c00000" if errors[row] else "#007a58"
+            for y, text, ink in (
+                (0.85, line["name"][-70:], "grey"),
+                (0.5, f"true  {texts[row]}", "black"),
+                (0.15, f"read  {read[row]}", colour),
+            ):
+                words.text(0, y, text[:120], color=ink, family="monospace", size=7, va="center")
+            picture.set(anchor="E")
+            picture.axis("off")
+            words.axis("off")

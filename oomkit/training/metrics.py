@@ -1,0 +1,20 @@
+"""Ranking metrics that are right for scores on any scale."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import binary_auroc, binary_average_precision
+
+
+def auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    return float(binary_auroc(*_as_ranks(scores, positive))) if 0 < positive.sum() < len(positive) else np.nan
+
+
+def average_precision(scores: np.ndarray, positive: np.ndarray) -> float:
+    return float(binary_average_precision(*_as_ranks(scores, positive)))
+
+
+def _as_ranks(scores: np.ndarray, positive: np.ndarray) -> tuple[Tensor, Tensor]:
+    """torchmetrics puts scores outside [0, 1] through a sigmoid, which makes the extreme ones tie."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    return torch.from_numpy(ranks / len(ranks)), torch.from_numpy(positive.astype(np.int64))

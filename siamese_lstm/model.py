@@ -1,0 +1,142 @@
+"""The original's LSTM, head and contrastive loss, with pooling in place of the flattening. Plain torch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Texts(NamedTuple):
+    """A batch of texts over its own small vocabulary. For pairs, all first texts come before all second ones."""
+
+    tokens: Tensor  # [texts, time], positions in the vocabulary
+    lengths: Tensor  # [texts], at least 1
+    vectors: Tensor  # [words, dim]: the only pretrained rows that reach the device. dim is 0 if there are none.
+    rows: tuple[Tensor, Tensor, Tensor]  # ids, offsets and weights: where in the whole table the vectors came from
+    subwords: tuple[Tensor, Tensor]  # hashes and offsets: each word itself, then its character n-grams
+
+    @property
+    def real(self) -> Tensor:
+        return torch.arange(self.tokens.size(1), device=self.tokens.device) < self.lengths[:, None]  # [texts, time]
+
+
+class BatchVectors(nn.Module):
+    """The frozen vectors come with the batch, so the model and its checkpoints hold no table."""
+
+    def __init__(self, table: object = None) -> None:
+        super().__init__()
+
+    def forward(self, texts: Texts) -> Tensor:
+        return texts.vectors
+
+
+class Subwords(nn.EmbeddingBag):
+    """Learned vectors: the sum over a word's hashed n-grams, so that a word never seen has one too."""
+
+    def __init__(self, buckets: int, dim: int) -> None:
+        super().__init__(buckets, dim, mode="sum", sparse=True, include_last_offset=True)
+        nn.init.normal_(self.weight, std=dim**-0.5)
+
+    def forward(self, texts: Texts) -> Tensor:  # type: ignore[override]
+        hashes, offsets = texts.subwords
+        return F.normalize(super().forward(hashes % self.num_embeddings, offsets))  # [words, dim]
+
+
+class MaskedBiLSTM(nn.Module):
+    """Equals a packed bidirectional `nn.LSTM` at the real steps, but runs dense, which is much faster on the CPU.
+
+    Each text is reversed within its own length, so both directions meet the padding only after the last word.
+    """
+
+    def __init__(self, inputs: int, hidden: int, layers: int = 1, dropout: float = 0.0) -> None:
+        super().__init__()
+        sizes = [inputs] + [2 * hidden] * (layers - 1)
+        self.onward = nn.ModuleList(nn.LSTM(size, hidden, batch_first=True) for size in sizes)
+        self.backward = nn.ModuleList(nn.LSTM(size, hidden, batch_first=True) for size in sizes)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
+        for layer, (onward, backward) in enumerate(zip(self.onward, self.backward, strict=True)):
+            states = self.dropout(states) if layer else states
+            against = self.reverse(backward(self.reverse(states, lengths))[0], lengths)
+            states = torch.cat([onward(states)[0], against], dim=2)
+        return states  # [texts, time, 2 * hidden]; meaningless at the padding
+
+    def reverse(self, states: Tensor, lengths: Tensor) -> Tensor:
+        texts, time, _ = states.shape
+        steps, first = torch.arange(time, device=states.device), time * torch.arange(texts, device=states.device)
+        sources = first[:, None] + (lengths[:, None] - 1 - steps) % time
+        return states.flatten(0, 1).index_select(0, sources.flatten()).view_as(states)
+
+
+def masked_max(states: Tensor, real: Tensor) -> Tensor:
+    # Padding left at zero would beat a feature that is negative at every real step.
+    return states.masked_fill(~real[..., None], -torch.inf).max(dim=1).values
+
+
+class Pooling(nn.Module):
+    """From [texts, time, features] to [texts, features], over each text's real steps."""
+
+    def __init__(self, features: int, kind: str = "max") -> None:
+        super().__init__()
+        if kind not in ("mean", "max", "attention"):
+            raise ValueError(f"Pooling is by mean, max or attention, not by {kind}.")
+        self.kind, self.out_features = kind, features
+        self.attention = nn.Linear(features, 1, bias=False) if kind == "attention" else None
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        if self.kind == "max":
+            return masked_max(states, real)
+        scores = self.attention(states)[..., 0] if self.attention else states.new_zeros(real.shape)
+        return (scores.masked_fill(~real, -torch.inf).softmax(dim=1)[..., None] * states).sum(dim=1)
+
+
+class Siamese(nn.Module):
+    """Both texts go through one encoder, and their distance says how alike they are."""
+
+    def __init__(
+        self,
+        pretrained: nn.Module,
+        pretrained_dim: int,
+        subwords: Subwords | None = None,
+        hidden: int = 300,
+        pooling: str = "max",
+        margin: float = 2.0,
+        lstm: Callable[..., nn.Module] = MaskedBiLSTM,
+        pool: Callable[[int, str], Pooling] = Pooling,
+    ) -> None:
+        super().__init__()
+        self.pretrained, self.subwords, self.margin = pretrained, subwords, margin
+        self.lstm = lstm(pretrained_dim + (subwords.embedding_dim if subwords else 0), hidden, layers=2, dropout=0.05)
+        self.pool = pool(2 * hidden, pooling)
+        self.head = nn.Sequential(
+            nn.Dropout(0.2),
+            nn.Linear(self.pool.out_features, 1500),
+            nn.ReLU(),
+            nn.Linear(1500, 1000),
+            nn.ReLU(),
+            nn.Linear(1000, 500),
+            nn.ReLU(),
+            nn.Linear(500, 5),
+        )
+
+    def encode(self, texts: Texts) -> Tensor:
+        words = self.pretrained(texts)
+        if self.subwords:
+            words = torch.cat([words, 4 * self.subwords(texts)], dim=1)  # about as long as a pretrained vector
+        return self.head(self.pool(self.lstm(F.embedding(texts.tokens, words), texts.lengths), texts.real))
+
+    def distance(self, texts: Texts) -> Tensor:
+        first, second = self.encode(texts).float().chunk(2)
+        return ((first - second).square().sum(dim=1) + 1e-12).sqrt()  # the root of 0 has no gradient
+
+    def forward(self, texts: Texts) -> Tensor:
+        """How alike each pair is. The loss is least where this equals the label."""
+        return 1 - self.distance(texts) / self.margin
+
+    def loss(self, texts: Texts, alike: Tensor) -> Tensor:
+        """The contrastive loss. `alike` runs from 0 to 1, so it is 1 - y in the original's terms."""
+        distance = self.distance(texts)
+        return (alike * distance.square() + (1 - alike) * (self.margin - distance).relu().square()).mean()

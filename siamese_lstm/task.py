@@ -1,0 +1,147 @@
+"""Training, scoring and prediction for sentence pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer, SparseAdam
+from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
+
+from oomkit.data import Role, read_table
+from oomkit.data.batching import in_order
+from oomkit.data.columns import Columns
+from oomkit.data.ids import vocabulary
+from oomkit.data.table import Source
+from oomkit.data.writer import vector_column
+from oomkit.messages import InputError
+from oomkit.training import Schedule, SplitOptimizer, Task
+from oomkit.training.metrics import auc
+from oomkit.training.task import Records
+from siamese_lstm.aligned import AlignedSiamese
+from siamese_lstm.data import TEXTS, SentencePairs, corpus_of
+from siamese_lstm.model import BatchVectors, Siamese, Subwords, Texts
+from siamese_lstm.vectors import WordVectors
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ROWS_PER_BLOCK, _PREDICT_BATCH = 50_000, 32
+_OPTIMIZER = partial(SplitOptimizer, sparse=SparseAdam, dense=partial(Adam, lr=5e-4))
+
+
+class Similarity(Task):
+    model: Siamese | AlignedSiamese
+    threshold: Tensor
+
+    def __init__(
+        self,
+        assets: dict[str, Any],
+        model: Callable[..., Siamese | AlignedSiamese] = Siamese,
+        optimizer: Callable[..., Optimizer] = _OPTIMIZER,
+        schedule: Schedule | None = None,
+        subword_buckets: int = 65_536,
+        subword_dim: int = 128,
+        pretrained: Callable[[Any], nn.Module] = BatchVectors,
+    ) -> None:
+        super().__init__(optimizer, schedule)
+        self.assets, self.labels = assets, assets["labels"]
+        vectors = WordVectors(assets["vectors"]) if assets["vectors"] else None
+        subwords = Subwords(subword_buckets, subword_dim) if assets["subwords"] else None
+        self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
+        self.monitor = "auc" if self.labels["binary"] else "pearson"
+        self.register_buffer("threshold", torch.tensor(0.5))  # from which a pair counts as alike
+
+    def initialise(self, data: Any) -> None:
+        if isinstance(self.model, AlignedSiamese):
+            corpus = data.splits["train"].corpus
+            self.model.count_words(*corpus.word_counts())
+
+    def training_step(self, batch: tuple[Texts, Tensor], batch_idx: int) -> Tensor:
+        return self.model.loss(*batch)
+
+    def evaluate(self, batch: tuple[Texts, Tensor]) -> dict[str, Tensor]:
+        return {"score": self.model(batch[0]), "alike": batch[1]}
+
+    def score(self, records: Records) -> dict[str, float]:
+        scores, alike = records["score"], records["alike"]
+        if not self.labels["binary"]:
+            both = torch.from_numpy(scores).double(), torch.from_numpy(alike).double()
+            return {"pearson": float(pearson_corrcoef(*both)), "spearman": float(spearman_corrcoef(*both))}
+        truth = alike > 0.5
+        if not self.trainer.testing:
+            self.threshold.fill_(best_threshold(scores, truth))
+        guess = scores >= float(self.threshold)
+        f1 = 2 * np.sum(guess & truth) / max(guess.sum() + truth.sum(), 1)
+        return {"auc": auc(scores, truth), "accuracy": np.mean(guess == truth), "f1": f1}
+
+    def predictions(
+        self,
+        input: Source | None,
+        export: str | None = None,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+    ) -> Iterator[pa.Table]:
+        """A score for each pair, or with `export` a vector for each distinct text of one or two columns."""
+        if input is None:
+            raise InputError("predict needs input=, a table of pairs of texts.")
+        roles = TEXTS
+        if export:
+            roles = [Role("text_a", f"{TEXTS[0].aliases} text sentence"), Role("text_b", TEXTS[1].aliases, True)]
+        table = read_table(input, roles, columns, encoding, header, prefix="")
+        sides = [table.columns[role.name] for role in TEXTS if role.name in table]
+        if export:
+            row_by_row = np.arange(len(sides) * len(table)).reshape(len(sides), -1).T.ravel()
+            sides = [vocabulary(pa.concat_arrays(sides).take(row_by_row))]
+        for start in range(0, len(sides[0]), _ROWS_PER_BLOCK):
+            block = [side[start : start + _ROWS_PER_BLOCK] for side in sides]
+            if export:
+                yield pa.table({"text": block[0], "vector": vector_column(self._apply_to(block, self.model.encode))})
+            else:
+                yield pa.table(
+                    {"text_a": block[0], "text_b": block[1]} | self._verdicts(self._apply_to(block, self.model))
+                )
+
+    def _apply_to(self, sides: list[pa.Array], function: Callable[[Texts], Tensor]) -> np.ndarray:
+        """In batches of similar length, and back in the order of the input."""
+        corpus, rows = corpus_of(sides, self.assets, "input"), len(sides[0])
+        batches = in_order(rows, _PREDICT_BATCH, corpus.lengths.reshape(-1, rows).max(axis=0))
+        numbers = np.arange(len(corpus)).reshape(-1, rows)
+        results = [function(move_data_to_device(corpus.batch(numbers[:, own].ravel()), self.device)) for own in batches]
+        return torch.cat(results).cpu().numpy()[np.argsort(batches.order)]
+
+    def _verdicts(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        ends = np.array([self.labels["unlike"], self.labels["alike"]])
+        if self.labels["binary"]:  # in the user's own convention
+            labels = ends.astype(np.int64) if (ends % 1 == 0).all() else ends
+            return {"score": scores, "label": labels[(scores >= float(self.threshold)).astype(int)]}
+        return {"score": ends.min() + scores * np.ptp(ends)}  # on the labels' scale
+
+    def plot(self, figure: Figure, data: SentencePairs) -> None:
+        axes, scores, alike = figure.subplots(), self._verdicts(self.records["score"])["score"], self.records["alike"]
+        if self.labels["binary"]:
+            bins = np.histogram_bin_edges(scores, 30).tolist()
+            for name, chosen in (("unlike", alike < 0.5), ("alike", alike > 0.5)):
+                axes.hist(scores[chosen], bins, alpha=0.6, label=f"{name} (label {self.labels[name]:g})")
+            axes.axvline(float(self.threshold), color="black", linestyle="--", label="threshold")
+            axes.set(xlabel="score", ylabel="held-out pairs")
+            axes.legend()
+        else:
+            labels = self.labels["unlike"] + alike * (self.labels["alike"] - self.labels["unlike"])
+            axes.scatter(labels[:20_000], scores[:20_000], s=8, alpha=0.35, lw=0)
+            axes.set(xlabel="label of a held-out pair", ylabel="score")
+
+
+def best_threshold(scores: np.ndarray, truth: np.ndarray) -> float:
+    """The threshold with the best accuracy, smoothed: on a few hundred pairs the sharp optimum is mostly luck."""
+    candidates = np.quantile(scores, np.linspace(0, 1, 201))
+    width = 0.5 * scores.std() * len(scores) ** -0.2 + 1e-12
+    signs = np.where(truth, 1, -1)
+    return float(max(candidates, key=lambda threshold: signs @ np.tanh((scores - threshold) / width)))

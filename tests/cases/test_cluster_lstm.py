@@ -1,0 +1,180 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from helpers import REAL_DATA, ROOT, command, damaged, damages, needs_real_data, predict, result_of, train
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import oomkit
+from cluster_lstm import ClusterLSTM, Sequences, compiled_sums, model, tiled_sums
+from cluster_lstm.bugs import average_as_posted, sums_from_cube
+from cluster_lstm.data import generate_series
+from cluster_lstm.files import read_series
+from oomkit.units import MiB
+
+BOTH = pytest.mark.parametrize("sums", [tiled_sums, compiled_sums])
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_operation_matches_the_cube_in_value_and_gradient(sums, dtype, monkeypatch):
+    monkeypatch.setattr(model, "_TILE", 2000)
+    positions, sensitivity = (
+        torch.randn(57, 7, dtype=dtype).requires_grad_(),
+        torch.rand(19, 7, dtype=dtype).requires_grad_(),
+    )
+    ours, cube = (torch.div(*kind(positions[:19], 5 * sensitivity, positions)) for kind in (sums, sums_from_cube))
+    torch.testing.assert_close(ours, cube)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.sin().sum(), [positions, sensitivity]) for out in (ours, cube))
+    )
+
+
+@BOTH
+def test_the_operation_passes_gradcheck_and_keeps_only_its_inputs(sums):
+    inputs = [torch.rand(rows, 3, dtype=torch.float64, requires_grad=True) for rows in (4, 4, 9)]
+    assert torch.autograd.gradcheck(sums, inputs)
+    weighted, _ = sums(*inputs)
+    assert [saved.shape for saved in weighted.grad_fn.saved_tensors] == [tensor.shape for tensor in inputs]
+
+
+@pytest.mark.parametrize("options", [{"average": average_as_posted}, {"clustering": False}])
+def test_the_average_as_posted_is_a_plain_lstm_and_the_fifth_gate_gets_no_gradient(options):
+    ours, plain = ClusterLSTM(3, 2, hidden=5, **options).double(), nn.LSTM(3, 5, batch_first=True).double()
+    own = ours.from_input.weight, ours.from_hidden.weight, ours.from_input.bias, torch.zeros(20)
+    plain.load_state_dict({name: weight[:20] for name, weight in zip(plain.state_dict(), own, strict=True)})
+    inputs, lengths = torch.randn(4, 6, 3, dtype=torch.float64), torch.tensor([2, 6, 4, 4])
+    logits = ours(inputs, lengths)
+    torch.testing.assert_close(logits, ours.classify(plain(inputs)[0][range(4), lengths - 1]), rtol=0, atol=1e-14)
+    logits.sum().backward()
+    assert ours.from_input.weight.grad[20:].abs().sum() < 1e-14 < ours.from_input.weight.grad[:20].abs().sum()
+
+
+def test_a_sequence_that_has_ended_is_nobodys_neighbour():
+    network, inputs, counts = ClusterLSTM(3, 2, hidden=5), torch.randn(3, 4, 3), []
+
+    def counting(own, sensitivity, neighbours):
+        counts.append(len(neighbours))
+        return tiled_sums(own, sensitivity, neighbours)
+
+    network.sums, lengths = counting, torch.tensor([1, 4, 2])
+    before = network(inputs, lengths)
+    assert counts == [9, 6, 3, 3]
+    inputs[0, 1:] = 99
+    assert torch.equal(network(inputs, lengths), before)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_only_stored_neighbours_make_a_prediction_independent_of_its_batch(stored):
+    network = ClusterLSTM(3, 2, 8, stored_neighbours=stored, convolution=3, pooled=True, sums=compiled_sums)
+    network(torch.randn(9, 4, 3), torch.full((9,), 4))
+    inputs, lengths = torch.randn(5, 7, 3), torch.tensor([5, 7, 3, 7, 1])
+    inputs[0, 5:] = 0
+    together, alone = network.eval()(inputs, lengths)[0], network(inputs[:1, :5], lengths[:1])[0]
+    assert torch.allclose(together, alone, atol=1e-6) == stored
+
+
+def npz():
+    x = np.array([[[1, 10], [2, 20], [3.5, 30]], [[4, 40], [0, 0], [0, 0]]])
+    np.savez(file := io.BytesIO(), x=x, y=np.array(["07", "b"]), lengths=np.array([3, 1]))
+    return file.getvalue()
+
+
+FILES = {
+    "s.npz": npz(),
+    "s.ts": b"#note\r\n@problemName s\r\n@classLabel true 07 b\r\n@DATA\r\n1,2,3.5:10,20,30:07\r\n4,?:40,?:b\r\n",
+    "s.csv": b"ID;Time;u;v;Class\nx;10;3,5;30;07\ny;1;4;40;b\nx;1;1;10;07\nx;2;2;20;07\n",
+    "dates.csv": b"id,date,u,v,label\nx,2026-01-03,3.5,30,07\nx,2025-12-31,1,10,07\nx,2026-01-02,2,20,07\n"
+    b"y,2026-01-01,4,40,b",
+}
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    return read_series(tmp_path / name, None, None, None, None, "data.")
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_sequences(tmp_path, name):
+    series = read(tmp_path, name, FILES[name])
+    assert series.values.tolist() == [[1, 10], [2, 20], [3.5, 30], [4, 40]]
+    assert (series.lengths.tolist(), series.labels.to_pylist()) == ([3, 1], ["07", "b"])
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "message"),
+    [
+        ("s.ts", b"1,?,3:1,2,3:b\n", "line 7"),
+        ("s.ts", b"1,2:b\n", "line 7: 1 series"),
+        ("s.csv", b"x;2;0;0;07\n", "line 6.*already has that step"),
+        ("s.csv", b"x;3;0;0;b\n", "line 6.*one label"),
+    ],
+)
+def test_a_bad_sequence_is_refused_by_line(tmp_path, name, more, message):
+    with pytest.raises(oomkit.InputError, match=message):
+        read(tmp_path, name, FILES[name] + more)
+
+
+def test_an_npz_with_pickles_is_refused(tmp_path):
+    np.savez(file := io.BytesIO(), x=np.array([[1], [2, 3]], dtype=object))
+    with pytest.raises(oomkit.InputError, match="pickled"):
+        read(tmp_path, "p.npz", file.getvalue())
+
+
+@given(st.sampled_from(list(FILES)), damages)
+def test_a_damaged_file_is_read_or_refused(tmp_path, name, damage):
+    try:
+        series = read(tmp_path, name, damaged(FILES[name], damage))
+    except oomkit.InputError as error:
+        assert name in str(error)
+    else:
+        assert series.lengths.sum() == len(series.values) > 0
+        assert np.isfinite(series.values).all()
+
+
+@pytest.mark.parametrize("recipe", ["reference", "tuned"])
+def test_it_learns_from_a_file_sorted_by_class_and_predicts_in_its_order(tmp_path, recipe):
+    series = generate_series(400, 16, 6, 3, ragged=True, seed=0)
+    y = np.array(series.labels.to_pylist())
+    for name, rows in (("train", np.argsort(y[:300])), ("test", 300 + np.argsort(y[300:]))):
+        np.savez(tmp_path / name, x=1000 + 50 * series.padded(rows), y=y[rows])
+    (data := Sequences(tmp_path / "train.npz", test=tmp_path / "test.npz", batch_size=20)).setup()
+    assert all(len(classes.unique()) > 1 for *_, classes in data.test_dataloader())
+    settings = f"recipe={recipe}", f"data.train={tmp_path / 'train.npz'}", "model.hidden=32", "trainer.max_epochs=10"
+    train(tmp_path / "run", "case=cluster_lstm", *settings)
+    rows = predict(tmp_path / "run", tmp_path / "out.jsonl", f"input={tmp_path / 'test.npz'}")
+    assert [row["index"] for row in rows] == list(range(100))
+    assert np.mean(np.sort(y[300:]) == [row["label"] for row in rows]) > 0.85
+
+
+def test_the_fix_trains_at_source_size_and_validates_a_batch_of_1000_in_150_mib(tmp_path):
+    result = train(tmp_path, "case=cluster_lstm", "size=source", "data.val_batch_size=1000", "trainer.max_steps=2")
+    assert result["memory"]["peak_tensor_bytes"] < 150 * MiB
+
+
+def test_a_case_outside_the_package_trains_and_predicts(tmp_path):
+    own = "--config-dir", ROOT / "examples" / "own_case"
+    done = command("train.py", *own, "case=review_stars", f"data.train={own[1] / 'reviews.csv'}", f"out={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    assert result_of(tmp_path)["metrics"]["val_error"] < 0.5
+    done = command("predict.py", *own, f"run={tmp_path}", f"input={own[1] / 'reviews.csv'}", f"output={tmp_path}/o.csv")
+    assert done.returncode == 0, done.stderr
+    assert len((tmp_path / "o.csv").read_text().splitlines()) == 81
+
+
+@pytest.mark.slow
+@needs_real_data
+@pytest.mark.parametrize(
+    ("name", "recipe", "floor"),
+    [("mnist-5k", "reference", 0.95), ("mnist-5k", "tuned", 0.965), ("japanese-vowels", "tuned", 0.97)],
+)
+def test_accuracy_on_real_sequences(tmp_path, name, recipe, floor):
+    test, training = sorted(path for path in (REAL_DATA / "sequences" / name).iterdir() if path.suffix != ".md")
+    result = train(tmp_path / "run", "case=cluster_lstm", f"recipe={recipe}", f"data.train={training}")
+    guesses = [row["label"] for row in predict(tmp_path / "run", tmp_path / "out.jsonl", f"input={test}")]
+    accuracy = np.mean(np.array(guesses) == read_series(test, None, None, None, None, "").labels.to_pylist())
+    print(f"FIGURE {name} {recipe}: accuracy {accuracy:.4f} in {result['seconds']:.0f} s")
+    assert accuracy >= floor
