@@ -11,6 +11,7 @@ from pathlib import Path
 
 from oomkit.config.catalog import describe_cases
 from oomkit.messages import InputError, log
+from oomkit.units import parse_bytes
 
 _TRAIN_HELP = """\
 Settings are key=value. The main ones (--cfg prints all):
@@ -30,7 +31,7 @@ _EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = {"train": _train, "predict": _predict}
+    commands = {"train": _train, "predict": _predict, "check": _check}
     parser = argparse.ArgumentParser("oomkit", description="Try oomkit COMMAND --help.", epilog=_EXIT_HELP)
     parser.add_argument("command", choices=commands)
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -138,3 +139,25 @@ def _predict(argv: list[str]) -> int:
     from oomkit.commands.predict import predict
 
     return predict(config)
+
+
+def _check(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "oomkit check",
+        description="Say whether a PyTorch script fits a memory budget, which line is to blame, and what to change.",
+        epilog="Exit status: 0 it fits, 3 it does not, 2 the script failed for a reason of its own.",
+    )
+    parser.add_argument("--budget", required=True, help="the card's memory, such as 11GiB")
+    parser.add_argument("--measure", action="store_true", help="run the whole script for real, and not as a plan")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the status, memory and findings here")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write the report here")
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    options = parser.parse_args(argv)
+    budget = parse_bytes(options.budget)
+    if not options.script.is_file():
+        raise InputError(f"{options.script} is no file. Name the script as you would for python.")
+
+    from oomkit.commands.check import check
+
+    return check(options.script.absolute(), options.arguments, budget, options.measure, options.json, options.html)

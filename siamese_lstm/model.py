@@ -133,8 +133,8 @@ class Siamese(nn.Module):
         return ((first - second).square().sum(dim=1) + 1e-12).sqrt()  # the root of 0 has no gradient
 
     def forward(self, texts: Texts) -> Tensor:
-        """How alike each pair is. The loss is least where this equals the label."""
-        return 1 - self.distance(texts) / self.margin
+        """[pairs, 1]: how alike each pair is. The loss is least where this equals the label."""
+        return 1 - self.distance(texts)[:, None] / self.margin
 
     def loss(self, texts: Texts, alike: Tensor) -> Tensor:
         """The contrastive loss. `alike` runs from 0 to 1, so it is 1 - y in the original's terms."""

@@ -39,6 +39,7 @@ _OPTIMIZER = partial(SplitOptimizer, sparse=SparseAdam, dense=partial(Adam, lr=5
 class Similarity(Task):
     model: Siamese | AlignedSiamese
     threshold: Tensor
+    blend: Tensor
 
     def __init__(
         self,
@@ -56,6 +57,8 @@ class Similarity(Task):
         subwords = Subwords(subword_buckets, subword_dim) if assets["subwords"] else None
         self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
         self.monitor = "auc" if self.labels["binary"] else "pearson"
+        # Both are chosen on validation.
+        self.register_buffer("blend", torch.tensor(0.5))  # the share of the model's last opinion against its first
         self.register_buffer("threshold", torch.tensor(0.5))  # from which a pair counts as alike
 
     def initialise(self, data: Any) -> None:
@@ -67,10 +70,14 @@ class Similarity(Task):
         return self.model.loss(*batch)
 
     def evaluate(self, batch: tuple[Texts, Tensor]) -> dict[str, Tensor]:
-        return {"score": self.model(batch[0]), "alike": batch[1]}
+        return {"opinions": self.model(batch[0]), "alike": batch[1]}
 
     def score(self, records: Records) -> dict[str, float]:
-        scores, alike = records["score"], records["alike"]
+        opinions, alike = records["opinions"], records["alike"]
+        if not self.trainer.testing and opinions.shape[1] > 1 and alike.std():
+            shares = (0.5, 0.4, 0.6, 0.25, 0.75, 0.1, 0.9)
+            self.blend.fill_(max(shares, key=lambda share: np.corrcoef(_blended(opinions, share), alike)[0, 1]))
+        scores = _blended(opinions, float(self.blend))
         if not self.labels["binary"]:
             both = torch.from_numpy(scores).double(), torch.from_numpy(alike).double()
             return {"pearson": float(pearson_corrcoef(*both)), "spearman": float(spearman_corrcoef(*both))}
@@ -117,7 +124,8 @@ class Similarity(Task):
         results = [function(move_data_to_device(corpus.batch(numbers[:, own].ravel()), self.device)) for own in batches]
         return torch.cat(results).cpu().numpy()[np.argsort(batches.order)]
 
-    def _verdicts(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+    def _verdicts(self, opinions: np.ndarray) -> dict[str, np.ndarray]:
+        scores = _blended(opinions, float(self.blend))
         ends = np.array([self.labels["unlike"], self.labels["alike"]])
         if self.labels["binary"]:  # in the user's own convention
             labels = ends.astype(np.int64) if (ends % 1 == 0).all() else ends
@@ -125,7 +133,11 @@ class Similarity(Task):
         return {"score": ends.min() + scores * np.ptp(ends)}  # on the labels' scale
 
     def plot(self, figure: Figure, data: SentencePairs) -> None:
-        axes, scores, alike = figure.subplots(), self._verdicts(self.records["score"])["score"], self.records["alike"]
+        axes, scores, alike = (
+            figure.subplots(),
+            self._verdicts(self.records["opinions"])["score"],
+            self.records["alike"],
+        )
         if self.labels["binary"]:
             bins = np.histogram_bin_edges(scores, 30).tolist()
             for name, chosen in (("unlike", alike < 0.5), ("alike", alike > 0.5)):
@@ -137,6 +149,10 @@ class Similarity(Task):
             labels = self.labels["unlike"] + alike * (self.labels["alike"] - self.labels["unlike"])
             axes.scatter(labels[:20_000], scores[:20_000], s=8, alpha=0.35, lw=0)
             axes.set(xlabel="label of a held-out pair", ylabel="score")
+
+
+def _blended(opinions: np.ndarray, share: float) -> np.ndarray:
+    return (1 - share) * opinions[:, 0] + share * opinions[:, -1]
 
 
 def best_threshold(scores: np.ndarray, truth: np.ndarray) -> float:

@@ -48,7 +48,7 @@ def predict(run, output, *settings):
 
 def command(*arguments, **options):
     """Run Python in a process of its own."""
-    options = {"cwd": ROOT, "timeout": 600} | options
+    options = {"cwd": ROOT, "timeout": 600, "env": os.environ | {"PYTHONPATH": str(ROOT)}} | options
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
 
 

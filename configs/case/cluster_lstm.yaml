@@ -1,5 +1,6 @@
 # @package _global_
 about: a sequence classifier whose LSTM cell clusters activations within a batch
+cures: [activations]
 
 task:
   _target_: cluster_lstm.SequenceClassifier

@@ -1,5 +1,6 @@
 # @package _global_
 about: a latent distance model of a graph
+cures: [pairwise_tensor]
 
 task:
   _target_: latent_space.LinkPredictor

@@ -1,5 +1,6 @@
 # @package _global_
 about: reading lines of text in images, with a CRNN and CTC
+cures: [graph_growth, grad_in_eval]
 
 task:
   _target_: ocr_crnn.LineReader
@@ -28,7 +29,7 @@ recipes:
     model: {_target_: ocr_crnn.ResidualCRNN, _partial_: true, width: 16, hidden: 96, dropout: 0.1}
     optimizer: {lr: 0.003, weight_decay: 0.05}
     task: {blank_fade: 0.1}
-    trainer: {max_epochs: 35}
+    trainer: {max_epochs: 24}
 
 sizes:
   smoke:

@@ -1,5 +1,6 @@
 # @package _global_
 about: a two-tower recommender over clicks
+cures: [dense_optimizer_state, dense_input]
 
 task:
   _target_: recsys_dssm.Recommender

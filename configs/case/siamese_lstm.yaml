@@ -1,5 +1,6 @@
 # @package _global_
 about: sentence similarity with a shared LSTM
+cures: [wide_layer, frozen_table]
 
 task:
   _target_: siamese_lstm.Similarity
@@ -25,14 +26,15 @@ optimizer:
   dense: {_target_: torch.optim.Adam, _partial_: true, lr: 0.0005, foreach: false}
 schedule: {warmup: 0.03, decay: 0.8}
 trainer: {max_epochs: 6, gradient_clip_val: 5.0}
+patience: 4
 
 recipes:
   reference: {}
   tuned:
     data: {subwords: true}
-    model: {_target_: siamese_lstm.AlignedSiamese, _partial_: true, hidden: 128, dropout: 0.2}
-    optimizer: {dense: {lr: 0.002}}
-    trainer: {max_epochs: 10}
+    model: {_target_: siamese_lstm.AlignedSiamese, _partial_: true, hidden: 128, dropout: 0.15}
+    optimizer: {sparse: {lr: 0.003}, dense: {lr: 0.003}}
+    trainer: {max_epochs: 8}
 
 sizes:
   smoke:

@@ -37,3 +37,9 @@ def describe_cases(config_dir: Path | None) -> str:
         lines.append(f"    recipes: {', '.join(case.get('recipes', ['reference']))}")
         lines += [f"    bug={flag}: {bug['about']}" for flag, bug in case.get("bugs", {}).items()]
     return "\n".join(lines)
+
+
+def pages_by_kind() -> dict[str, str]:
+    """For each kind of finding, the page of the case that shows its fix."""
+    files = case_files(None)
+    return {kind: f"docs/{name}.md" for name, path in files.items() for kind in read_yaml(path).get("cures", [])}

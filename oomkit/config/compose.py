@@ -24,7 +24,7 @@ from oomkit.messages import InputError, log
 from oomkit.units import parse_bytes
 
 _SELECTORS = ("case", "recipe", "size", "bug")
-_NOT_SETTINGS = ("about", "recipes", "sizes", "bugs", "original", "paths", "limits")
+_NOT_SETTINGS = ("about", "cures", "recipes", "sizes", "bugs", "original", "paths", "limits")
 # What may differ when a run is resumed. Files may have moved, as their content is checked instead.
 _FREE_ON_RESUME = re.compile(r"(memory|trainer)\.(?!accumulate_grad_batches).*|data\.workers|patience|plan")
 

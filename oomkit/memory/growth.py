@@ -19,6 +19,7 @@ class Growth:
     held: int  # by all rounds so far
     kept: list[Block]  # what one round left behind
     total_rounds: int | None
+    endless: bool = False  # the loop does not say how long it is
 
     @property
     def to_come(self) -> int:
@@ -33,7 +34,7 @@ class Growth:
         text = f"Memory grows by {format_bytes(self.rate)} with each {self.last.loop}"
         if budget is None or self.peak > budget:
             return text + "."
-        length = f" of {self.total_rounds:,}" if self.total_rounds else ""
+        length = f" of {self.total_rounds:,}" if self.total_rounds and not self.endless else ""
         if self.total_rounds and self.passes(budget) > self.total_rounds:
             return f"{text}, and reaches {format_bytes(self.peak + self.to_come)} by the last{length}."
         return f"{text}, and passes {format_bytes(budget)} at {self.last.loop} {self.passes(budget):,}{length}."

@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.hooks import RemovableHandle
 
 from oomkit.memory.ledger import STEP, VALIDATION, WEIGHTS, Block
-from oomkit.memory.operators import Operator
+from oomkit.memory.operators import Operator, tensors_in
 
 if TYPE_CHECKING:
     from oomkit.memory.session import Trace
@@ -23,6 +23,7 @@ class PhaseDetector:
         self.trace, self.ledger = trace, trace.tracer.ledger
         self.stepping = 0  # how many optimizers' `step` are running
         self._depth = 0
+        self._turned = False  # whether a loop of the program has come round since the last outermost module
         self._called: set[int] = set()  # the outermost modules of this round
 
     def install(self) -> list[RemovableHandle]:
@@ -31,13 +32,30 @@ class PhaseDetector:
             register_module_forward_hook(self._after_module, always_call=True),
         ]
 
+    @property
+    def inside_module(self) -> bool:
+        return self._depth > 0
+
+    def turned(self) -> None:
+        self._turned = True
+
+    def fetching(self) -> None:
+        """A DataLoader is asked for a batch, so whatever comes next is a new round."""
+        if not self.trace.announced and not self.inside_module:
+            self.trace.end_round()
+            self.trace.enter("data")
+
     def _before_module(self, module: nn.Module, inputs: Any) -> None:
         self._depth += 1
         if self._depth > 1 or _in_backward() or next(module.parameters(), None) is None or self.trace.announced:
             return
         phase, again = self.ledger.phase, id(module) in self._called
         if module.training and torch.is_grad_enabled():
-            if phase != "forward":
+            # Without a backward pass in between, it is a new batch only if it takes no state from the last call.
+            fresh = (
+                self._turned and self._called == {id(module)} and not any(t.requires_grad for t in tensors_in(inputs))
+            )
+            if phase != "forward" or fresh:
                 self._begin(STEP)
         elif phase == "validation":
             if again:
@@ -46,6 +64,7 @@ class PhaseDetector:
         elif (phase != "forward" or again) and (phase == "setup" or any(p.requires_grad for p in module.parameters())):
             self._begin(VALIDATION)
         self._called.add(id(module))
+        self._turned = False
 
     def _after_module(self, module: nn.Module, inputs: Any, output: Any) -> None:
         self._depth = max(self._depth - 1, 0)

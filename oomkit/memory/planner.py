@@ -41,6 +41,8 @@ class Planner:
 
     def run(self, op: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Block], expected: Any) -> Any:
         hollow, unknown = any(block.hollow for block in inputs), any(block.unknown for block in inputs)
+        if op.name == "_local_scalar_dense" and unknown and args[0].is_floating_point():
+            return 1.0  # a loss of 0 or NaN would end the loop or raise an alarm
         tensors = list(tensors_in([args, kwargs]))
         if any(not tensor.is_cpu for tensor in tensors) or not op.call._schema.returns + list(op.written):
             return op.call(*args, **kwargs)
@@ -58,7 +60,7 @@ class Planner:
                 return op.call(*args, **kwargs)  # views and numbers
             if not (self.skipped or hollow or any(map(_is_large, results))):
                 try:
-                    return op.call(*args, **kwargs)
+                    return _finite(op.call(*args, **kwargs)) if unknown else op.call(*args, **kwargs)
                 except (RuntimeError, IndexError):
                     if not unknown:  # otherwise it may only have choked on stand-in values
                         raise
@@ -135,6 +137,12 @@ class Planner:
         if op.in_place:
             args[0].data = wide
         return (args[0] if op.in_place else wide,)
+
+
+def _finite(result: Any) -> Any:
+    """A loss made from stand-in values may be NaN, and the program may check for that."""
+    is_number = isinstance(result, Tensor) and not result.ndim and result.is_floating_point()
+    return result.nan_to_num_(1, 1, -1) if is_number else result
 
 
 def _is_large(result: Result) -> bool:

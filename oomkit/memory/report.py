@@ -30,6 +30,7 @@ class Report:
     uncertain: list[str]
     timeline: list[Point] = field(repr=False)
     extra: dict[str, Any] = field(default_factory=dict)  # CUDA's figures, and a plan's largest batch size
+    pages: dict[str, str] = field(default_factory=dict)  # for a kind of finding, the page that shows its fix
 
     @property
     def status(self) -> str:
@@ -37,7 +38,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The `status`, `memory` and `findings` of result.json."""
-        memory = {name: value for name, value in vars(self).items() if name not in ("findings", "timeline", "extra")}
+        apart = ("findings", "timeline", "extra", "pages")
+        memory = {name: value for name, value in vars(self).items() if name not in apart}
         return {"status": self.status, "memory": memory | self.extra, "findings": list(map(asdict, self.findings))}
 
     @property
@@ -71,13 +73,17 @@ class Report:
             *(f"Uncertain: {doubt}" for doubt in self.uncertain),
         ]
 
+    def advice(self, finding: Finding) -> str:
+        batch = "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
+        return batch + (f" A worked fix: {self.pages[finding.kind]}" if finding.kind in self.pages else "")
+
     def __str__(self) -> str:
         lines = [self.verdict]
         for number, finding in enumerate(self.findings, 1):
             share = f", {format_bytes(finding.bytes)}" if finding.bytes else ""
             lines += ["", f"{number}. {finding.kind}{share}, at {where(finding.file, finding.line)}"]
             lines += [f"     {code}"] if (code := source_line(finding)) else []
-            lines += [_wrapped(text, "   ") for text in (finding.cause, f"Fix: {finding.fix}", batch_advice(finding))]
+            lines += [_wrapped(text, "   ") for text in (finding.cause, f"Fix: {finding.fix}", self.advice(finding))]
         return "\n".join([*lines, *[""] * bool(self.findings), *(_wrapped(text, "  ") for text in self.details)])
 
 
@@ -88,10 +94,6 @@ def where(file: str, line: int) -> str:
 
 def source_line(finding: Finding) -> str:
     return linecache.getline(finding.file, finding.line).strip()
-
-
-def batch_advice(finding: Finding) -> str:
-    return "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
 
 
 def _wrapped(text: str, indent: str) -> str:

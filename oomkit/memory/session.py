@@ -56,6 +56,7 @@ class Trace:
         self.growth: dict[str, Growth] = {}
         self.traced: Counter[str] = Counter()
         self.skipped = False  # whether any round went untraced
+        self.weights_made = 0
         self.detector = PhaseDetector(self)
         self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}
         self._round_open = False
@@ -83,7 +84,7 @@ class Trace:
             return
         self.tracer.observer = self.detector.observe
         self._hooks = [
-            register_module_parameter_registration_hook(lambda module, name, weight: self.tracer.add_parameter(weight)),
+            register_module_parameter_registration_hook(self._on_parameter),
             register_module_buffer_registration_hook(self._on_buffer),
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
@@ -102,6 +103,10 @@ class Trace:
         self._label()
         self.ledger.close_segment()
         self.end_round()
+
+    def _on_parameter(self, module: Any, name: str, weight: torch.Tensor) -> None:
+        self.weights_made += 1
+        self.tracer.add_parameter(weight)
 
     def _on_buffer(self, module: Any, name: str, buffer: torch.Tensor | None) -> None:
         if self.ledger.phase == "setup":
@@ -138,7 +143,7 @@ class Trace:
         self.ledger.close_segment()
         self.end_round()
         rounds = self._rounds[loop]
-        if loop == VALIDATION and (number == 1 or (number is None and (previous is None or previous.loop == STEP))):
+        if loop == VALIDATION and (number == 1 or (number is None and previous and previous.loop == STEP)):
             rounds.clear()
         self.traced[loop] += 1
         run = rounds[0].run if rounds else self.traced[loop]
@@ -156,6 +161,14 @@ class Trace:
         if growth := find_growth(self.ledger, self._rounds[loop], self.total_rounds[loop]):
             known = self.growth.get(loop)
             self.growth[loop] = growth if not known or growth.peak >= known.peak else known
+
+    def last_round(self, loop: str) -> Round:
+        return self._rounds[loop][-1]
+
+    def still_holds(self, round_: Round) -> bool:
+        """Whether a growing loop has kept what it made in this round."""
+        growth = self.growth.get(round_.loop)
+        return growth is not None and self.ledger.survivors[round_] >= growth.rate / 4
 
     def mistook_for_validation(self) -> None:
         """The round under way calls `backward`, so it is a training step."""

@@ -47,7 +47,11 @@ class Tracer(TorchDispatchMode):
         return False  # the default wraps each call for torch.compile, and imports all of it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = describe(func), kwargs or {}
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        op = describe(func)
         self.settle()
         if op.composite:
             with self:

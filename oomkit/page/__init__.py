@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from oomkit.files import write_text
 from oomkit.memory.diagnose import shape_text
-from oomkit.memory.report import Report, batch_advice, source_line, where
+from oomkit.memory.report import Report, source_line, where
 from oomkit.page.figures import draw_curves, draw_memory, embedded
 from oomkit.units import format_bytes
 
@@ -38,6 +38,5 @@ def write_page(
         shape=shape_text,
         where=where,
         source_line=source_line,
-        batch_advice=batch_advice,
     )
     write_text(path, page)

@@ -1,0 +1,98 @@
+"""Compiling the user's files with a hook in each loop. Line numbers stay as they are, and no file is changed."""
+
+import ast
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
+
+
+def compile_with_hooks(source: bytes, path: str) -> CodeType:
+    tree = _Hooks().visit(ast.parse(source, path))
+    return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+
+
+def _call(method: str, like: ast.AST, *arguments: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Name(HOOKS, ast.Load()), method, ast.Load())
+    return ast.copy_location(ast.Call(function, list(arguments), []), like)
+
+
+class _Hooks(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.loop_line = 0  # of the innermost loop around the node
+
+    def _visit_loop(self, node: ast.For | ast.While) -> None:
+        outer, self.loop_line = self.loop_line, node.lineno
+        self.generic_visit(node)
+        self.loop_line = outer
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self._visit_loop(node)
+        line, outer = ast.Constant(node.lineno), node.iter
+        match outer:
+            case ast.Call(ast.Name("enumerate" | "zip"), [first, *_]) if not isinstance(first, ast.Starred):
+                outer.args[0] = _call("over", outer, first, line)  # inside, where the length is known
+            case _:
+                node.iter = _call("over", outer, outer, line)
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        """`while test:` becomes a `for` over turns, which `while a < b` lets us count."""
+        self._visit_loop(node)
+        if node.orelse:
+            return node
+        test = node.test
+        stop = ast.If(ast.UnaryOp(ast.Not(), test), [ast.Break()], [])
+        left: ast.expr = ast.Constant(None)
+        if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Lt | ast.LtE):
+            sides = test.comparators[0], test.left
+            if not any(isinstance(part, ast.Call | ast.NamedExpr) for side in sides for part in ast.walk(side)):
+                left = ast.Tuple(list(sides), ast.Load())
+        turns = _call("turns", node, left, ast.Constant(node.lineno))
+        loop = ast.For(ast.Name("__oomkit_turn__", ast.Store()), turns, [ast.copy_location(stop, test), *node.body], [])
+        return ast.copy_location(loop, node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """`step % every == 0` guards what a short run would never reach, such as validation."""
+        self.generic_visit(node)
+        periodic = isinstance(node.left, ast.BinOp) and isinstance(node.left.op, ast.Mod) and len(node.ops) == 1
+        if not (self.loop_line and periodic and isinstance(node.ops[0], ast.Eq | ast.NotEq)):
+            return node
+        constants = isinstance(node.ops[0], ast.Eq), self.loop_line, node.lineno
+        return _call("due", node, node, *map(ast.Constant, constants))
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:  # neither from nor into a cached .pyc
+        return compile_with_hooks(self.get_data(self.path), self.path)
+
+
+class Importer(MetaPathFinder):
+    """Gives the script's own modules the same hooks, and calls `after[name]` once that module is imported."""
+
+    def __init__(self, is_users: Callable[[str, str], bool], after: dict[str, Callable[[ModuleType], None]]) -> None:
+        self.is_users, self.after = is_users, after
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if fullname in sys.builtin_module_names or fullname.partition(".")[0] == "oomkit":
+            return None
+        spec = PathFinder.find_spec(fullname, path)
+        if not spec or not isinstance(spec.loader, SourceFileLoader) or not spec.origin:
+            return None
+        if fullname in self.after:
+            run = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                run(module)
+                self.after[fullname](module)
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        elif self.is_users(spec.origin, fullname):
+            spec.loader = _Loader(fullname, spec.origin)
+        else:
+            return None
+        return spec
