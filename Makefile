@@ -4,7 +4,7 @@ READY := .venv/.ready
 # Two test processes with one thread each are quicker than one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-all lint
+.PHONY: run test test-all lint figures
 
 run: $(READY)  ## train the default case on generated data; add settings with ARGS="case=ocr_crnn"
 	$(BIN)/python train.py $(ARGS)
@@ -14,6 +14,12 @@ test: lint  ## one example of each slow matrix
 
 test-all: lint
 	$(PYTEST)
+
+figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; takes over an hour
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
+	$(BIN)/python benchmarks/memory.py
+	for file in benchmarks/time_*.py; do $(BIN)/python benchmarks/run.py $$(basename $$file .py | cut -c6-); done
+	$(BIN)/pytest -q -rP -k "real or citeulike or agree or twin or flat or clustering_helps" | grep -E '^FIGURE|passed|failed'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Sequences of any length from `.npz`, `.ts` and long-form tables."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from oomkit.data.npz import read_npz
 from oomkit.data.text import extension, text_lines
 from oomkit.messages import InputError, examples, quoted
 
+_ROW_NUMBERS = re.compile(r"|id|index|row_?id|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)  # are no features
 _ROLES = [
-    Role("sequence", "id seq series sample instance case index"),
+    Role("sequence", "seq series sample instance case id index"),
     Role("label", "class target y", optional=True),
     Role("time", "t step time_step timestep timestamp frame date", optional=True),
 ]
@@ -58,7 +60,11 @@ def read_series(
         return from_arrays(read_npz(path), str(path))
     if extension(path) == ".ts":
         return _read_ts(path, encoding)
-    table = read_table(path, _ROLES, columns, encoding, header if columns or header is not None else True, prefix)
+    roles = [role for role in _ROLES if prefix or role.name != "label"]  # `predict` has no use for labels
+    roles = [
+        replace(role, aliases=" ".join(a for a in role.aliases.split() if a not in (features or ()))) for role in roles
+    ]
+    table = read_table(path, roles, columns, encoding, header if columns or header is not None else True, prefix)
     return _from_table(table, features)
 
 
@@ -127,7 +133,7 @@ def _read_ts(path: Path, encoding: str | None) -> Series:
 
 def _from_table(table: Table, features: list[str] | None) -> Series:
     """One row a step. Every column besides the sequence, the label and the time is a feature."""
-    spare = {name.casefold(): column for name, column in table.spare.items() if name}  # "" is a saved row index
+    spare = {name.casefold(): column for name, column in table.spare.items() if not _ROW_NUMBERS.fullmatch(name)}
     features = features or list(spare)
     if not features or (missing := [name for name in features if name not in spare]):
         raise InputError(f"{table.source} has no column for the feature(s) {examples(missing if features else '')}.")

@@ -100,7 +100,12 @@ def list_labelled(source: Path, labels: Path | None, reading: Reading) -> list[E
         else:
             log.info("%s: there are no .gt.txt files and no table, so the file names are the labels.", source)
             entries = [entry._replace(text=entry.path.stem) for entry in entries]
-    return [entry._replace(text=entry.text and unicodedata.normalize("NFC", entry.text)) for entry in entries]
+    return [entry._replace(text=entry.text and _normalised(entry.text)) for entry in entries]
+
+
+def _normalised(label: str) -> str:
+    """What looks the same in an image is the same symbol."""
+    return unicodedata.normalize("NFC", label).replace("\xa0", " ")
 
 
 def _join(entries: list[Entry], labels: Path, images: Path, reading: Reading) -> list[Entry]:

@@ -90,6 +90,9 @@ def _train(argv: list[str]) -> int:
         config["out"] = os.environ["OOMKIT_OUT"]
     config["out"] = os.environ["OOMKIT_OUT"] = config["out"] or str(_new_folder(config["case"]))
 
+    # Each large tensor comes fresh from the kernel. In huge pages that costs 1/512 of the page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
     from oomkit.commands.train import train
 
     return train(config)

@@ -1,6 +1,7 @@
 """A run's folder: where each of its files is, and the version of their formats."""
 
 import json
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def check_format(content: Any, path: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
         self.assets = self.path / "assets"
         self.best = self.path / "checkpoints" / "best.pt"  # the weights with the best validation score

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -17,8 +18,12 @@ from siamese_lstm.model import Texts
 from siamese_lstm.vectors import WordVectors
 
 TEXTS = [
-    Role("text_a", "text1 sentence1 sentence_a sent1 s1 question1 q1 #1_string string1 premise left first"),
-    Role("text_b", "text2 sentence2 sentence_b sent2 s2 question2 q2 #2_string string2 hypothesis right second"),
+    Role("text_a", "text1 sentence1 sentence_a sent1 s1 question1 q1 #1_string string1 premise left first", prose=True),
+    Role(
+        "text_b",
+        "text2 sentence2 sentence_b sent2 s2 question2 q2 #2_string string2 hypothesis right second",
+        prose=True,
+    ),
 ]
 LABEL = Role("label", "score similarity similarity_score relatedness relatedness_score quality is_duplicate target y")
 
@@ -116,4 +121,9 @@ class SentencePairs(DataModule):
         labels = table.flags("label", cure).astype(float) if table.is_flag("label") else table.numbers("label", cure)
         if allowed is not None and (bad := ~np.isin(labels, allowed)).any():
             table.refuse("label", bad, f"the training labels are {allowed[0]:g} and {allowed[1]:g}. Use the same here.")
+        for role in TEXTS:
+            if len(empty := pc.indices_nonzero(pc.equal(table.columns[role.name], ""))):
+                log.warning(
+                    "%s: the %s is empty, as in %d row(s) in all.", table.where(empty[0].as_py()), role.name, len(empty)
+                )
         return Labelled(table.columns["text_a"], table.columns["text_b"], labels)

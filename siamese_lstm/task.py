@@ -55,6 +55,8 @@ class Similarity(Task):
         self.assets, self.labels = assets, assets["labels"]
         vectors = WordVectors(assets["vectors"]) if assets["vectors"] else None
         subwords = Subwords(subword_buckets, subword_dim) if assets["subwords"] else None
+        if subwords is None and getattr(model, "func", model) is AlignedSiamese:
+            raise InputError("This model matches words by their spelling, so it needs data.subwords=true.")
         self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
         self.monitor = "auc" if self.labels["binary"] else "pearson"
         # Both are chosen on validation.
@@ -101,7 +103,10 @@ class Similarity(Task):
             raise InputError("predict needs input=, a table of pairs of texts.")
         roles = TEXTS
         if export:
-            roles = [Role("text_a", f"{TEXTS[0].aliases} text sentence"), Role("text_b", TEXTS[1].aliases, True)]
+            roles = [
+                Role("text_a", f"{TEXTS[0].aliases} text sentence", prose=True),
+                Role("text_b", TEXTS[1].aliases, optional=True),
+            ]
         table = read_table(input, roles, columns, encoding, header, prefix="")
         sides = [table.columns[role.name] for role in TEXTS if role.name in table]
         if export:

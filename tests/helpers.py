@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from oomkit.cli import main
 from oomkit.config.catalog import case_files, read_yaml
 from oomkit.folder import RunFolder
+from oomkit.training import fit
 
 ROOT = Path(__file__).parent.parent
 REAL_DATA = Path(os.environ.get("OOMKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -69,3 +70,11 @@ def damaged(content, damage):
     share, cut, junk = damage
     at = int(share * len(content))
     return content[:at] + junk + content[at + cut :]
+
+
+def inject(monkeypatch, callback):
+    """Add a callback to the runs of this process."""
+    make_trainer = fit.make_trainer
+    monkeypatch.setattr(
+        fit, "make_trainer", lambda options, more, **fixed: make_trainer(options, [callback, *more], **fixed)
+    )

@@ -15,6 +15,7 @@ data:
   skip_bad: false     # go on without the images that cannot be used, after naming them
   batch_size: 8
   val_fraction: 0.05
+  generated: {width: null}  # unset: as wide as the text
 model: {_target_: ocr_crnn.CRNN, _partial_: true}
 loss: {_target_: ocr_crnn.CTCLoss}
 optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.002, weight_decay: 0.01, foreach: false}
@@ -75,6 +76,7 @@ limits:
   data.generated.val: int [1, inf)
   data.generated.symbols: int [1, 74]
   data.generated.longest: int [1, inf)
+  data.generated.width: int [60, inf) or null
   model.width: int [1, inf)
   model.hidden: int [1, inf)
   model.dropout: float [0, 1)

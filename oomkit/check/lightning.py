@@ -9,12 +9,13 @@ from typing import Any
 from oomkit.check.device import CUDA
 from oomkit.check.loops import ROUNDS, Loops
 from oomkit.check.patching import Patches
+from oomkit.check.saving import HeldBackSaves
 from oomkit.memory.ledger import STEP, VALIDATION
 
 MODULES = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
 
 
-def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, pretend: bool) -> None:
+def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, saves: HeldBackSaves, pretend: bool) -> None:
     trainer_class = module.Trainer
     build, run = trainer_class.__init__, trainer_class._run
 
@@ -44,10 +45,14 @@ def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, pretend: b
             if loops.cut:
                 _count_skipped(trainer, asked, loops)
 
+    def save(trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        saves.save(trainer._checkpoint_connector.dump_checkpoint(weights_only=True), filepath)
+
     patches.set(trainer_class, "__init__", built)
     patches.set(trainer_class, "_run", ran)
     if loops.cut:
-        patches.set(trainer_class, "save_checkpoint", lambda *_, **__: None)
+        patches.set(trainer_class, "save_checkpoint", save)
+        patches.set(import_module(module.__name__.replace("trainer.trainer", "core.saving")), "pl_load", saves.load)
         patches.set(module._CheckpointConnector, "_parse_ckpt_path", lambda *_, **__: None)  # "best" was never saved
         patches.set(module.Strategy, "remove_checkpoint", lambda *_: None)
         checkpoints = import_module(module.__name__.replace("trainer.trainer", "callbacks")).ModelCheckpoint

@@ -1,5 +1,6 @@
 """Cutting a script's long loops short. Only a loop whose turns are whole steps or validation batches is cut."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -47,11 +48,12 @@ class Loops:
         self.skipped: Counter[str] = Counter()
         self.totals: Counter[str] = Counter()  # the rounds, run or skipped, over which tensors pile up
         self.endless: set[str] = set()  # loops of unknown length in which tensors pile up
-        self.cut_validation = False
+        self._cut: set[str] = set()
         self._open: list[_Loop] = []
 
     def over(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
-        if self.trace.detector.inside_module:
+        # A short list holds settings, such as sizes, and each may need other memory.
+        if self.trace.detector.inside_module or (isinstance(iterable, list | tuple) and len(iterable) <= _MOST_MODELS):
             return iterable
         length = None
         with suppress(TypeError, OverflowError, NotImplementedError):
@@ -93,13 +95,15 @@ class Loops:
             return False
         if rounds[STEP]:
             return rounds[STEP] >= ROUNDS
-        slow = perf_counter() - loop.began > _VALIDATION_SECONDS
+        slow = perf_counter() - loop.began > _VALIDATION_SECONDS * (
+            1 if self.trace.traced[STEP] else 8
+        )  # it may make the data
         return loop.turns >= ROUNDS and rounds[VALIDATION] >= loop.turns and slow
 
     def _end(self, loop: _Loop, cut: bool) -> None:
         run, meant = self._rounds(loop), self.trace.traced + self.skipped - loop.meant
         self.trace.skipped |= cut
-        self.cut_validation |= cut and not run[STEP]
+        self._cut |= {STEP if run[STEP] else VALIDATION} if cut else set()
         for kind, rounds in meant.items():
             skipped = rounds * max((loop.length or 0) - loop.turns, 0) // loop.turns if cut else 0
             self.skipped[kind] += skipped
@@ -118,6 +122,14 @@ class Loops:
             loop.reached.add(line)
             return when
         return value
+
+    def explains(self, error: Exception) -> bool:
+        """Whether the script, having trained, tripped over getting fewer results from its loops than it expected."""
+        if not self._cut or not self.trace.traced[STEP]:
+            return False
+        kinds = (ValueError, RuntimeError) if VALIDATION in self._cut else (ValueError,)
+        about_sizes = re.search(r"size|shape|dimension|length|samples", str(error)) is not None
+        return isinstance(error, IndexError | ZeroDivisionError) or (isinstance(error, kinds) and about_sizes)
 
     def on_batch(self) -> None:
         if self.cut and self.trace.traced[STEP] > _MOST_STEPS and not self._open:

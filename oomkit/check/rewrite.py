@@ -30,6 +30,11 @@ class _Hooks(ast.NodeTransformer):
         self.generic_visit(node)
         self.loop_line = outer
 
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """A compiler such as Numba could not call the hooks."""
+        compiled = any(word in ast.unparse(mark) for mark in node.decorator_list for word in ("jit", "vectorize"))
+        return node if compiled else self.generic_visit(node)
+
     def visit_For(self, node: ast.For) -> ast.AST:
         self._visit_loop(node)
         line, outer = ast.Constant(node.lineno), node.iter

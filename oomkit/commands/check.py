@@ -3,6 +3,7 @@
 import builtins
 import json
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -27,6 +28,7 @@ from oomkit.files import write_text
 from oomkit.folder import FORMAT
 from oomkit.memory import Trace
 
+_NAMES_A_GPU = rb"""(?m)^[^#\n]*(\.cuda\(|["']cuda)"""
 _LEFT_OUT = (
     "Not counted: the CUDA context, the workspaces of cuDNN and cuBLAS, and fragmentation. Leave a margin for them."
 )
@@ -34,8 +36,6 @@ _PRETENDED = (
     "The GPU is pretended. Multi-tensor optimizers, fused attention and dropout follow CUDA's choices; "
     "recurrent layers and autocast follow the CPU's."
 )
-# What a script may trip over when it gets fewer validation results than it expects.
-_AFTER_A_CUT = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 
 def check(
@@ -52,10 +52,10 @@ def check(
     notes = []
     try:
         with Patches() as patches:
-            _prepare(patches, script, arguments, loops, pretend)
+            _prepare(patches, script, arguments, loops, saves, pretend)
             if not measure:
                 saves.install(patches)
-            if measure and b"cuda" in script.read_bytes():  # its data on the host must not stop it at the budget
+            if measure and re.search(_NAMES_A_GPU, script.read_bytes()):  # so its data on the host is not refused
                 trace.tracer.use_device()
             patches.enter_context(trace)
             if pretend:
@@ -66,8 +66,8 @@ def check(
     except SystemExit as error:
         failure = error if error.code else None
     except Exception as error:
-        if loops.cut_validation and isinstance(error, _AFTER_A_CUT):
-            notes.append(f"The script ended early, probably because validation was cut short: {error!r}")
+        if loops.explains(error):
+            notes.append(f"The script ended early, probably because its loops were cut short: {error!r}")
         else:
             failure = error
 
@@ -93,7 +93,9 @@ def check(
     return {"ok": 0, "failed": 2, "over_budget": 3}[result["status"]]
 
 
-def _prepare(patches: Patches, script: Path, arguments: Sequence[str], loops: Loops, pretend: bool) -> None:
+def _prepare(
+    patches: Patches, script: Path, arguments: Sequence[str], loops: Loops, saves: HeldBackSaves, pretend: bool
+) -> None:
     """Set things up as `python script` would, with the hooks in place."""
     main = ModuleType("__main__")
     main.__file__ = str(script)
@@ -104,7 +106,7 @@ def _prepare(patches: Patches, script: Path, arguments: Sequence[str], loops: Lo
     patches.callback(os.chdir, Path.cwd())
     setattr(builtins, HOOKS, loops)
 
-    patch_trainer = partial(lightning.patch_trainer, patches=patches, loops=loops, pretend=pretend)
+    patch_trainer = partial(lightning.patch_trainer, patches=patches, loops=loops, saves=saves, pretend=pretend)
     importer = Importer(loops.trace.tracer.locator.is_users, dict.fromkeys(lightning.MODULES, patch_trainer))
     patches.set(sys, "meta_path", [importer, *sys.meta_path])
 

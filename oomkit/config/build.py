@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import Logger
+from torch.optim import Optimizer
 
 from oomkit.config.tree import Config, leaves
 from oomkit.data import DataModule
@@ -20,7 +22,8 @@ from oomkit.training.assets import load_assets
 from oomkit.training.checkpoint import load_weights
 
 _PARTS = ("model", "loss", "optimizer", "schedule")
-_SHARED = ("oomkit.training.optim.", "torch.nn.modules.", "torch.optim.", "pytorch_lightning.")
+_SHARED = ("oomkit.training.optim.", "torch.nn.modules.", "pytorch_lightning.")
+_PLUGINS = (Optimizer, Callback, Logger)
 
 
 @contextmanager
@@ -67,7 +70,7 @@ def own_packages(config: Config) -> tuple[str, ...]:
 
 
 def load_task(run: str | PathLike[str]) -> Task:
-    folder = RunFolder(Path(run).expanduser())
+    folder = RunFolder(run)
     config = folder.config()
     weights = folder.weights()
     check_targets({key: config[key] for key in ("task", *_PARTS) if key in config}, folder)
@@ -77,7 +80,7 @@ def load_task(run: str | PathLike[str]) -> Task:
 
 
 def check_targets(config: Config, folder: RunFolder) -> None:
-    """A folder may come from anyone, so its config may name only the case's own code and torch's layers."""
+    """A folder may come from anyone, so its config may name only the case's code, torch's layers, and plug-ins."""
     targets = {key: str(value) for key, value in leaves(config) if key.endswith("_target_")}
     task = targets.get("task._target_", "")
     case = task.split(".")[0] + "."
@@ -88,6 +91,8 @@ def check_targets(config: Config, folder: RunFolder) -> None:
             raise InputError(f"{folder.path} needs {name}, which cannot be imported. Install its package.") from None
         is_task = isinstance(target, type) and issubclass(target, Task)
         home = f"{getattr(target, '__module__', '')}."
-        allowed = home.startswith(case) or (isinstance(target, type) and home.startswith(_SHARED))
+        allowed = home.startswith(case) or (
+            isinstance(target, type) and (home.startswith(_SHARED) or issubclass(target, _PLUGINS))
+        )
         if not allowed or (name == task and not is_task):
             raise InputError(f"{folder.path}: {key} is {name}, which is no part of a case. Refusing to run it.")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
+from os.path import exists, expanduser
 from pathlib import Path
 from typing import Any, cast
 
@@ -49,7 +50,7 @@ def train_config(arguments: Sequence[str], config_dir: Path | None = None) -> Co
     if config["trainer"]["max_steps"] == 0:
         raise InputError("trainer.max_steps=0 would train nothing. Give at least 1, or -1 for no limit.")
     if resume:
-        _check_resumable(config, stored, declared["paths"], "out" in typed)
+        _check_resumable(config, stored, declared["paths"], typed)
         config["out"] = resume
     return config
 
@@ -69,7 +70,7 @@ def sweep(arguments: Sequence[str]) -> list[list[str]]:
     choices = []
     for key, argument in _by_key(arguments).items():
         name, text = argument.split("=", 1)
-        if key in ("out", "resume") or Path(text).expanduser().exists():
+        if key in ("out", "resume") or exists(expanduser(text)):
             choices.append([argument])
         elif "/" in text and not re.search(r"[\[{(]", text):
             choices.append([f"{name}={path}" for path in text.split(",")])
@@ -112,7 +113,7 @@ def _path(argument: str) -> str | None:
         text = text[1:-1]
     if not text:
         raise InputError(f"{argument} names no path.")
-    return None if text == "null" else str(Path(text).expanduser().absolute())
+    return None if text == "null" else str(Path(expanduser(text)).absolute())
 
 
 def _declared(chosen: Config, config_dir: Path | None) -> Config:
@@ -171,7 +172,17 @@ def _apply_overrides(defaults: Config, typed: dict[str, str], declared: Config) 
             paths[key] = _path(argument)
         elif key == "hydra" or key.startswith("hydra."):
             raise InputError(f"{key} has no effect here. The run's folder is set with out=.")
-        elif argument[0] not in "+~" and not any(name == key or name.startswith(key + ".") for name in known):
+        elif argument[0] == "~":
+            raise InputError(f"{argument} would remove a setting that is needed. To unset it, write {key}=null.")
+        elif (
+            any(name.startswith(key + ".") for name in known)
+            and not isinstance(_value(argument), dict)
+            and "trainer." not in key
+        ):
+            raise InputError(
+                f"{key} is a group of settings. Name one, such as {next(n for n in known if n.startswith(key + '.'))}."
+            )
+        elif argument[0] != "+" and not any(name == key or name.startswith(key + ".") for name in known):
             near = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
             cure = f"Did you mean {near[0]}?" if near else "See --help."
             raise InputError(f"There is no setting {key}. {cure}" + f" To add it: +{argument}" * ("trainer." in key))
@@ -182,7 +193,7 @@ def _apply_overrides(defaults: Config, typed: dict[str, str], declared: Config) 
         elif key.endswith("columns"):
             put(base, key, _column_list(argument))
         else:
-            if argument[0] != "~" and isinstance(value := _value(argument), dict) and key in known:
+            if isinstance(value := _value(argument), dict) and key in known:
                 put(base, key, value)  # a logger, where the default is `false`
                 continue
             overrides.append(argument)
@@ -213,14 +224,15 @@ def _column_list(argument: str) -> list[str | int] | None:
     return [int(entry) if re.fullmatch(r"-?\d+\s*", entry) else entry.strip().strip("'\"") for entry in entries]
 
 
-def _check_resumable(config: Config, stored: Config, paths: Mapping[str, Any], out_typed: bool) -> None:
-    if out_typed and config["out"] and Path(config["out"]).resolve() != Path(config["resume"]).resolve():
+def _check_resumable(config: Config, stored: Config, paths: Mapping[str, Any], typed: Mapping[str, str]) -> None:
+    if "out" in typed and config["out"] and Path(config["out"]).resolve() != Path(config["resume"]).resolve():
         raise InputError("A resumed run stays in its folder. Drop out=, or use init_from= to start a new run from it.")
     now = dict(leaves(config))
     before = dict(leaves(stored))
-    for key in [*_SELECTORS, *before]:
-        if key not in paths and not _FREE_ON_RESUME.fullmatch(key) and now.get(key) != before[key]:
+    added = [key for key in now if key not in before and key.startswith(tuple(typed))]  # and not by a later release
+    for key in [*_SELECTORS, *before, *added]:
+        if key not in paths and not _FREE_ON_RESUME.fullmatch(key) and now.get(key) != before.get(key):
             raise InputError(
-                f"The run was trained with {key}={before[key]} and cannot be resumed with {now.get(key)}. "
+                f"The run was trained with {key}={before.get(key)} and cannot be resumed with {now.get(key)}. "
                 "Drop that setting, or use init_from= to start a new run from its weights."
             )

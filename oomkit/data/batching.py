@@ -1,5 +1,6 @@
 """Batches as a pure function of seed, epoch and position, so that a resumed run sees what an unbroken one would."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -101,7 +102,8 @@ class Loader:
         numbers = range(self.rank, len(self) * self.world_size, self.world_size)[done:]
         dataset = _Epoch(self.samples, batches, (self.seed, epoch))
         if self.workers:
-            yield from DataLoader(dataset, None, sampler=numbers, num_workers=self.workers, generator=torch.Generator())
+            options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": _leave_process_group}
+            yield from DataLoader(dataset, None, sampler=numbers, num_workers=self.workers, **options)
         else:
             yield from (dataset[number] for number in numbers)
 
@@ -111,6 +113,12 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _leave_process_group(worker: int) -> None:
+    """A signal to the whole group must not kill the workers before the run has saved its state."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
 
 
 @dataclass

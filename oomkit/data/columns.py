@@ -20,6 +20,7 @@ class Role:
     name: str
     aliases: str = ""  # separated by spaces; case, punctuation and a closing `id` do not count
     optional: bool = False
+    prose: bool = False  # whether its cells are sentences, which have spaces and may start with #
 
     def find(self, header: Sequence[str]) -> int | None:
         keys = [_key(name) for name in header]
@@ -49,6 +50,8 @@ def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Co
             return True
         if len(values) > 2 and not re.search(r"\d", cell) and all(re.fullmatch(r"\S*\d\S*", v) for v in values):
             return True  # `customer` above C17, C4, C9
+    if len(below[0]) > 2 and " " not in "".join(first) and all(" " in value for values in below for value in values):
+        return True  # single words above sentences
     # A user may be called `user`, but then is likely to appear again.
     return any(named) and not any(
         pc.any(pc.equal(column.slice(1), cell)).as_py() for cell, column in zip(first, columns, strict=True)

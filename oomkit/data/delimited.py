@@ -33,16 +33,18 @@ class Cells:
     titles: tuple[tuple[int, str], ...] = ()  # lines above the table that are neither blank nor comments
 
 
-def read_delimited(path: Path, encoding: str | None, min_columns: int) -> Cells:
+def read_delimited(path: Path, encoding: str | None, min_columns: int, prose: bool) -> Cells:
     blocks = text_blocks(path, encoding)
     head = next(blocks, "").split("\n")
     start = next((i for i, line in enumerate(head) if line.strip() and not _SURE_COMMENT.match(line)), None)
     if start is None:
         raise InputError(f"{path} has no rows. Is it the right file?")
+    if comments := sum(bool(line.strip()) for line in head[:start]):
+        log.info("%s: skipped %d comment line(s) at the top.", path, comments)
     if hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', head[start]):  # Excel's way to name the separator
         start += 1
     sample = [line for line in head[start : start + _SAMPLE_LINES] if line.strip() and not _SURE_COMMENT.match(line)]
-    separator = hint[1] if hint else _choose_separator(sample, _NAMED.get(extension(path)), min_columns)
+    separator = hint[1] if hint else _choose_separator(sample, _NAMED.get(extension(path)), min_columns, prose)
 
     text = "\n".join(head[start:])
     if separator == " ":
@@ -53,7 +55,7 @@ def read_delimited(path: Path, encoding: str | None, min_columns: int) -> Cells:
     if quoting and separator != " ":  # `a, "b, c"`: Arrow takes a quote for one only straight after the separator
         body = _outside_quotes(body, separator)
     width = _usual_width(_widths(sample, separator, quoting))[0]
-    return _parse(body, path, start, separator, quoting, width)
+    return _parse(body, path, start, separator, quoting, width, prose)
 
 
 def _squeeze(block: str) -> bytes:
@@ -89,9 +91,9 @@ def _usual_width(widths: list[int]) -> tuple[int, float]:
     return width, counts[width] / counts.total()
 
 
-def _choose_separator(sample: list[str], named: str | None, min_columns: int) -> str:
+def _choose_separator(sample: list[str], named: str | None, min_columns: int, prose: bool) -> str:
     fits = {}
-    for separator in _SEPARATORS:
+    for separator in _SEPARATORS[:-1] if prose else _SEPARATORS:
         width, share = max(
             (_usual_width(_widths(sample, separator, quoting)) for quoting in (True, False)),
             key=lambda fit: (fit[0] > 1, fit[1]),
@@ -124,7 +126,7 @@ def _uses_quoting(body: bytes, separator: str, path: Path, start: int) -> bool:
     return True
 
 
-def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, width: int) -> Cells:
+def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, width: int, prose: bool) -> Cells:
     odd: list[tuple[int, str]] = []  # rows of another width, by record number
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
@@ -160,8 +162,9 @@ def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, w
 
     filled = np.sum([pc.not_equal(column, "").to_numpy() for column in columns], axis=0, dtype=np.int32)
     keep = np.asarray(filled > 0)
-    if separator in " \t":  # `# part two` has as many cells as an edge
-        keep &= ~pc.is_in(columns[0], pa.array(["#", "%", "//"])).to_numpy()
+    # `# part two` may happen to have as many cells as a row.
+    commented = pc.match_substring_regex(columns[0], r"^([#%]+|//)(\s|$)").to_numpy() & (not prose)
+    keep &= ~commented
     titles = []
     if width > 1 and len(full := np.flatnonzero(filled > 1)):
         for row in np.flatnonzero(keep[: full[0]])[:_MAX_TITLE_LINES]:  # a spreadsheet pads its title with separators
@@ -172,10 +175,10 @@ def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, w
     if not len(lines):
         raise InputError(f"{path} has no rows. Is it the right file?")
 
-    comments = 0
+    comments = int(commented.sum())
     for line, (_, text) in zip(starts[~regular].tolist(), odd, strict=True):
         if _COMMENT.match(text):
-            comments += line > lines[0]
+            comments += 1
         elif not text.strip(separator + " \t"):
             continue
         elif line < lines[0] and len(titles) < _MAX_TITLE_LINES:
@@ -186,5 +189,5 @@ def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, w
                 f"Complete the row, or put quotes around a cell that holds {quoted(separator)}."
             )
     if comments:
-        log.info("%s: skipped %d comment lines between the rows.", path, comments)
+        log.info("%s: skipped %d comment line(s) among the rows.", path, comments)
     return Cells(columns, lines, titles=tuple(sorted(titles)))

@@ -14,6 +14,8 @@ from oomkit.data.delimited import Cells
 from oomkit.data.text import open_bytes, text_lines
 from oomkit.messages import InputError
 
+NESTED = "\0nested"  # stands for a list or an object, which is refused if its column is used
+
 
 def read_json_lines(path: Path, encoding: str | None) -> Cells:
     # Numbers stay text: Arrow's own reader would round an id of 22 digits to a float.
@@ -47,6 +49,8 @@ def _record(decoder: json.JSONDecoder, text: str, path: Path, number: int) -> di
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return NESTED
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
 
 

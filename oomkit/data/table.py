@@ -1,7 +1,9 @@
 """The one table reader. Every cell is read as text, and becomes an id, a number or a flag only on request."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
@@ -12,12 +14,12 @@ import pyarrow.compute as pc
 
 from oomkit.data.columns import Columns, Role, assign, has_header
 from oomkit.data.delimited import Cells, read_delimited
-from oomkit.data.records import from_arrow, read_json_lines, read_parquet
-from oomkit.data.text import extension, open_bytes
+from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet
+from oomkit.data.text import extension, open_bytes, text_lines
 from oomkit.messages import InputError, examples, log, quoted
 
 Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[Any]
-_TRUE, _FALSE = r"^(1([.,]0+)?|true|yes)$", r"^(0([.,]0+)?|false|no)$"
+_TRUE, _FALSE = r"^(1([.,]0+)?(e\+?0+)?|true|yes)$", r"^(0([.,]0+)?(e\+?0+)?|false|no)$"
 
 
 @dataclass
@@ -99,16 +101,17 @@ def read_table(
     unset. `prefix` is what messages put before the names of those two settings, or None if the file has neither.
     `known` holds ids that the first column is expected to have, which helps to tell a header from data.
     """
-    name, unit, cells = _read_cells(source, encoding, sum(not role.optional for role in roles))
+    name, unit, cells = _read_cells(source, encoding, roles, known)
     values, lines, names = cells.columns, cells.lines, cells.names
     if names is None and unit == "line" and header is None:
-        is_id = known is not None and not columns and known.index(values[0][0].as_py()).as_py() >= 0
+        is_id = known is not None and len(roles) == 1 and not columns and known.index(values[0][0].as_py()).as_py() >= 0
         header = not is_id and has_header(values, roles, columns)
     if names is None and header:
         names = [column[0].as_py() for column in values]
         values, lines = [column.slice(1) for column in values], lines[1:]
     for line, text in cells.titles:
-        if names is None and any(character.isdigit() for character in text):  # as likely a broken row as a title
+        is_header = all(role.optional or role.find(re.split(r"[\s,;|]+", text)) is not None for role in roles)
+        if names is None and (is_header or re.search(r"\d", text)):  # a header or a row that is a cell short
             raise InputError(
                 f"{name}, line {line}: {quoted(text)} does not have the {len(values)} cells of the rows below. "
                 "Complete it, or start it with # if it is a title."
@@ -125,6 +128,9 @@ def read_table(
     chosen = {role: values[position].cast(pa.large_string()).combine_chunks() for role, position in positions.items()}
     spare = {labels[i]: column for i, column in enumerate(values) if i not in positions.values()}
     table = Table(name, chosen, lines, spare, unit)
+    for role, column in chosen.items():
+        if (nested := _mask(pc.starts_with(column, NESTED))).any():
+            raise InputError(f"{table.where(int(nested.argmax()))}: the {role} is a list or an object. Give one a row.")
     if names and unit == "line" and len(positions) > 1:
         repeats = np.logical_and.reduce([_mask(pc.equal(chosen[role], names[i])) for role, i in positions.items()])
         if repeats.any():
@@ -136,7 +142,9 @@ def read_table(
     return table
 
 
-def _read_cells(source: Source, encoding: str | None, min_columns: int) -> tuple[str, str, Cells]:
+def _read_cells(
+    source: Source, encoding: str | None, roles: Sequence[Role], known: pa.Array | None
+) -> tuple[str, str, Cells]:
     """The source's name, what its rows are counted in, and its cells."""
     if isinstance(source, pa.Table):
         return "the input", "row", from_arrow(source)
@@ -153,4 +161,10 @@ def _read_cells(source: Source, encoding: str | None, min_columns: int) -> tuple
         return str(path), "row", read_parquet(path)
     if extension(path) in (".jsonl", ".ndjson", ".json") or head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
         return str(path), "line", read_json_lines(path, encoding)
-    return str(path), "line", read_delimited(path, encoding, min_columns)
+    if known is not None and len(roles) == 1:  # `John Smith` is one id, if the model knows it
+        first = pa.array([line for _, line in islice(text_lines(path, encoding), 200) if " " in line], known.type)
+        if len(first) and pc.any(pc.is_in(known, first)).as_py():
+            numbers, lines = zip(*text_lines(path, encoding), strict=True)
+            return str(path), "line", Cells([pa.chunked_array([lines])], np.array(numbers))
+    required = sum(not role.optional for role in roles)
+    return str(path), "line", read_delimited(path, encoding, required, any(role.prose for role in roles))

@@ -11,7 +11,7 @@ from oomkit.memory.lineage import repeated_size
 from oomkit.memory.sites import Site
 from oomkit.units import format_bytes
 
-_WIDE = 16_384  # features, and at least 16 times the layer's other side
+_WIDE = 8192  # features, and at least 6 times the layer's other side
 _LEAST_SHARE = 0.03  # of the peak, for a finding
 
 _FIXES = {
@@ -128,7 +128,7 @@ class Diagnosis:
         ordinary = []
         for sides, blocks in by_shape.items():
             weights = [block for block in blocks if block.owner == WEIGHTS]
-            wide = len(sides) == 2 and sides[1] >= max(_WIDE, 16 * sides[0])
+            wide = len(sides) == 2 and sides[1] >= max(_WIDE, 6 * sides[0])
             if not weights or not (wide or weights[0].table) or _total(blocks) < _LEAST_SHARE * self.peak.bytes:
                 ordinary += blocks
             else:
@@ -197,7 +197,7 @@ class Diagnosis:
             yield self._finding(
                 "pairwise_tensor", origin, _total(blocks), cause + ".", "pairwise_tensor", origin.batched
             )
-        if blocks := self._take(lambda block: len(block.shape) == 2 and (repeated_size(block.shape) or 0) >= 8192):
+        if blocks := self._take(lambda block: len(block.shape) == 2 and (repeated_size(block.shape) or 0) >= (1024 if block.zeros or block.multi_hot else _WIDE)):
             cause = f"A dense matrix over all pairs, {_arithmetic(costliest(blocks))}."
             yield self._finding("pairwise_tensor", costliest(blocks), _total(blocks), cause, "dense_input")
 

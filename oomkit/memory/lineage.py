@@ -26,7 +26,7 @@ def mark_inputs(op: Operator, tensors: list[Tensor], inputs: list[Block]) -> Non
         for block in inputs:
             block.multi_hot |= block.owner == WEIGHTS and len(block.shape) == 2
     elif op.name in _SCATTERS | {"fill_", "copy_"} and first.zeros:
-        if op.name in _SCATTERS or tensors[0].numel() * 20 < first.shape[-1]:
+        if op.name in _SCATTERS or tensors[0].numel() * 20 < math.prod(first.shape[-1:]):
             _mark_multi_hot(first)
     elif op.in_place:
         first.zeros = False
@@ -57,7 +57,10 @@ def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[
         block.owner = ACTIVATIONS
     if op.name in _COPIES and inputs:
         if inputs[0].owner == WEIGHTS and not block.graph:  # a layer moved to a device is still made where it was
-            block.site = inputs[0].site
+            source = inputs[0]
+            block.site, block.table = source.site, source.table
+            if block.phase == "setup":
+                block.owner, block.trainable = WEIGHTS, source.trainable
         elif inputs[0].multi_hot and inputs[0].owner != WEIGHTS:
             _mark_multi_hot(block)
     elif op.name == "_to_dense" or (op.name in _SCATTERS and inputs[0].zeros):

@@ -238,6 +238,8 @@ class Trace:
             diagnoses = [Diagnosis(snapshot, limit, growth, projected) for snapshot in (peak, *others)]
             diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
             findings = diagnosis.findings
+            if all(finding.kind != "graph_growth" for finding in findings):  # an old graph may be gone by the peak
+                findings += [f for other in diagnoses for f in other.findings if f.kind == "graph_growth"][:1]
             if diagnosis.fixed_bytes > limit:
                 fixed = format_bytes(diagnosis.fixed_bytes)
                 notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")

@@ -7,6 +7,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from torch import nn
+
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OOMKIT = Path(__file__).parent.parent
 _TRACER = (str(_OOMKIT / "memory"), str(_OOMKIT / "check"), "<frozen", "<string>")
@@ -35,3 +37,13 @@ class Locator:
         while frame and not self.is_users(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
             frame = frame.f_back
         return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("", 0)
+
+
+def layer_being_built() -> nn.Module | None:
+    """The innermost module whose constructor is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "__init__" and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            return module
+        frame = frame.f_back
+    return None

@@ -14,7 +14,7 @@ from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Snaps
 from oomkit.memory.operators import Operator, dense_parts, describe, tensors_in
 from oomkit.memory.planner import Planner
 from oomkit.memory.shapes import Shapes, results_in
-from oomkit.memory.sites import Locator, Site
+from oomkit.memory.sites import Locator, Site, layer_being_built
 from oomkit.units import format_bytes
 
 Observer = Callable[[Operator, list[Block], bool], None]
@@ -214,6 +214,13 @@ class Tracer(TorchDispatchMode):
 
     def _refuse(self, blocks: list[Block]) -> None:
         size = sum(block.bytes for block in blocks)
+        if layer := layer_being_built():  # the weight is refused before it could be registered as one
+            for block in blocks:
+                block.owner, block.trainable, block.table = (
+                    WEIGHTS,
+                    True,
+                    isinstance(layer, nn.Embedding | nn.EmbeddingBag),
+                )
         self.overflow = self.ledger.now(*blocks)
         self.capped = self.budget is None or self.overflow.bytes <= self.budget
         limit = f"the {format_bytes(self.cap or 0)} free on this machine" if self.capped else "the budget"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Timer
 
 from oomkit.data import DataModule
 from oomkit.folder import RunFolder
@@ -33,6 +34,8 @@ def make_trainer(options: dict[str, Any], callbacks: Sequence[Callback], **fixed
     callbacks = [*(options.get("callbacks") or []), *callbacks, *bar]
     ours.update(options | fixed, callbacks=callbacks, enable_progress_bar=False)
     try:
+        if limit := ours.pop("max_time", None):  # ahead of the callback that saves the state when training stops
+            callbacks.insert(0, Timer(limit))
         return Trainer(**ours)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"The trainer.* settings do not work: {error}") from None
@@ -61,7 +64,9 @@ class Fit:
         self._load(trainer, self.folder.best)
         if trainer.strategy.broadcast(not self.task.records or self.history.best != self.history.rows[-1]):
             make_trainer(self.options, self.callbacks).validate(self.task, self.data, verbose=False)  # for the report
-        cut_short = trainer.global_step == trainer.max_steps or self.options.get("max_time")
+        cut_short = trainer.global_step == trainer.max_steps or (
+            trainer.should_stop and not self.history.out_of_patience
+        )
         if self.refit and "refit" in self.data.splits and not cut_short:
             self._refit(trainer)
         if "test" in self.data.splits:
@@ -86,7 +91,7 @@ class Fit:
         epochs = math.ceil(self.refit * (self.history.best or {})["epoch"])
         log.info("Refitting the best weights on train and validation together, for %d epoch(s).", epochs)
         self.data.training_split = self.history.stage = "refit"
-        self._train(self.folder.refit_last, max_epochs=epochs, max_steps=-1, limit_val_batches=0)
+        self._train(self.folder.refit_last, max_epochs=epochs, max_steps=-1, max_time=None, limit_val_batches=0)
         if trainer.is_global_zero:
             checkpoint.save({"state_dict": self.task.state_dict(), "rows": self.history.rows}, self.folder.refit)
             self.folder.refit_last.unlink()

@@ -105,6 +105,15 @@ class Task(LightningModule):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.factor(step, total))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["processes"] = self.trainer.world_size
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """With another number of processes an epoch has another number of steps. The schedule keeps its place."""
+        if self._trainer and self.trainer.max_steps < 0:
+            for scheduler in checkpoint.get("lr_schedulers", []):
+                scheduler["last_epoch"] = scheduler["last_epoch"] * checkpoint["processes"] // self.trainer.world_size
+
     def gradients(self) -> list[Tensor]:
         """The tensors that clipping scales. torch's own clipping fails on sparse gradients."""
         return gradient_values(self.parameters())

@@ -178,3 +178,14 @@ def test_accuracy_on_real_sequences(tmp_path, name, recipe, floor):
     accuracy = np.mean(np.array(guesses) == read_series(test, None, None, None, None, "").labels.to_pylist())
     print(f"FIGURE {name} {recipe}: accuracy {accuracy:.4f} in {result['seconds']:.0f} s")
     assert accuracy >= floor
+
+
+@pytest.mark.slow
+@needs_real_data
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("clustering", ["true", "false"])
+def test_the_clustering_helps_or_not_but_either_cell_learns_digits(tmp_path, seed, clustering):
+    files = (f"data.{split}={REAL_DATA / 'sequences' / 'mnist-5k' / split}.npz" for split in ("train", "test"))
+    result = train(tmp_path, "case=cluster_lstm", f"model.clustering={clustering}", f"seed={seed}", *files)
+    print(f"FIGURE mnist-5k clustering={clustering} seed {seed}: {result['metrics']['test_accuracy']:.4f}")
+    assert result["metrics"]["test_accuracy"] > 0.892  # logistic regression

@@ -92,6 +92,7 @@ with open("b.pt", "wb") as file:
 torch.save(model.state_dict(), "c.tmp")
 os.replace("c.tmp", "c.pt")
 model.load_state_dict(torch.load("c.pt"))
+os.remove("a.pt")
 open("log.txt", "w").write("other effects happen")
 """
     report = check(tmp_path, script, budget="20MiB")
@@ -109,6 +110,22 @@ def test_a_plan_under_lightning_writes_no_checkpoint(tmp_path):
     report = check(tmp_path, script, 30, "fixed")
     assert {"forward", "backward", "optimizer", "validation"} <= report["memory"]["by_phase"].keys()
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+@pytest.mark.slow
+def test_every_setting_of_a_short_list_runs_and_a_plot_of_too_few_losses_is_forgiven(tmp_path):
+    script = """
+import numpy, torch
+model, losses = torch.nn.Linear(1024, 1024), []
+for batch in (1, 2, 4, 2**21):
+    for step in range(100):
+        model(torch.ones(batch, 1024)).sum().backward()
+        losses.append(step)
+numpy.stack([numpy.arange(400), losses])
+"""
+    report = check(tmp_path, script)
+    assert (report["status"], report["message"]) == ("over_budget", None)
+    assert "ended early" in report["output"]
 
 
 def test_a_script_that_fails_by_itself_gets_its_traceback(tmp_path):

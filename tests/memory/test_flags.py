@@ -138,6 +138,7 @@ FLAGS = [(case, flag) for case in CASES for flag in CASES[case]["bugs"]]
 def test_the_symptom_appears_with_the_flag_and_is_absent_without_it(run, notes, case, flag):
     symptom = SYMPTOMS[case, flag]
     assert symptom(run, case, flag)
+    train_config([f"case={case}", f"bug={flag}"])
     assert any(note.startswith(f"bug={flag}: ") for note in notes)
     assert not symptom(run, case, "null")
 

@@ -22,6 +22,8 @@ from oomkit.config.compose import sweep, train_config
         ("bug=dense_input recipe=tuned", "do not go with"),
         ("memory.budget=11", "unit"),
         ("memory.budget=lots", "11GiB"),
+        ("memory=8GiB", "memory.budget"),
+        ("~memory.budget", "=null"),
         ("seed=1,2", "--multirun"),
         ("seed=(", "cannot be read"),
         ("clicks.csv", "key=value"),
@@ -39,7 +41,7 @@ def test_an_unknown_argument_is_bad_input_and_leaves_no_run(tmp_path, capsys, se
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["a,b=c (1) [x] #2.csv", "клики é.csv", "2024_01", "${oc.env:HOME}"])
+@pytest.mark.parametrize("name", ["a,b=c (1) [x] #2.csv", "клики é.csv", "2024_01", "~old.csv", "${oc.env:HOME}"])
 def test_a_path_is_taken_as_typed(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert train_config([f"data.train={name}"])["data"]["train"] == str(tmp_path / name)

@@ -38,17 +38,15 @@ def assert_replicas_agree(tmp_path):
 
 
 @pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "tuned")))
-def test_two_processes_end_equal_count_each_sample_once_and_resume_as_one(tmp_path, case, recipe):
+def test_two_processes_end_equal_count_each_sample_once_and_resume_as_one(tmp_path, monkeypatch, case, recipe):
     settings = f"case={case}", f"recipe={recipe}", "trainer.max_epochs=2", "data.val_batch_size=23"
     done = command(*probed(tmp_path, *settings, "trainer.devices=2", "trainer.accelerator=cpu"))
     assert done.returncode == 0, done.stderr
     assert_replicas_agree(tmp_path)
 
+    monkeypatch.syspath_prepend(tmp_path)
     run = tmp_path / "run"
     steps = result_of(run)["metrics"]["steps"]
-    config = (run / "config.yaml").read_text()
-    probe = config[config.index("callbacks:") : config.index("\ntrainer:")]
-    (run / "config.yaml").write_text(config.replace(probe, "callbacks: {}"))
     assert train(run, f"resume={run}", "trainer.devices=1", "trainer.max_epochs=3")["metrics"]["steps"] > steps
     assert not oomkit.load(run).training
 

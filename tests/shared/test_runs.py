@@ -8,18 +8,11 @@ import signal
 
 import pytest
 import torch
-from helpers import RECIPES, command, matrix, result_of, train, weights
+from helpers import RECIPES, command, inject, matrix, result_of, train, weights
 from pytorch_lightning import Callback
 
 import oomkit
-from oomkit.training import checkpoint, fit
-
-
-def inject(monkeypatch, callback):
-    make_trainer = fit.make_trainer
-    monkeypatch.setattr(
-        fit, "make_trainer", lambda options, callbacks, **fixed: make_trainer(options, [callback, *callbacks], **fixed)
-    )
+from oomkit.training import checkpoint
 
 
 class SignalAt(Callback):
@@ -77,6 +70,11 @@ def test_a_run_stopped_by_max_steps_goes_on_where_it_was(tmp_path):
     torch.testing.assert_close(*last, rtol=0, atol=0)
 
 
+def test_a_run_that_is_out_of_time_saves_its_place(tmp_path):
+    steps = train(tmp_path, "trainer.max_time=00:00:00:01", "data.batch_size=1")["metrics"]["steps"]
+    assert torch.load(tmp_path / "checkpoints" / "last.ckpt", weights_only=True)["global_step"] == steps
+
+
 def test_training_stops_early_and_keeps_the_best_weights(tmp_path):
     result = train(tmp_path, "patience=2", "trainer.max_epochs=60", "optimizer.sparse.lr=0.1")
     scores = [json.loads(line)["val_recall@20"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
@@ -113,6 +111,7 @@ def test_a_folder_that_holds_a_run_is_refused(run, capsys):
 def test_resuming_with_another_config_or_changed_data_is_refused(copy, run, tmp_path, capsys):
     train(copy, f"resume={copy}", "model.width=16", status=2)
     assert "model.width=8" in capsys.readouterr().err
+    train(copy, f"resume={copy}", "+loss.scale=3", status=2)
     (tmp_path / "more.csv").write_text((run.parent / "clicks.csv").read_text() + "u0,i1\n")
     train(copy, f"resume={copy}", f"data.train={tmp_path / 'more.csv'}", status=2)
     assert "data has changed" in capsys.readouterr().err

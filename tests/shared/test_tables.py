@@ -45,7 +45,7 @@ SAVED = {
     "excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": "Export of 2026-01-05\n\n" + CLEAN,
     "title padded by a spreadsheet": "Clicks,,\n,,\n" + CLEAN,
-    "comments": "# made by hand\n# user, item, score\n" + BODY + "# end\n",
+    "comments": "# made by hand\n# user, item, score\n" + BODY + "# one, two, three\n# end\n",
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n") + ",,\n  \n",
     "stray spaces and case": " User_ID , ITEM ,Score\n" + BODY.replace(",", " , "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
@@ -73,6 +73,12 @@ def test_bare_quotes_in_tab_separated_text_are_characters(tmp_path):
     assert table.ids("user").to_pylist() == ['"Yes," he said', '"open']
 
 
+def test_a_list_of_known_ids_is_not_split_at_its_spaces(tmp_path):
+    (tmp_path / "users.txt").write_text("John Smith\nMary Jones\n")
+    table = read_table(tmp_path / "users.txt", ROLES[:1], known=pa.array(["Mary Jones"]))
+    assert table.ids("user").to_pylist() == ["John Smith", "Mary Jones"]
+
+
 def test_an_id_may_start_with_a_hash(tmp_path):
     assert read(tmp_path, "#python,1\n#rust,2\n").ids("user").to_pylist() == ["#python", "#rust"]
 
@@ -94,6 +100,8 @@ def test_a_code_page_is_read_once_it_is_named(tmp_path):
         (CLEAN + CLEAN, "line 5: the header appears again"),
         ("when,who,what,price\n1,2,3,4\n", r"data\.columns"),
         ("17\n" + BODY, "line 1.*3 cells"),
+        ('"user" "item"\n"1" "a" "b"\n"2" "c" "d"\n', "line 1.*3 cells"),
+        ('{"user": 1, "item": ["a", "b"]}\n', "line 1: the item is a list"),
         ("user,item\n", "no rows"),
         ("", "no rows"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged gzip"),

@@ -1,0 +1,72 @@
+"""The documented commands run as written, cut down to smoke size."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+from helpers import CASES, ROOT, command, matrix
+
+from ocr_crnn.generate import draw_text
+from oomkit.cli import main
+
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def write_users_files(folder):
+    rng = np.random.default_rng(0)
+    (folder / "examples").symlink_to(ROOT / "examples")
+    files = {
+        "clicks.csv": [f"u{n % 20},i{n * n % 31}" for n in range(200)],
+        "tags.csv": ["i1,red", "i4,blue"],
+        "users.csv": ["u1"],
+        "edges.txt": [f"{a} {b}" for a, b in rng.integers(30, size=(90, 2))],
+        "pairs.txt": ["1 2"],
+        "pairs.tsv": [f"a cat {n}\ta dog {n % 3}\t{n % 5}" for n in range(40)],
+        "new_pairs.tsv": ["a cat\tthe cat"],
+        "words.vec": ["2 2", "cat 1 0", "dog 0 1"],
+    }
+    for name, lines in files.items():
+        (folder / name).write_text("\n".join(lines))
+    for name, texts in (("scans", ["12", "21", "11"]), ("more_scans", ["13", "31"])):
+        (folder / name).mkdir()
+        for text in texts:
+            draw_text(text, None, 0).save(folder / name / f"{text}.png")
+    np.savez(folder / "sequences.npz", x=rng.random((20, 5, 2)), y=np.arange(20) % 2)
+
+
+def run(words):
+    """The exit status."""
+    name, *arguments = [words[1].removesuffix(".py"), *words[2:]]
+    if name == "train":
+        arguments += ["trainer.max_steps=2"] + ["size=smoke"] * (not any("data.train" in word for word in words))
+    if name == "check" or any(word.startswith(("trainer.devices", "--config-dir")) for word in words):
+        return command("-m", "oomkit", name, *arguments, cwd=None).returncode
+    return main([name, *arguments])
+
+
+@pytest.mark.parametrize(
+    "page", matrix([(page,) for page in PAGES], *((f"{name}.md",) for name in ("README", "memory", *CASES)))
+)
+def test_the_commands_code_and_links_of_a_page_work(tmp_path, monkeypatch, page):
+    write_users_files(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    text = PAGES[page].read_text()
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(block, {})
+            continue
+        for words in (shlex.split(line, comments=True) for line in block.splitlines()):
+            if words[0] in ("python", "oomkit"):
+                crashes = words[1] == "check" and "fixed" not in words[-1]
+                assert run(words) == 3 * crashes, words
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (PAGES[page].parent / target).exists(), target
+
+
+@pytest.mark.parametrize("case", matrix([(case,) for case in CASES], ("cluster_lstm",)))
+def test_a_benchmark_ends_with_its_speedups(case):
+    done = command("benchmarks/run.py", case, "--small")
+    assert done.returncode == 0, done.stderr
+    assert min(json.loads(done.stdout.splitlines()[-1])["speedup"].values()) > 0
