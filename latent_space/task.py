@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _ROWS_PER_BLOCK = 2**18
 _MOST_EDGES_DRAWN, _MOST_NODES_DRAWN = 40_000, 200_000
-_OPTIMIZER = partial(Adam, lr=0.1, eps=1e-12)
+_OPTIMIZER = partial(Adam, lr=0.5, eps=1e-12)
 
 
 class LinkPredictor(Task):

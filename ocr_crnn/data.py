@@ -80,7 +80,7 @@ class TextLines(DataModule):
         self,
         *args: Any,
         labels: PathArgument = None,
-        height: int = 50,
+        height: int = 32,
         channels: int = 3,
         augment: float = 0.0,
         skip_bad: bool = False,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 BLANK = 0
 
@@ -34,6 +35,13 @@ class AlongText(nn.Module):
         return torch.cat([self.rightward(columns)[0], leftward.gather(1, mirror.expand_as(leftward))], dim=2)
 
 
+class ZeroMean(nn.Module):
+    """Each unit's weights sum to 0, so that it answers to contrast and not to the positive mean of a ReLU's output."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight - weight.mean(dim=tuple(range(1, weight.ndim)), keepdim=True)
+
+
 class CRNN(nn.Module):
     """The original's layers."""
 
@@ -48,6 +56,16 @@ class CRNN(nn.Module):
         self.project = nn.Sequential(nn.Linear(64 * (height // 4), 64), nn.ReLU(), nn.Dropout(0.2))
         self.recurrent = recurrent(nn.GRU, 64, 32)
         self.classify = nn.Linear(64, 1 + symbols)
+        # With no normalisation, the network stays on CTC's plateau unless the image gets through from the start.
+        for name, weight in self.named_parameters():
+            if "bias" in name:
+                nn.init.zeros_(weight)
+            elif "weight_hh" not in name:
+                nn.init.kaiming_normal_(weight, nonlinearity="linear" if name.startswith(("rec", "class")) else "relu")
+            if "bias_ih" in name:
+                nn.init.constant_(weight[32:64], -2)  # the GRU's update gate: at first it passes each column on
+        for layer in (*self.convolutions, self.project[0]):
+            parametrize.register_parametrization(layer, "weight", ZeroMean())
 
     def forward(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
         features = images.contiguous(memory_format=torch.channels_last)
@@ -113,6 +131,17 @@ class CTCLoss(nn.Module):
         totals = scores.logsumexp(dim=2)  # [batch, frames]
         real = torch.arange(totals.size(1), device=totals.device) < frames[:, None]
         return _ctc(scores - totals[..., None], frames, targets, lengths) - (totals * real).sum(dim=1)
+
+
+def presence_loss(log_probs: Tensor, frames: Tensor, targets: Tensor) -> Tensor:
+    """Which symbols each line holds, wherever they stand.
+
+    It needs no alignment, so it teaches the glyphs to a network that even a blank penalty leaves on the plateau.
+    """
+    padding = torch.arange(log_probs.size(1), device=log_probs.device) >= frames[:, None]
+    odds = (log_probs[..., 1:] - log_probs[..., :1]).masked_fill(padding[..., None], -torch.inf).logsumexp(dim=1)
+    present = torch.zeros_like(log_probs[:, 0]).scatter_(1, targets, 1)[:, 1:]
+    return F.binary_cross_entropy_with_logits(odds, present, reduction="none").sum(dim=1)
 
 
 def greedy_decode(log_probs: Tensor, frames: Tensor) -> tuple[list[list[int]], Tensor]:

@@ -17,7 +17,7 @@ from torchmetrics.functional.text import char_error_rate, word_error_rate
 from ocr_crnn.data import Batch, TextLines, stack
 from ocr_crnn.files import Entry, Reading, list_images
 from ocr_crnn.images import prepare, read_image
-from ocr_crnn.model import CRNN, CTCLoss, greedy_decode
+from ocr_crnn.model import CRNN, CTCLoss, greedy_decode, presence_loss
 from oomkit.console import track
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _IMAGES_PER_BLOCK, _PREDICT_BATCH, _WORST_SHOWN = 256, 8, 8
-_OPTIMIZER = partial(AdamW, lr=2e-3)
+_OPTIMIZER = partial(AdamW, lr=1e-3)
 
 
 class LineReader(Task):
@@ -44,18 +44,21 @@ class LineReader(Task):
         loss: CTCLoss | None = None,
         optimizer: Callable[..., Optimizer] = _OPTIMIZER,
         schedule: Schedule | None = None,
-        blank_penalty: float = 3.0,
-        blank_fade: float = 0.25,
+        easing: float = 0.3,
+        blank_penalty: float = 0.0,
+        presence: bool = True,
     ) -> None:
         super().__init__(optimizer, schedule)
         self.alphabet, self.height, self.channels = assets["alphabet"], assets["height"], assets["channels"]
         self.model, self.loss = model(len(self.alphabet), self.channels, self.height), loss or CTCLoss()
-        self.blank_penalty, self.blank_fade = blank_penalty, blank_fade
+        self.easing, self.blank_penalty, self.presence = easing, blank_penalty, presence
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        fading = max(self.blank_fade * self.trainer.estimated_stepping_batches, 1)
-        penalty = self.blank_penalty * max(1 - self.global_step / fading, 0)
-        losses = self.loss(*self.model(batch.images, batch.widths), batch.targets, batch.lengths, penalty)
+        eased = min((self.global_step + 1) / max(self.easing * self.trainer.estimated_stepping_batches, 1), 1)
+        log_probs, frames = self.model(batch.images, batch.widths)
+        losses = self.loss(log_probs, frames, batch.targets, batch.lengths, self.blank_penalty * (1 - eased))
+        if self.presence and eased < 1:
+            losses = eased**2 * losses + presence_loss(log_probs, frames, batch.targets)
         return losses.sum() / batch.lengths.sum()
 
     def read(self, log_probs: Tensor, frames: Tensor) -> tuple[list[str], Tensor]:

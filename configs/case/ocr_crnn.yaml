@@ -4,12 +4,13 @@ cures: [graph_growth, grad_in_eval]
 
 task:
   _target_: ocr_crnn.LineReader
-  blank_penalty: 3.0  # taken off the blank's log-probability at first, to leave CTC's early plateau
-  blank_fade: 0.25    # the share of training over which that fades out
+  easing: 0.3         # the share of training in which these two help it off CTC's early plateau:
+  blank_penalty: 0.0  # taken off the blank's log-probability at first
+  presence: true      # first learn which symbols a line holds, and bring CTC in gradually
 data:
   _target_: ocr_crnn.TextLines
   labels: null        # a table of image and text, for a folder or a list of images
-  height: 50          # images are scaled to this, keeping their proportions
+  height: 32          # images are scaled to this, keeping their proportions
   channels: 3
   augment: 0.0        # the strength of the random distortions
   skip_bad: false     # go on without the images that cannot be used, after naming them
@@ -18,18 +19,18 @@ data:
   generated: {width: null}  # unset: as wide as the text
 model: {_target_: ocr_crnn.CRNN, _partial_: true}
 loss: {_target_: ocr_crnn.CTCLoss}
-optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.002, weight_decay: 0.01, foreach: false}
+optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.001, weight_decay: 0.01, foreach: false}
 schedule: {warmup: 0.03, decay: 0.6}
-trainer: {max_epochs: 20, gradient_clip_val: 5.0}
+trainer: {max_epochs: 30, gradient_clip_val: 5.0}
 patience: null
 
 recipes:
   reference: {}
   tuned:
-    data: {height: 32, channels: 1, augment: 1.0}
+    data: {channels: 1, augment: 1.0}
     model: {_target_: ocr_crnn.ResidualCRNN, _partial_: true, width: 16, hidden: 96, dropout: 0.1}
     optimizer: {lr: 0.003, weight_decay: 0.05}
-    task: {blank_fade: 0.1}
+    task: {easing: 0.1, blank_penalty: 3.0, presence: false}
     trainer: {max_epochs: 24}
 
 sizes:
@@ -37,10 +38,10 @@ sizes:
     data: {generated: {train: 48, val: 24, symbols: 4, longest: 3}, height: 24}
     trainer: {max_epochs: 2}
   demo:
-    data: {generated: {train: 800, val: 100, symbols: 10, longest: 5}, height: 32}
+    data: {generated: {train: 800, val: 100, symbols: 10, longest: 5}, height: 24}
     trainer: {max_epochs: 8}
   source:
-    data: {generated: {train: 1600, val: 6400, symbols: 74, longest: 7, width: 200}, batch_size: 32}
+    data: {generated: {train: 1600, val: 6400, symbols: 74, longest: 7, width: 200}, height: 50, batch_size: 32}
     memory: {budget: 4GiB}
     trainer: {max_epochs: 1}
 
@@ -68,7 +69,7 @@ bugs:
 
 paths: {data.labels: true}
 limits:
-  task.blank_fade: float [0, 1]
+  task.easing: float [0, 1]
   data.height: int [16, 256]
   data.channels: [1, 3]
   data.augment: float [0, 3]

@@ -67,7 +67,11 @@ class PretendedGPU(TorchFunctionMode):
                 return self.place(partial(func, *args, **kwargs), follows and not _caller_is_fooled())
         elif kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
-        return func(*args, **kwargs)
+        before, self.tracer.outer_arguments = self.tracer.outer_arguments, args
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.tracer.outer_arguments = before
 
     def _to(self, args: Any, kwargs: dict[str, Any], fooled: bool) -> Tensor:
         tensor, *rest = args

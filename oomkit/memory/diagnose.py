@@ -197,7 +197,12 @@ class Diagnosis:
             yield self._finding(
                 "pairwise_tensor", origin, _total(blocks), cause + ".", "pairwise_tensor", origin.batched
             )
-        if blocks := self._take(lambda block: len(block.shape) == 2 and (repeated_size(block.shape) or 0) >= (1024 if block.zeros or block.multi_hot else _WIDE)):
+        if blocks := self._take(
+            lambda block: (
+                len(block.shape) == 2
+                and (repeated_size(block.shape) or 0) >= (1024 if block.zeros or block.multi_hot else _WIDE)
+            )
+        ):
             cause = f"A dense matrix over all pairs, {_arithmetic(costliest(blocks))}."
             yield self._finding("pairwise_tensor", costliest(blocks), _total(blocks), cause, "dense_input")
 

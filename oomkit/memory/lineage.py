@@ -50,7 +50,7 @@ def _mark_multi_hot(block: Block) -> None:
 
 def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[Block]) -> None:
     block.zeros = op.name in ("zeros", "new_zeros", "zeros_like")
-    block.batched = any(source.batched and source.owner != WEIGHTS for source in inputs)
+    block.batched = any(map(_is_data, inputs)) if inputs else math.prod(block.shape) > 1
     if block.phase == "data" or (block.phase == "setup" and not block.graph):
         block.owner, block.batched = INPUTS, True
     elif block.graph and block.phase == "validation":
@@ -69,6 +69,10 @@ def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[
         block.pairwise = _pairwise_origin(block, op, tensors, inputs)
 
 
+def _is_data(block: Block) -> bool:
+    return block.batched and block.owner != WEIGHTS
+
+
 def _pairwise_origin(block: Block, op: Operator, tensors: list[Tensor], inputs: list[Block]) -> Block | None:
     count = math.prod(block.shape)
     origins = [source.pairwise for source in inputs if source.pairwise and 4 * count >= math.prod(source.shape)]
@@ -80,7 +84,7 @@ def _pairwise_origin(block: Block, op: Operator, tensors: list[Tensor], inputs: 
     largest = max(math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step) for t in tensors)
     square = repeated_size(block.shape) is not None
     if op.name in _PRODUCTS:
-        grew = count >= 4 * largest and (square or all(source.owner != WEIGHTS for source in inputs))
+        grew = count >= 4 * largest and (square or all(map(_is_data, inputs[-2:])))
     else:
         grew = count >= 8 * largest and (
             op.pointwise if len(tensors) > 1 else square and op.name in ("repeat", "clone")

@@ -35,6 +35,7 @@ class Tracer(TorchDispatchMode):
         self.recorded_in_round: list[Block] = []  # blocks with a graph, made in validation
         self.has_device = False
         self.simulating = False  # a pretended GPU: its tensors are on the CPU, and known by their descent
+        self.outer_arguments: Any = ()  # of the torch function under way, which its inner factories follow
         self.simulated_device: bool | None = None  # where results go, while a pretended GPU is being addressed
         self._shapes = Shapes(self.planner.selected if self.planner else lambda mask: int(mask.count_nonzero()))
         self._blocks: dict[int, tuple[Block, weakref.ref[Any]]] = {}
@@ -78,7 +79,7 @@ class Tracer(TorchDispatchMode):
         expected = self._shapes.expect(op, args, kwargs) if resizes or not op.in_place else None
 
         def new_block(shape: Any, dtype: torch.dtype, size: int, device: Any) -> Block:
-            block = self._new_block(shape, dtype, size, self._on_device(device, inputs))
+            block = self._new_block(shape, dtype, size, self._on_device(device, inputs or self._outer_blocks()))
             block.graph = recording and block.phase != "backward"
             lineage.mark_result(block, op, tensors, inputs)
             return block
@@ -92,7 +93,7 @@ class Tracer(TorchDispatchMode):
         ):
             device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
             if device.type != "meta" and self._would_pass(
-                sum(r.bytes for r in coming), self._on_device(device, inputs)
+                sum(r.bytes for r in coming), self._on_device(device, inputs or self._outer_blocks())
             ):
                 self._refuse([new_block(result.shape, result.dtype, result.bytes, device) for result in coming])
         result = self.planner.run(op, args, kwargs, inputs, expected) if self.planner else func(*args, **kwargs)
@@ -154,6 +155,10 @@ class Tracer(TorchDispatchMode):
                 block = self.block_of(leaf)
                 if isinstance(leaf, nn.Parameter) or (block and block.phase == "setup"):
                     self.add_parameter(leaf)
+
+    def _outer_blocks(self) -> list[Block]:
+        parts = (part for tensor in tensors_in(self.outer_arguments) for part in dense_parts(tensor))
+        return list(filter(None, map(self.block_of, parts)))
 
     def _on_device(self, device: torch.device, inputs: list[Block]) -> bool:
         if device.type != "cpu" or self.simulated_device:

@@ -186,6 +186,14 @@ def test_accuracy_on_real_sequences(tmp_path, name, recipe, floor):
 @pytest.mark.parametrize("clustering", ["true", "false"])
 def test_the_clustering_helps_or_not_but_either_cell_learns_digits(tmp_path, seed, clustering):
     files = (f"data.{split}={REAL_DATA / 'sequences' / 'mnist-5k' / split}.npz" for split in ("train", "test"))
-    result = train(tmp_path, "case=cluster_lstm", f"model.clustering={clustering}", f"seed={seed}", *files)
+    result = train(
+        tmp_path,
+        "case=cluster_lstm",
+        f"model.clustering={clustering}",
+        f"seed={seed}",
+        "trainer.max_epochs=8",
+        "refit=0",
+        *files,
+    )
     print(f"FIGURE mnist-5k clustering={clustering} seed {seed}: {result['metrics']['test_accuracy']:.4f}")
     assert result["metrics"]["test_accuracy"] > 0.892  # logistic regression

@@ -35,9 +35,9 @@ def test_an_image_reads_the_same_alone_and_in_any_batch(kind):
 def test_the_reference_has_the_originals_weights_and_columns():
     ours, original, images = CRNN(74).eval(), Original().eval(), torch.randn(2, 3, 50, 200)
     assert sum(map(torch.numel, ours.parameters())) == sum(map(torch.numel, original.parameters()))
-    ours.project.load_state_dict(original.project.state_dict())
-    for mine, theirs in zip(ours.convolutions, original.convolutions[::3], strict=True):
-        mine.load_state_dict(theirs.state_dict())
+    layers = zip([*ours.convolutions, ours.project[0]], [*original.convolutions[::3], original.project[0]], strict=True)
+    for mine, theirs in layers:
+        theirs.load_state_dict({"weight": mine.weight, "bias": mine.bias})
     columns = []
     for model in (ours, original):
         model.project.register_forward_hook(lambda *call: columns.append(call[2]))
