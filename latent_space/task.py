@@ -148,5 +148,5 @@ class LinkPredictor(Task):
             lw=0,
             zorder=2,
         )
-        figure.colorbar(dots, label="degree", shrink=0.6)
+        figure.colorbar(dots, label="degree", shrink=0.6, format="%g").minorticks_off()
         axes.set(aspect="equal", title=f"{len(points):,} nodes, and {len(lines):,} of {edges.shape[1]:,} edges")

@@ -184,16 +184,9 @@ def test_accuracy_on_real_sequences(tmp_path, name, recipe, floor):
 @needs_real_data
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("clustering", ["true", "false"])
-def test_the_clustering_helps_or_not_but_either_cell_learns_digits(tmp_path, seed, clustering):
-    files = (f"data.{split}={REAL_DATA / 'sequences' / 'mnist-5k' / split}.npz" for split in ("train", "test"))
-    result = train(
-        tmp_path,
-        "case=cluster_lstm",
-        f"model.clustering={clustering}",
-        f"seed={seed}",
-        "trainer.max_epochs=8",
-        "refit=0",
-        *files,
-    )
-    print(f"FIGURE mnist-5k clustering={clustering} seed {seed}: {result['metrics']['test_accuracy']:.4f}")
-    assert result["metrics"]["test_accuracy"] > 0.892  # logistic regression
+def test_either_cell_tells_speakers_apart_whether_or_not_the_clustering_helps(tmp_path, seed, clustering):
+    test, training = sorted((REAL_DATA / "sequences" / "japanese-vowels").glob("*.ts"))
+    settings = f"model.clustering={clustering}", f"seed={seed}", f"data.train={training}", f"data.test={test}"
+    accuracy = train(tmp_path, "case=cluster_lstm", *settings)["metrics"]["test_accuracy"]
+    print(f"FIGURE japanese-vowels clustering={clustering} seed {seed}: {accuracy:.4f}")
+    assert accuracy > 0.9

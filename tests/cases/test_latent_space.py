@@ -168,8 +168,10 @@ def test_it_predicts_links_and_loose_nodes_stay_near(tmp_path, recipe, dim):
     radii = np.linalg.norm(np.array(list(positions.values())), axis=1)
     assert len(positions["0007"]) == dim
     assert radii.max() < 3 * np.quantile(radii, 0.9)
-    scores = oomkit.load(tmp_path / "run").predict([("two", "together"), ("0007", "stranger")])["score"].to_pylist()
-    assert scores[0] > scores[1] == pytest.approx(0.02, abs=0.01)
+    pairs = [("two", "together"), ("two", "alone"), ("0007", "stranger")]
+    edge, non_edge, unknown = oomkit.load(tmp_path / "run").predict(pairs)["score"].to_pylist()
+    assert edge > 2 * non_edge
+    assert unknown == pytest.approx(0.02, abs=0.01)  # the density
 
 
 FLOORS = {"cora": (0.75, 0.79), "ca-grqc": (0.905, 0.93), "ca-astroph": (0.915, 0.942), "ca-condmat": (0.90, 0.93)}

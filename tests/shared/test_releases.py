@@ -20,7 +20,8 @@ def test_a_stored_run_predicts_as_it_did_and_resumes(folder, tmp_path, monkeypat
     monkeypatch.chdir(run := shutil.copytree(folder, tmp_path / "run"))
     stored = json.loads((run / "expected.json").read_text())
     rows = oomkit.load(run).predict(stored["input"]).to_pylist()
-    assert rows == [pytest.approx(row, rel=1e-3) for row in stored["output"]]
+    for row, expected in zip(rows, stored["output"], strict=True):
+        assert row == {name: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for name, v in expected.items()}
     assert train(run, f"resume={run}", "trainer.max_epochs=3")["metrics"]["steps"] > stored["steps"]
 
 
