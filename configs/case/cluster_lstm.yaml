@@ -32,7 +32,6 @@ recipes:
     data: {batch_size: 32}
     model: {stored_neighbours: true, convolution: 3, pooled: true, dropout: 0.2}
     optimizer: {lr: 0.003}
-    trainer: {max_epochs: 17}
 
 sizes:
   smoke:
