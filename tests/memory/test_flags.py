@@ -179,7 +179,8 @@ ORIGINALS = {
         "graph_growth",
         "passes 4 GiB at validation batch",
     ),
-    "cluster_lstm": ("seed=0", "validation", 21, "pairwise_tensor", "768 × 128 × 768"),
+    # The posted program needs 21 GiB. Here the unused weighted sum drops one tensor a step.
+    "cluster_lstm": ("seed=0", "validation", 18.6, "pairwise_tensor", "768 × 128 × 768"),
 }
 
 
