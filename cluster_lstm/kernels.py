@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from cluster_lstm.model import tiled_sums
-from oomkit.compiled import match_threads
+from oomkit.compiled import FAST, match_threads
 
-_compile = numba.njit(parallel=True, fastmath=True, cache=True, error_model="numpy")
+_compile = numba.njit(parallel=True, cache=True, **FAST)
 
 
 def compiled_sums(own: Tensor, sensitivity: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:

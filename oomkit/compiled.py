@@ -1,7 +1,14 @@
-"""Numba's threads, kept in step with torch's."""
+"""What the cases' compiled loops share: threads kept in step with torch's, and an `exp` that vectorises."""
+
+from typing import Any
 
 import numba
+import numpy as np
 import torch
+
+f32 = np.float32
+# Sums may be reordered. Numba's `fastmath=True` would also refine an estimate for each division, which is slower.
+FAST: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz", "nnan", "ninf"}, "error_model": "numpy"}
 
 
 def match_threads() -> int:
@@ -11,3 +18,14 @@ def match_threads() -> int:
     if torch.get_num_threads() != threads:  # both may use one OpenMP runtime, which Numba's start-up resets
         torch.set_num_threads(threads)
     return numba.get_num_threads()
+
+
+@numba.njit(inline="always")
+def decay(x: Any) -> Any:
+    """exp(-|x|) in float32, as a polynomial: a call of the library's `exp` would keep the loop around it scalar."""
+    # It is 2^k * exp(r) with |r| <= log(2) / 2. The floor keeps slow subnormal numbers out.
+    exponent = max(-abs(x), f32(-60))
+    k = np.floor(exponent * f32(1.442695041) + f32(0.5))
+    r = exponent - k * f32(0.6931471806)
+    series = f32(1 / 6) + r * (f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720)))
+    return (f32(1) + r * (f32(1) + r * (f32(0.5) + r * series))) * np.int32((np.int32(k) + 127) << 23).view(np.float32)
