@@ -1,4 +1,4 @@
-"""The reference model's training steps over the same pairs: dense batches of similar length, against packed ones.
+"""The reference model's training steps over the same pairs: our LSTM, against a packed `nn.LSTM` on shuffled batches.
 
 The lengths are those of SICK's training pairs where the real data is present, and generated ones otherwise.
 """
@@ -16,7 +16,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from benchmarks.contest import Contest
 from oomkit.data import read_table
 from oomkit.data.batching import shuffled
-from siamese_lstm import MaskedBiLSTM, Siamese
+from oomkit.training.optim import FusedAdam
+from siamese_lstm import MaskedBiLSTM, RaggedBiLSTM, Siamese
 from siamese_lstm.corpus import Corpus
 from siamese_lstm.data import TEXTS, PairSamples
 from siamese_lstm.generate import generate_pairs
@@ -58,7 +59,7 @@ def contests(small: bool) -> Iterator[Contest]:
         return [(texts._replace(vectors=torch.randn(len(texts.vectors), size)), alike) for texts, alike in collated]
 
     def epoch(model: Siamese, batches: list[tuple[Texts, Tensor]]) -> Callable[[int], None]:
-        optimizer = torch.optim.Adam(model.train().parameters(), 1e-4, foreach=False)
+        optimizer = FusedAdam(model.train().parameters(), lr=1e-4)
 
         def run(_: int) -> None:
             for batch in batches:
@@ -68,11 +69,11 @@ def contests(small: bool) -> Iterator[Contest]:
 
         return run
 
-    ours, packed = (Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (MaskedBiLSTM, PackedLSTM))
+    ours, packed = (Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (RaggedBiLSTM, PackedLSTM))
     ours.head.load_state_dict(packed.head.state_dict())
     copy_weights(packed.lstm.lstm, ours.lstm)  # type: ignore[arg-type]
     texts = (mixed := batches(None))[0][0]
     torch.testing.assert_close(ours.encode(texts), packed.encode(texts))
     entries = {"ours": epoch(ours, batches(samples.lengths)), "packed_lstm": epoch(packed, mixed)}
     source = "SICK" if _SICK.exists() else "generated"
-    yield Contest(f"{count // _BATCH} training steps of {_BATCH} {source} pairs; outputs are equal", entries, 3, 1)
+    yield Contest(f"{count // _BATCH} training steps of {_BATCH} {source} pairs; outputs are equal", entries, 7, 1)

@@ -19,11 +19,12 @@ model:
   hidden: 300
   pooling: max
   margin: 2.0
+  lstm: {_target_: siamese_lstm.RaggedBiLSTM, _partial_: true}
 optimizer:
   _target_: oomkit.training.SplitOptimizer
   _partial_: true
   sparse: {_target_: torch.optim.SparseAdam, _partial_: true, lr: 0.001}
-  dense: {_target_: torch.optim.Adam, _partial_: true, lr: 0.0005, foreach: false}
+  dense: {_target_: oomkit.training.optim.FusedAdam, _partial_: true, lr: 0.0005, foreach: null}
 schedule: {warmup: 0.03, decay: 0.8}
 trainer: {max_epochs: 6, gradient_clip_val: 5.0}
 patience: 4
@@ -55,6 +56,7 @@ bugs:
     about: texts are padded to 300 tokens and flattened into the first Linear layer
     set:
       model: {pool: {_target_: siamese_lstm.bugs.Flatten, _partial_: true}}
+      optimizer: {dense: {foreach: false}}
   resident_vectors:
     about: the whole table of vectors is on the device and in the checkpoint
     set:

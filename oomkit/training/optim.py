@@ -24,6 +24,14 @@ class Schedule:
         return max(min(rising, falling, 1.0), 0.0)
 
 
+class FusedAdam(torch.optim.Adam):
+    """Adam in one pass over each weight, with no temporaries. Setting `foreach` chooses one of torch's other ways."""
+
+    def __init__(self, parameters: Iterable[Tensor], foreach: bool | None = None, **options: Any) -> None:
+        options.setdefault("fused", foreach is None)
+        super().__init__(parameters, foreach=foreach, **options)
+
+
 class SplitOptimizer(Optimizer):
     """Gives the weights of modules with `sparse=True` to one optimizer, and all other weights to a second."""
 

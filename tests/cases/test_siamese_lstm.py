@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table
-from siamese_lstm import AlignedSiamese, MaskedBiLSTM, Siamese, WordVectors
+from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, Siamese, WordVectors
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.data import LABEL, TEXTS
 from siamese_lstm.model import BatchVectors, Pooling, Subwords
@@ -129,6 +129,22 @@ def test_the_dense_lstm_matches_a_packed_one_in_value_and_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(states.square().sum(), inputs) for states in (mine, theirs)))
 
 
+@given(st.lists(st.integers(1, 7), min_size=1, max_size=6), st.integers(1, 2), st.sampled_from([0.1, 1.0, 100.0]))
+def test_the_ragged_lstm_matches_its_twin_in_value_and_in_every_gradient(lengths, layers, scale):
+    torch.manual_seed(0)
+    ours, twin = RaggedBiLSTM(4, 19, layers), MaskedBiLSTM(4, 19, layers).double()
+    twin.load_state_dict(ours.state_dict())
+    inputs, lengths = scale * torch.randn(len(lengths), 8, 4), torch.tensor(lengths)
+    outer = torch.randn(len(lengths), 8, 38) * (torch.arange(8) < lengths[:, None])[..., None]
+
+    def results(lstm, inputs):
+        weighted = lstm(inputs.requires_grad_(), lengths) * outer
+        return weighted, *torch.autograd.grad(weighted.sum(), [inputs, *lstm.parameters()])
+
+    for theirs, mine in zip(results(twin, inputs.double()), results(ours, inputs), strict=True):
+        torch.testing.assert_close(mine.double(), theirs, rtol=1e-4, atol=1e-5 * max(scale, 1))
+
+
 def test_max_pooling_over_negative_states_is_negative():
     assert Pooling(1, "max")(torch.tensor([[[-2.0], [-1.0], [0.0]]]), torch.tensor([[True, True, False]])).item() == -1
 
@@ -137,7 +153,7 @@ CORPUS = Corpus(pa.array(["a b c d e f", "b c a", "e d c b a", ""]), 300, None, 
 
 
 def model_of(kind):
-    options = {} if kind == "tuned" else {"pooling": kind}
+    options = {} if kind == "tuned" else {"pooling": kind, "lstm": RaggedBiLSTM}
     return (AlignedSiamese if kind == "tuned" else Siamese)(
         BatchVectors(), 0, Subwords(64, 8), hidden=6, **options
     ).eval()

@@ -1,0 +1,165 @@
+"""The LSTM over the real tokens alone, with its own backward pass. `MaskedBiLSTM` is its plain-torch twin.
+
+A dense batch spends work on padding, even when its pairs are of similar length. torch's packed LSTM does not, but on
+the CPU it forms the weights' gradient anew at every step. Here a step is one small product and one compiled pass over
+the gates. All that does not depend on the step before is one large product over the tokens of the batch.
+"""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oomkit.compiled import FAST, decay, f32
+from siamese_lstm.model import MaskedBiLSTM
+
+_compile = numba.njit(cache=True, **FAST)
+
+
+class RaggedBiLSTM(MaskedBiLSTM):
+    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
+        if states.device.type != "cpu" or states.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+            return super().forward(states, lengths)
+        texts, time, _ = states.shape
+        # The tokens go step by step, longest text first, so the texts still running are the first rows of each step.
+        lengths, order = lengths.sort(descending=True, stable=True)
+        running = torch.arange(int(lengths[0]))[:, None] < lengths  # [steps, texts]
+        (step, rank), counts = running.nonzero(as_tuple=True), running.sum(dim=1)
+        mirror = (counts.cumsum(dim=0) - counts)[lengths[rank] - 1 - step] + rank  # reverses each text; its own inverse
+        places, sizes = order[rank] * time + step, counts.tolist()
+
+        tokens = states.flatten(0, 1).index_select(0, places)  # [tokens, features]
+        for layer, (onward, backward) in enumerate(zip(self.onward, self.backward, strict=True)):
+            tokens = self.dropout(tokens) if layer else tokens
+            against = _run(backward, tokens.index_select(0, mirror), sizes).index_select(0, mirror)
+            tokens = torch.cat([_run(onward, tokens, sizes), against], dim=1)
+        return tokens.new_zeros(texts * time, tokens.size(1)).index_copy_(0, places, tokens).view(texts, time, -1)
+
+
+def _run(lstm: nn.Module, tokens: Tensor, sizes: list[int]) -> Tensor:
+    input_weight, weight, input_bias, bias = lstm.parameters()
+    return _Direction.apply(tokens, input_weight, weight, input_bias + bias, sizes)
+
+
+class _Direction(torch.autograd.Function):
+    """One direction of one layer, from [tokens, features] to [tokens, hidden]. Step t has sizes[t] of the tokens."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: Tensor, input_weight: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]
+    ) -> Tensor:
+        gates = F.linear(tokens, input_weight, bias)  # [tokens, 4 * hidden]
+        cell, hidden = (gates.new_empty(len(gates), weight.size(1)) for _ in range(2))
+        _forward_steps(gates, cell, hidden, weight, sizes)
+        ctx.save_for_backward(tokens, input_weight, weight, gates, cell, hidden)
+        ctx.sizes = sizes
+        return hidden
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, input_weight, weight, gates, cell, hidden = ctx.saved_tensors
+        d_gates, d_cell = torch.empty_like(gates), cell.new_zeros(ctx.sizes[0], cell.size(1))
+        d_hidden = d_hidden.clone(memory_format=torch.contiguous_format)
+        _backward_steps(d_gates, d_cell, d_hidden, gates, cell, weight, ctx.sizes)
+        sizes, later = torch.tensor(ctx.sizes), slice(ctx.sizes[0], None)  # the tokens that have one before them
+        before = torch.arange(len(gates))[later] - sizes[:-1].repeat_interleave(sizes[1:])
+        d_weight = d_gates[later].T @ hidden.index_select(0, before)
+        d_tokens = d_gates @ input_weight if ctx.needs_input_grad[0] else None  # frozen vectors need none
+        return d_tokens, d_gates.T @ tokens, d_weight, d_gates.sum(dim=0), None
+
+
+def _steps(sizes: list[int]) -> list[tuple[slice, slice]]:
+    """The rows of each step, and of the same texts one step earlier. The first step has no earlier rows."""
+    starts = [0, *accumulate(sizes)]
+    earlier = [slice(0), *(slice(start, start + size) for start, size in zip(starts, sizes[1:], strict=False))]
+    return [(slice(*bounds), before) for bounds, before in zip(pairwise(starts), earlier, strict=True)]
+
+
+# As a torch operator, a loop is seen by dispatch modes, and a memory plan can skip it.
+@torch.library.custom_op("siamese_lstm::forward_steps", mutates_args=("gates", "cell", "hidden"))
+def _forward_steps(gates: Tensor, cell: Tensor, hidden: Tensor, weight: Tensor, sizes: list[int]) -> None:
+    gate_rows, cells, hiddens = gates.numpy(), cell.numpy(), hidden.numpy()
+    for now, before in _steps(sizes):
+        if before.stop:
+            gates[now].addmm_(hidden[before], weight.T)
+        _cell(gate_rows[now], cells[before], cells[now], hiddens[now])
+
+
+@torch.library.custom_op("siamese_lstm::backward_steps", mutates_args=("d_gates", "d_cell", "d_hidden"))
+def _backward_steps(
+    d_gates: Tensor, d_cell: Tensor, d_hidden: Tensor, gates: Tensor, cell: Tensor, weight: Tensor, sizes: list[int]
+) -> None:
+    gate_rows, cells, d_hiddens, d_gate_rows = gates.numpy(), cell.numpy(), d_hidden.numpy(), d_gates.numpy()
+    for now, before in reversed(_steps(sizes)):
+        _cell_gradient(gate_rows[now], cells[before], cells[now], d_hiddens[now], d_cell.numpy(), d_gate_rows[now])
+        if before.stop:
+            d_hidden[before].addmm_(d_gates[now], weight)
+
+
+@_compile
+def _cell(gates: np.ndarray, before: np.ndarray, cell: np.ndarray, hidden: np.ndarray) -> None:
+    """Squashes the gates in place, and fills `cell` and `hidden`."""
+    texts, size = cell.shape
+    for text in range(texts):
+        admit, forget, candidate, emit = _quarters(gates[text])
+        for j in range(size):
+            admit[j] = _sigmoid(admit[j])
+        for j in range(size):
+            forget[j] = _sigmoid(forget[j])
+        for j in range(size):
+            candidate[j] = _tanh(candidate[j])
+        for j in range(size):
+            emit[j] = _sigmoid(emit[j])
+        for j in range(size):
+            cell[text, j] = admit[j] * candidate[j] + (forget[j] * before[text, j] if len(before) else f32(0))
+        for j in range(size):
+            hidden[text, j] = emit[j] * _tanh(cell[text, j])
+
+
+@_compile
+def _cell_gradient(
+    gates: np.ndarray,
+    before: np.ndarray,
+    cell: np.ndarray,
+    d_hidden: np.ndarray,
+    d_cell: np.ndarray,
+    d_gates: np.ndarray,
+) -> None:
+    """Fills `d_gates`, and takes `d_cell` back by one step."""
+    texts, size = cell.shape
+    for text in range(texts):
+        admit, forget, candidate, emit = _quarters(gates[text])
+        d_admit, d_forget, d_candidate, d_emit = _quarters(d_gates[text])
+        for j in range(size):
+            squashed, d_squashed = _tanh(cell[text, j]), d_hidden[text, j] * emit[j]
+            d_emit[j] = d_squashed * squashed * (f32(1) - emit[j])
+            d_cell[text, j] += d_squashed * (f32(1) - squashed * squashed)
+        for j in range(size):
+            admitted = d_cell[text, j] * admit[j]
+            d_admit[j] = admitted * candidate[j] * (f32(1) - admit[j])
+            d_candidate[j] = admitted * (f32(1) - candidate[j] * candidate[j])
+        for j in range(size):
+            d_cell[text, j] *= forget[j]
+            d_forget[j] = d_cell[text, j] * before[text, j] * (f32(1) - forget[j]) if len(before) else f32(0)
+
+
+@numba.njit(inline="always")
+def _quarters(row: np.ndarray) -> tuple[np.ndarray, ...]:
+    size = len(row) // 4
+    return row[:size], row[size : 2 * size], row[2 * size : 3 * size], row[3 * size :]
+
+
+@numba.njit(inline="always")
+def _sigmoid(x: Any) -> Any:
+    e = decay(x)
+    return (f32(1) if x > 0 else e) / (f32(1) + e)
+
+
+@numba.njit(inline="always")
+def _tanh(x: Any) -> Any:
+    return f32(2) * _sigmoid(x + x) - f32(1)
