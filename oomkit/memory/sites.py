@@ -1,5 +1,7 @@
 """The line of the user's code that is running."""
 
+import linecache
+import re
 import sys
 import sysconfig
 from functools import cache
@@ -47,3 +49,8 @@ def layer_being_built() -> nn.Module | None:
             return module
         frame = frame.f_back
     return None
+
+
+def says_frozen(site: Site) -> bool:
+    """Whether the line freezes the weight that it makes. Of one that was refused, nothing else can tell."""
+    return re.search(r"requires_grad\W+False|freeze\W+True|register_buffer", linecache.getline(*site)) is not None

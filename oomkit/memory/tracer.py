@@ -14,7 +14,7 @@ from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Snaps
 from oomkit.memory.operators import Operator, dense_parts, describe, tensors_in
 from oomkit.memory.planner import Planner
 from oomkit.memory.shapes import Shapes, results_in
-from oomkit.memory.sites import Locator, Site, layer_being_built
+from oomkit.memory.sites import Locator, Site, layer_being_built, says_frozen
 from oomkit.units import format_bytes
 
 Observer = Callable[[Operator, list[Block], bool], None]
@@ -221,11 +221,8 @@ class Tracer(TorchDispatchMode):
         size = sum(block.bytes for block in blocks)
         if layer := layer_being_built():  # the weight is refused before it could be registered as one
             for block in blocks:
-                block.owner, block.trainable, block.table = (
-                    WEIGHTS,
-                    True,
-                    isinstance(layer, nn.Embedding | nn.EmbeddingBag),
-                )
+                block.owner, block.table = WEIGHTS, isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+                block.trainable = not says_frozen(block.site)
         self.overflow = self.ledger.now(*blocks)
         self.capped = self.budget is None or self.overflow.bytes <= self.budget
         limit = f"the {format_bytes(self.cap or 0)} free on this machine" if self.capped else "the budget"
