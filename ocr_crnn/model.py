@@ -5,6 +5,7 @@ Both take images [batch, channels, height, width], zero past each image's own wi
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,13 +43,35 @@ class ZeroMean(nn.Module):
         return weight - weight.mean(dim=tuple(range(1, weight.ndim)), keepdim=True)
 
 
+class _MaxPool(torch.autograd.Function):
+    """2 × 2 max-pooling that keeps where each maximum was. torch's keeps all its input too, only to read its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor) -> Tensor:
+        pooled, places = F.max_pool2d(features, 2, return_indices=True)
+        ctx.save_for_backward(places.int())
+        ctx.layout = features.shape, features.stride()
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> Tensor:
+        like_input, places = outer.new_empty_strided(*ctx.layout), ctx.saved_tensors[0].long()
+        return torch.ops.aten.max_pool2d_with_indices_backward(outer, like_input, 2, 2, 0, 1, False, places)
+
+
 class CRNN(nn.Module):
     """The original's layers."""
 
     def __init__(
-        self, symbols: int, channels: int = 3, height: int = 50, recurrent: Callable[..., nn.Module] = AlongText
+        self,
+        symbols: int,
+        channels: int = 3,
+        height: int = 50,
+        recurrent: Callable[..., nn.Module] = AlongText,
+        pool: Callable[[Tensor], Tensor] = _MaxPool.apply,
     ) -> None:
         super().__init__()
+        self.pool = pool
         self.convolutions = nn.ModuleList(
             [nn.Conv2d(channels, 128, (3, 6), padding=1), nn.Conv2d(128, 64, (3, 6), padding=1)]
         )
@@ -68,13 +91,21 @@ class CRNN(nn.Module):
             parametrize.register_parametrization(layer, "weight", ZeroMean())
 
     def forward(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+        # The first layer's output takes 5 MB an image. A few at a time, it is pooled while still in the CPU's cache.
+        pieces = 16 if images.device.type == "cpu" else 1
+        with parametrize.cached():
+            parts = [self._convolve(*part) for part in zip(images.chunk(pieces), widths.chunk(pieces), strict=True)]
+        features, widths = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        columns = self.project(features.permute(0, 3, 1, 2).flatten(2))  # [batch, frames, 64]
+        return self.classify(self.recurrent(columns, widths)).float().log_softmax(dim=2), widths
+
+    def _convolve(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
         features = images.contiguous(memory_format=torch.channels_last)
         for convolution in self.convolutions:
             widths = (widths - 3) // 2
             # ReLU and max-pooling commute, and after the pooling there is a quarter as much to do.
-            features = zero_padding(F.max_pool2d(convolution(features), 2).relu_(), widths)
-        columns = self.project(features.permute(0, 3, 1, 2).flatten(2))  # [batch, frames, 64]
-        return self.classify(self.recurrent(columns, widths)).float().log_softmax(dim=2), widths
+            features = zero_padding(self.pool(convolution(features)).relu_(), widths)
+        return features, widths
 
 
 class ResidualCRNN(nn.Module):

@@ -50,6 +50,7 @@ bugs:
     about: validation runs with gradients on and sums the loss tensors
     set:
       callbacks: {val_keeps_graphs: {_target_: ocr_crnn.bugs.KeepValidationGraphs}}
+      model: {pool: {_target_: torch.nn.MaxPool2d, kernel_size: 2}}  # so that a graph weighs what the original's does
   no_eval_mode:
     about: dropout stays on in validation
     set:

@@ -18,6 +18,7 @@ from ocr_crnn.data import stack
 from ocr_crnn.files import Reading, list_labelled
 from ocr_crnn.generate import draw_text, generate_texts
 from ocr_crnn.images import distort, frames_needed, frames_of, prepare, read_image
+from oomkit.memory import trace
 
 
 @pytest.mark.parametrize("kind", [CRNN, ResidualCRNN])
@@ -43,6 +44,18 @@ def test_the_reference_has_the_originals_weights_and_columns():
         model.project.register_forward_hook(lambda *call: columns.append(call[2]))
         assert model(images, torch.tensor([200, 200]))[1].tolist() == [47, 47]
     torch.testing.assert_close(*columns)
+
+
+def test_our_pooling_has_the_gradients_of_torchs_in_under_half_the_memory():
+    images, widths, results = torch.randn(17, 3, 32, 99), torch.tensor([99, 50] * 8 + [77]), []
+    for options in ({}, {"pool": torch.nn.MaxPool2d(2)}):
+        torch.manual_seed(0)
+        with trace() as memory:
+            (model := CRNN(5, 3, 32, **options))(images, widths)[0].square().mean().backward()
+        results.append(([weight.grad for weight in model.parameters()], memory.report.peak_tensor_bytes))
+    (ours, our_peak), (theirs, their_peak) = results
+    torch.testing.assert_close(ours, theirs)
+    assert our_peak < 0.5 * their_peak
 
 
 def collapse(path):
