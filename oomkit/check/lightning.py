@@ -37,7 +37,7 @@ def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, saves: Hel
 
     def ran(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         asked = trainer.oomkit_asked
-        if pretend and asked.get("accelerator") in ("gpu", "cuda", "mps"):
+        if pretend and asked.get("accelerator") in ("gpu", "cuda", "mps", "auto"):
             _keep_on_gpu(trainer, model)
         try:
             return run(trainer, model, *args, **kwargs)

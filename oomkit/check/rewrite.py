@@ -2,13 +2,32 @@
 
 import ast
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from itertools import repeat
 from types import CodeType, ModuleType
 from typing import Any
 
 HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
+
+
+class NoHooks:
+    """What the rewritten code calls, doing nothing."""
+
+    def over(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
+        return iterable
+
+    def turns(self, bounds: Any, line: int) -> Iterable[None]:
+        return repeat(None)
+
+    def due(self, value: Any, *where: Any) -> Any:
+        return value
+
+
+def _is_pure(node: ast.expr) -> bool:
+    """Whether a hook may evaluate it once more."""
+    return not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
 
 
 def compile_with_hooks(source: bytes, path: str) -> CodeType:
@@ -45,6 +64,12 @@ class _Hooks(ast.NodeTransformer):
                 node.iter = _call("over", outer, outer, line)
         return node
 
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        if not node.is_async:
+            node.iter = _call("over", node.iter, node.iter, ast.Constant(node.iter.lineno))
+        return node
+
     def visit_While(self, node: ast.While) -> ast.AST:
         """`while test:` becomes a `for` over turns, which `while a < b` lets us count."""
         self._visit_loop(node)
@@ -55,7 +80,7 @@ class _Hooks(ast.NodeTransformer):
         left: ast.expr = ast.Constant(None)
         if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Lt | ast.LtE):
             sides = test.comparators[0], test.left
-            if not any(isinstance(part, ast.Call | ast.NamedExpr) for side in sides for part in ast.walk(side)):
+            if all(map(_is_pure, sides)):
                 left = ast.Tuple(list(sides), ast.Load())
         turns = _call("turns", node, left, ast.Constant(node.lineno))
         loop = ast.For(ast.Name("__oomkit_turn__", ast.Store()), turns, [ast.copy_location(stop, test), *node.body], [])
@@ -64,11 +89,11 @@ class _Hooks(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         """`step % every == 0` guards what a short run would never reach, such as validation."""
         self.generic_visit(node)
-        periodic = isinstance(node.left, ast.BinOp) and isinstance(node.left.op, ast.Mod) and len(node.ops) == 1
-        if not (self.loop_line and periodic and isinstance(node.ops[0], ast.Eq | ast.NotEq)):
-            return node
-        constants = isinstance(node.ops[0], ast.Eq), self.loop_line, node.lineno
-        return _call("due", node, node, *map(ast.Constant, constants))
+        match node:
+            case ast.Compare(ast.BinOp(_, ast.Mod(), every), [ast.Eq() | ast.NotEq() as test]) if self.loop_line:
+                when, period = ast.Constant(isinstance(test, ast.Eq)), every if _is_pure(every) else ast.Constant(None)
+                return _call("due", node, node, when, period, ast.Constant(self.loop_line), ast.Constant(node.lineno))
+        return node
 
 
 class _Loader(SourceFileLoader):

@@ -28,10 +28,11 @@ from oomkit.files import write_text
 from oomkit.folder import FORMAT
 from oomkit.memory import Trace
 
-_NAMES_A_GPU = rb"""(?m)^[^#\n]*(\.cuda\(|["']cuda)"""
+_NAMES_A_GPU = rb"""(?m)^[^#\n]*(\.cuda\(|["']cuda|accelerator\W+(gpu|auto))"""
 _LEFT_OUT = (
     "Not counted: the CUDA context, the workspaces of cuDNN and cuBLAS, and fragmentation. Leave a margin for them."
 )
+_WHOLE = "The script names no GPU, so all of its tensors count."
 _PRETENDED = (
     "The GPU is pretended. Multi-tensor optimizers, fused attention and dropout follow CUDA's choices; "
     "recurrent layers and autocast follow the CPU's."
@@ -76,7 +77,9 @@ def check(
     report.pages = pages_by_kind()
     report.notes += [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *notes]
     report.notes += [f"{len(saves.saved)} file(s) passed to torch.save were not written."] * bool(saves.saved)
-    report.notes += [_PRETENDED] * (pretend and trace.tracer.has_device) + [_LEFT_OUT]
+    report.notes += (
+        [_PRETENDED] * (pretend and trace.tracer.has_device) + [_WHOLE] * (not trace.tracer.has_device) + [_LEFT_OUT]
+    )
     result: dict[str, Any] = {"status": report.status, "message": None, "seconds": round(perf_counter() - began, 2)}
     if failure:
         _print_traceback(failure)
@@ -104,7 +107,8 @@ def _prepare(
     patches.set(sys, "argv", [str(script), *arguments])
     patches.set(sys, "path", [str(script.parent), *sys.path])
     patches.callback(os.chdir, Path.cwd())
-    setattr(builtins, HOOKS, loops)
+    for namespace in (builtins, main):  # a function's own globals go with it to another process
+        setattr(namespace, HOOKS, loops)
 
     patch_trainer = partial(lightning.patch_trainer, patches=patches, loops=loops, saves=saves, pretend=pretend)
     importer = Importer(loops.trace.tracer.locator.is_users, dict.fromkeys(lightning.MODULES, patch_trainer))

@@ -25,10 +25,13 @@ _FIXES = {
     "wide_output": "Score a sample of the classes, or use nn.AdaptiveLogSoftmaxWithLoss, or a narrower last layer.",
     "dense_input": "Keep the input sparse: ids and offsets for nn.EmbeddingBag, or an edge list.",
     "pairwise_tensor": "If the broadcast is an accident, make the shapes match. Otherwise sample the pairs, or work in "
-    "blocks and recompute them in the backward pass; for attention, use F.scaled_dot_product_attention.",
+    "blocks and recompute them in the backward pass; for attention, use F.scaled_dot_product_attention; for cosines, "
+    "multiply the normalised matrices.",
     "graph_growth": "Keep numbers and not tensors between steps: loss.item() or .detach(), also for a recurrent state. "
-    "Drop retain_graph=True, and validate under torch.no_grad().",
-    "kept_tensors": "Reduce the results as you go, or move them to the CPU or to disk.",
+    "Drop retain_graph=True, and validate under torch.no_grad(). To accumulate gradients, call backward on each "
+    "batch's own loss.",
+    "kept_tensors": "Reduce the results as you go, or move them to the CPU or to disk. If what keeps them has a limit, "
+    "the growth ends there.",
     "grad_in_eval": "Evaluate under torch.no_grad(). model.eval() alone does not turn autograd off.",
     "frozen_table": "Keep the table in a memory-mapped file or on the CPU, and move only a batch's rows to the device.",
     "data": "Keep the data on the CPU or on disk, and move one batch at a time.",
@@ -74,7 +77,7 @@ def costliest(blocks: list[Block]) -> Block:
 
 
 def growth_finding(growth: Growth, budget: int | None, size: int) -> Finding:
-    block, graph = costliest(growth.kept), any(block.graph for block in growth.kept)
+    block, graph = costliest(growth.kept), growth.graph
     what = "Graphs pile up: each one's activations stay alive" if graph else "Tensors pile up"
     cause = f"{what}, above all {_arithmetic(block)}. {growth.describe(budget)}"
     fix = _FIXES["graph_growth" if graph else "kept_tensors"]
@@ -135,7 +138,8 @@ class Diagnosis:
                 yield from self._large_weight(costliest(weights), blocks, _total(weights))
         if weights := [block for block in ordinary if block.owner == WEIGHTS]:
             kind = "dense_optimizer_state" if any(block.trainable for block in weights) else "frozen_table"
-            cause = f"The model itself: {format_bytes(_total(weights))} of weights{_companions(ordinary)}."
+            what = "The model itself" if len(ordinary) == len(self._model) else "The rest of the model"
+            cause = f"{what}: {format_bytes(_total(weights))} of weights{_companions(ordinary)}."
             yield self._finding(kind, costliest(weights), _total(ordinary), cause, "model")
 
     def _large_weight(self, weight: Block, blocks: list[Block], own: int) -> Iterator[Finding]:
@@ -163,9 +167,11 @@ class Diagnosis:
 
         # A last output that lingers until its variable is assigned again is no graph.
         old = [block for block in self._left if is_old(block)]
+        # Nor is one validation batch's graph a fault of its own: it should never have been recorded.
+        lingers = len({block.round for block in old}) == 1 and all(block.phase == "validation" for block in old)
         if self.growth:
             yield growth_finding(self.growth, self.budget, _total(self._take(is_old)) + self.projected)
-        elif sum(block.bytes > 64 for block in old) > 2:
+        elif sum(block.bytes > 64 for block in old) > 2 and not lingers:
             block, loop = costliest(self._take(is_old)), (old[0].round or now or ("step",))[0]
             cause = f"The graph of an earlier {loop} is still alive, above all {_arithmetic(block)}."
             yield self._finding("graph_growth", block, _total(old), cause, "graph_growth")
@@ -193,7 +199,9 @@ class Diagnosis:
             blocks = self._take(is_related)
             cause = f"A tensor over all pairs, {_arithmetic(origin)}"
             if len(blocks) > 1:
-                cause += f"; {len(blocks)} of its kind are alive at once, {format_bytes(_total(blocks))} in all"
+                cause += (
+                    f"; with those made from it, {len(blocks)} are alive at once, {format_bytes(_total(blocks))} in all"
+                )
             yield self._finding(
                 "pairwise_tensor", origin, _total(blocks), cause + ".", "pairwise_tensor", origin.batched
             )

@@ -18,6 +18,7 @@ class Growth:
     rate: int  # bytes a round
     held: int  # by all rounds so far
     kept: list[Block]  # what one round left behind
+    graph: bool  # whether that is still part of a graph
     total_rounds: int | None
     endless: bool = False  # the loop does not say how long it is
 
@@ -40,18 +41,19 @@ class Growth:
         return f"{text}, and passes {format_bytes(budget)} at {self.last.loop} {self.passes(budget):,}{length}."
 
 
-def find_growth(ledger: Ledger, rounds: list[Round], total_rounds: int | None) -> Growth | None:
+def kept_from(ledger: Ledger, round_: Round) -> list[Block]:
+    return [b for b in list(ledger.live) if b.round == round_ and b.owner not in (WEIGHTS, GRADIENTS, STATE)]
+
+
+def find_growth(ledger: Ledger, rounds: list[Round], levels: list[int], total_rounds: int | None) -> Growth | None:
     """Called as the last of `rounds` ends. Its own blocks may still be on their way out, so those before it count."""
     earlier = rounds[1:-1][-_ROUNDS_IN_A_ROW:]
     if len(earlier) < _ROUNDS_IN_A_ROW or min(ledger.survivors[round_] for round_ in earlier) < _LEAST_WITH_GRAPH:
         return None
-    kept: dict[Round | None, list[Block]] = {round_: [] for round_ in earlier}
-    for block in list(ledger.live):
-        if block.round in kept and block.owner not in (WEIGHTS, GRADIENTS, STATE):
-            kept[block.round].append(block)
-    sizes = [sum(block.bytes for block in blocks) for blocks in kept.values()]
-    example = kept[earlier[1]]
-    if min(sizes) < (_LEAST_WITH_GRAPH if any(block.graph for block in example) else _LEAST_WITHOUT):
+    kept = [kept_from(ledger, round_) for round_ in earlier]
+    least, rate, _ = sorted(sum(block.bytes for block in blocks) for blocks in kept)
+    graph = any(block.tensor and block.tensor() is not None for block in kept[1])
+    # A full buffer keeps each new tensor too, but drops an old one for it.
+    if least < (_LEAST_WITH_GRAPH if graph else _LEAST_WITHOUT) or levels[-1] - levels[-1 - _ROUNDS_IN_A_ROW] < least:
         return None
-    rate = sorted(sizes)[len(sizes) // 2]
-    return Growth(rounds[-1], ledger.round_peak, rate, rate * (rounds[-1].number - 1), example, total_rounds)
+    return Growth(rounds[-1], ledger.round_peak, rate, rate * (rounds[-1].number - 1), kept[1], graph, total_rounds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Round(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One storage, described by the tensor that it was made for. It holds no reference to either."""
+    """One storage, described by the tensor that it was made for. It keeps neither alive."""
 
     bytes: int
     shape: tuple[int, ...]
@@ -39,6 +40,7 @@ class Block:
     owner: str = TEMPORARIES
     born: int = 0
     graph: bool = False  # made while autograd was recording
+    tensor: weakref.ref[torch.Tensor] | None = None  # of such a block: it dies if only a detached copy is kept
     batched: bool = False  # derived from data, and not from weights alone
     multi_hot: bool = False  # nearly all zeros; of a weight, that its input is
     zeros: bool = False

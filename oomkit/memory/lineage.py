@@ -12,6 +12,7 @@ _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_cdist_forward", "_euclidean_dist"}
 _SCATTERS = {"index_put_", "_index_put_impl_", "index_put", "scatter_", "scatter", "scatter_add_", "index_fill_"}
 _COPIES = {"_to_copy", "clone", "stack", "cat"}
+_ON_LOGITS, _MANY_CLASSES = {"_log_softmax", "_to_copy", "clone"}, 8192
 _WIDE = 2048  # columns, from which a mostly empty input is worth a finding
 _SIZEABLE = 64 * KiB
 
@@ -65,6 +66,8 @@ def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[
             _mark_multi_hot(block)
     elif op.name == "_to_dense" or (op.name in _SCATTERS and inputs[0].zeros):
         _mark_multi_hot(block)
+    if op.name in _ON_LOGITS and inputs and inputs[0].graph and max(block.shape[-1:], default=0) >= _MANY_CLASSES:
+        block.site = inputs[0].site  # the logits are freed, but the layer that made them is the cause
     if block.bytes >= _SIZEABLE and tensors and block.phase != "optimizer":
         block.pairwise = _pairwise_origin(block, op, tensors, inputs)
 

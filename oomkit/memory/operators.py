@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+# These form the loss of every element before they reduce it, in a tensor that they never return.
+ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -37,7 +40,7 @@ def describe(call: OpOverload) -> Operator:
         composite=known and has_kernel(call.name(), "CompositeImplicitAutograd") and not has_kernel(call.name(), "CPU"),
         view=not known or call.is_view or (torch.Tag.inplace_view in call.tags and not name.startswith("resize")),
         in_place=bool(written) and all(result.alias_info for result in schema.returns),
-        pointwise=torch.Tag.pointwise in call.tags,
+        pointwise=torch.Tag.pointwise in call.tags or name in ELEMENTWISE_LOSSES,
         data_dependent=torch.Tag.dynamic_output_shape in call.tags and "ctc" not in name,
         written=written,
     )

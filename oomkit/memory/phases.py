@@ -15,6 +15,8 @@ from oomkit.memory.operators import Operator, tensors_in
 if TYPE_CHECKING:
     from oomkit.memory.session import Trace
 
+_MOST_PASSES = 4  # in one step, such as a GAN's two
+
 
 class PhaseDetector:
     """A step begins when weights are used with autograd on. Validation is a model called in eval mode, or without."""
@@ -22,6 +24,9 @@ class PhaseDetector:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.ledger = trace, trace.tracer.ledger
         self.stepping = 0  # how many optimizers' `step` are running
+        self.passes = 0  # through a model, so far
+        self._room = 0  # for more passes in this step. There is none unless the program's loops can be seen.
+        self._sees_loops = False
         self._depth = 0
         self._turned = False  # whether a loop of the program has come round since the last outermost module
         self._called: set[int] = set()  # the outermost modules of this round
@@ -37,7 +42,11 @@ class PhaseDetector:
         return self._depth > 0
 
     def turned(self) -> None:
-        self._turned = True
+        self._turned = self._sees_loops = True
+
+    def end_step(self) -> None:
+        """A loop around the last pass has come round, so the next pass is a new step."""
+        self._room = 0
 
     def fetching(self) -> None:
         """A DataLoader is asked for a batch, so whatever comes next is a new round."""
@@ -84,7 +93,13 @@ class PhaseDetector:
 
     def _begin(self, loop: str) -> None:
         self._called.clear()
-        self.trace.begin_round(loop)
+        self.passes += 1
+        if loop == STEP and self._room and self.trace.round_open:
+            self._room -= 1
+            self.trace.enter("forward")
+        else:
+            self._room = _MOST_PASSES - 1 if loop == STEP and self._sees_loops else 0
+            self.trace.begin_round(loop)
 
 
 def _in_backward() -> bool:

@@ -1,4 +1,4 @@
-"""`trace()`: follows a program through its phases and rounds, and makes the report."""
+"""`trace()`: follows a program through its phases and rounds."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
@@ -17,14 +18,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from oomkit.memory import machine
-from oomkit.memory.diagnose import Diagnosis, Finding, evaluation_finding, growth_finding
-from oomkit.memory.growth import Growth, find_growth
-from oomkit.memory.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, WEIGHTS, Block, Round, Snapshot
+from oomkit.memory.growth import Growth, find_growth, kept_from
+from oomkit.memory.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, WEIGHTS, Block, Round
 from oomkit.memory.phases import PhaseDetector
-from oomkit.memory.report import Report, where
+from oomkit.memory.report import Report
 from oomkit.memory.sites import Locator
+from oomkit.memory.summary import summarise
 from oomkit.memory.tracer import Tracer
-from oomkit.units import format_bytes, parse_bytes
+from oomkit.units import parse_bytes
 
 _USABLE = 0.9  # of the free memory: operations have workspaces that are no tensors
 
@@ -59,8 +60,9 @@ class Trace:
         self.weights_made = 0
         self.detector = PhaseDetector(self)
         self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}
-        self._round_open = False
-        self._recorded: list[Block] = []  # the largest graph that a validation batch has made
+        self._levels: dict[str, list[int]] = {STEP: [], VALIDATION: []}  # live bytes as the last rounds ended
+        self.round_open = False
+        self.recorded: list[Block] = []  # the largest graph that a validation batch has made
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._hooks: list[RemovableHandle] = []
 
@@ -106,6 +108,13 @@ class Trace:
 
     def _on_parameter(self, module: Any, name: str, weight: torch.Tensor) -> None:
         self.weights_made += 1
+        if (
+            type(weight) is nn.Parameter
+            and weight.layout == torch.strided
+            and (block := self.tracer.block_of(weight))
+            and block.owner != WEIGHTS
+        ):
+            block.site = self.tracer.locator.here()  # the layer is the line to change, and not what loaded its values
         self.tracer.add_parameter(weight)
 
     def _on_buffer(self, module: Any, name: str, buffer: torch.Tensor | None) -> None:
@@ -150,15 +159,16 @@ class Trace:
         rounds.append(Round(loop, number or (rounds[-1].number + 1 if rounds else 1), run))
         del rounds[1:-8]
         self.ledger.round, self.ledger.round_peak = rounds[-1], self.ledger.bytes
-        self._round_open = True
+        self.round_open = True
 
     def end_round(self) -> None:
-        if not self._round_open or self.ledger.round is None:
+        if not self.round_open or self.ledger.round is None:
             return
-        self._round_open, loop = False, self.ledger.round.loop
-        self._recorded = max(self._recorded, self.tracer.recorded_in_round, key=lambda made: sum(b.bytes for b in made))
+        self.round_open, loop = False, self.ledger.round.loop
+        self.recorded = max(self.recorded, self.tracer.recorded_in_round, key=lambda made: sum(b.bytes for b in made))
         self.tracer.recorded_in_round = []
-        if growth := find_growth(self.ledger, self._rounds[loop], self.total_rounds[loop]):
+        self._levels[loop] = [*self._levels[loop][-8:], self.ledger.bytes]
+        if growth := find_growth(self.ledger, self._rounds[loop], self._levels[loop], self.total_rounds[loop]):
             known = self.growth.get(loop)
             self.growth[loop] = growth if not known or growth.peak >= known.peak else known
 
@@ -168,12 +178,12 @@ class Trace:
     def still_holds(self, round_: Round) -> bool:
         """Whether a growing loop has kept what it made in this round."""
         growth = self.growth.get(round_.loop)
-        return growth is not None and self.ledger.survivors[round_] >= growth.rate / 4
+        return growth is not None and sum(b.bytes for b in kept_from(self.ledger, round_)) >= growth.rate / 4
 
     def mistook_for_validation(self) -> None:
         """The round under way calls `backward`, so it is a training step."""
         made, self.tracer.recorded_in_round = self.tracer.recorded_in_round, []
-        self._round_open, self.ledger.phase = False, "forward"
+        self.round_open, self.ledger.phase = False, "forward"
         self.traced[VALIDATION] -= 1
         self.begin_round(STEP)
         for block in made:
@@ -184,91 +194,4 @@ class Trace:
     @property
     def report(self) -> Report:
         self.ledger.close_segment()
-        tracer, planned = self.tracer, self.tracer.planner is not None
-        peaks = dict(self.ledger.peaks)
-        if tracer.overflow and not planned:
-            peaks[tracer.overflow.phase] = tracer.overflow
-        by_phase = {phase: snapshot.bytes for phase, snapshot in peaks.items()}
-        peak = max(peaks.values(), key=lambda snapshot: snapshot.bytes, default=self.ledger.now())
-        stopped_in = tracer.overflow.phase if tracer.overflow else None
-
-        growth = max(self.growth.values(), key=lambda growth: growth.peak + growth.to_come, default=None)
-        projected = 0
-        if growth and planned and growth.peak + growth.to_come > peak.bytes:
-            in_loop = [s for s in peaks.values() if s.round and s.round.loop == growth.last.loop]
-            peak = max(in_loop, key=lambda snapshot: snapshot.bytes, default=peak)
-            projected = by_phase[peak.phase] = growth.peak + growth.to_come
-            projected -= peak.bytes
-            if tracer.budget and peak.bytes + projected > tracer.budget:
-                stopped_in = stopped_in or peak.phase
-
-        by_owner = peak.by_owner()
-        by_owner[ACTIVATIONS] += projected
-        findings, notes = self._explain(peak, growth, projected, over=stopped_in is not None)
-        timeline = self.ledger.timeline()
-        if tracer.overflow and not planned:
-            timeline.append(tracer.overflow.point())
-        return Report(
-            planned=planned,
-            budget_bytes=tracer.budget,
-            peak_tensor_bytes=peak.bytes + projected,
-            peak_rss_bytes=machine.peak_rss(),
-            stopped_in=stopped_in,
-            free_memory_cap_bytes=tracer.cap if tracer.capped else None,
-            by_owner=by_owner,
-            by_phase=by_phase,
-            largest=[_describe(block) for block in sorted(peak.blocks, key=lambda block: -block.bytes)[:10]],
-            traced=self._coverage(),
-            findings=findings,
-            notes=notes,
-            uncertain=[f"{where(*site)}: {reason}." for reason, site in tracer.doubts.items()],
-            timeline=timeline,
-            extra=machine.cuda_peaks(),
-        )
-
-    def _explain(
-        self, peak: Snapshot, growth: Growth | None, projected: int, over: bool
-    ) -> tuple[list[Finding], list[str]]:
-        findings, notes = [], []
-        if over:
-            limit = (self.tracer.cap if self.tracer.capped else self.tracer.budget) or peak.bytes
-            # A plan goes on past the phase that would stop a real run. If that has the largest cause, it explains most.
-            first = self.ledger.peaks.get(self.tracer.overflow.phase) if self.tracer.overflow else None
-            others = [first] if first and self.tracer.planner and not projected else []
-            diagnoses = [Diagnosis(snapshot, limit, growth, projected) for snapshot in (peak, *others)]
-            diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
-            findings = diagnosis.findings
-            if all(finding.kind != "graph_growth" for finding in findings):  # an old graph may be gone by the peak
-                findings += [f for other in diagnoses for f in other.findings if f.kind == "graph_growth"][:1]
-            if diagnosis.fixed_bytes > limit:
-                fixed = format_bytes(diagnosis.fixed_bytes)
-                notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")
-        kinds = {finding.kind for finding in findings}
-        if growth and "graph_growth" not in kinds:
-            findings.append(
-                growth_finding(growth, self.tracer.budget, min(growth.held + projected, peak.bytes + projected))
-            )
-        if self._recorded and "grad_in_eval" not in kinds:
-            alive = set(self._recorded) & set(self.ledger.peaks.get("validation", peak).blocks)
-            # Over the budget its blocks already count toward another cause, or are too few to matter.
-            size = 0 if over else min(sum(block.bytes for block in alive or self._recorded), peak.bytes)
-            findings.append(evaluation_finding(self._recorded, size))
-        return sorted(findings, key=lambda finding: -finding.bytes), notes
-
-    def _coverage(self) -> str:
-        steps, batches = self.traced[STEP], self.traced[VALIDATION]
-        parts = [f"{'the first ' * self.skipped}{steps:,} training step{'s' * (steps != 1)}"]
-        parts.append(f"{batches:,} validation batch{'es' * (batches != 1)}" if batches else "no validation")
-        return "the set-up, " + " and ".join(parts)
-
-
-def _describe(block: Block) -> dict[str, Any]:
-    return {
-        "bytes": block.bytes,
-        "shape": list(block.shape),
-        "dtype": str(block.dtype).removeprefix("torch."),
-        "owner": block.owner,
-        "phase": block.phase,
-        "file": block.site.file,
-        "line": block.site.line,
-    }
+        return summarise(self)

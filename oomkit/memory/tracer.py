@@ -11,13 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomkit.memory import lineage
 from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Snapshot
-from oomkit.memory.operators import Operator, dense_parts, describe, tensors_in
+from oomkit.memory.operators import ELEMENTWISE_LOSSES, Operator, dense_parts, describe, tensors_in
 from oomkit.memory.planner import Planner
 from oomkit.memory.shapes import Shapes, results_in
 from oomkit.memory.sites import Locator, Site, layer_being_built, says_frozen
 from oomkit.units import format_bytes
 
 Observer = Callable[[Operator, list[Block], bool], None]
+_MEAN = 1  # torch's number for that reduction; 0 is none
 
 
 class Tracer(TorchDispatchMode):
@@ -57,6 +58,9 @@ class Tracer(TorchDispatchMode):
         if op.composite:
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if op.name in ELEMENTWISE_LOSSES and not op.in_place and (reduction := (*args, _MEAN)[2]):
+            with self:
+                return (torch.mean if reduction == _MEAN else torch.sum)(func(*args[:2], 0, *args[3:]))
         if op.view and op.name != "lift_fresh":
             return func(*args, **kwargs)
         arguments = list(tensors_in([args, kwargs]))
@@ -105,6 +109,7 @@ class Tracer(TorchDispatchMode):
             block, size = self.block_of(tensor), tensor.untyped_storage().nbytes()
             if block is None or block.bytes != size:
                 block = new_block(tensor.shape, tensor.dtype, size, tensor.device)
+                block.tensor = weakref.ref(tensor) if block.graph else None
                 self._register(block, tensor, later=accumulates)
             elif not op.in_place:
                 continue

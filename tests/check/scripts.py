@@ -41,7 +41,8 @@ from torch.utils.checkpoint import checkpoint
 head = nn.Linear(128, 50257).cuda()
 optimizer, scaler = torch.optim.SGD(head.parameters(), 0.1), torch.amp.GradScaler("cuda")
 def loss_of(x, y):
-    return F.cross_entropy(head(x), y.to("cuda"))  # here
+    logits = head(x)  # here
+    return F.cross_entropy(logits, y.to("cuda"))
 for step in range(3):
     x, y = torch.randn(N, 128).pin_memory().cuda(non_blocking=True), torch.randint(50257, (N,))
     with torch.autocast("cuda", dtype=torch.float16):
@@ -87,6 +88,39 @@ for i in range(N):
 if not FIXED:
     total.backward()
 """),
+    "broadcasting inside a loss": Script("pairwise_tensor", 60000, 1500, """
+x, y, model = torch.randn(N, 8).cuda(), torch.randn(N).cuda(), nn.Linear(8, 1).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(20):
+    loss = nn.MSELoss()(model(x), y[:, None] if FIXED else y)  # here
+    update(optimizer, loss)
+"""),
+    "losses summed until a periodic backward": Script("graph_growth", 4000, 20, """
+model = nn.Sequential(nn.Linear(64, 4096), nn.Tanh(), nn.Linear(4096, 1)).to(device)
+optimizer, total, every = torch.optim.SGD(model.parameters(), 0.1), 0, N
+for i in range(5 * N):
+    loss = model(torch.randn(256, 64).to(device)).mean()  # here
+    if i % 7 == 6:
+        print("working")
+    if FIXED:
+        loss.backward()
+    total = total + (loss.item() if FIXED else loss)
+    if (i + 1) % every == 0:
+        total = 0 if FIXED else total.backward() or 0
+        optimizer.step()
+"""),
+    "a GAN that keeps every sample, or a pool of 20": Script("graph_growth", 3000, 15, """
+make, judge, kept = nn.Linear(16, 4096).cuda(), nn.Linear(4096, 1).cuda(), []
+optimizers = [torch.optim.Adam(model.parameters()) for model in (make, judge)]
+for epoch in range(2):
+    for step in range(N):
+        fake = make(torch.randn(128, 16, device=device))  # here
+        update(optimizers[1], judge(fake.detach()).mean())
+        for weight in judge.parameters():
+            weight.data.clamp_(-1, 1)
+        update(optimizers[0], -judge(fake).mean())
+        kept = [*kept[-19 * FIXED :], fake.detach()]
+"""),
     "periodic validation with gradients": Script("grad_in_eval", 200000, 1000, """
 model = nn.Sequential(*(layer for _ in range(24) for layer in (nn.Linear(512, 512), nn.ReLU()))).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -94,7 +128,8 @@ for step in range(N // 100):
     update(optimizer, model.train()(torch.randn(32, 512, device=device)).mean())
     if (step + 1) % (N // 200) == 0:
         with torch.set_grad_enabled(not FIXED):
-            print(model.eval()(torch.randn(N, 512, device=device)).mean().item())  # here
+            for batch in range(3):
+                out = model.eval()(torch.randn(N, 512, device=device))  # here
 """),
     "dense Adam on a large table": Script("dense_optimizer_state", 4000000, 40000, """
 table = nn.Embedding(N, 128, sparse=FIXED).to(device)  # here
@@ -118,7 +153,8 @@ for step in range(8):
     update(optimizer, layer(ids if FIXED else F.one_hot(ids, 20000).float()).mean())  # here
 """),
     "frozen table on the device": Script("frozen_table", 8000000, 20000, """
-table = nn.Embedding(N, 300).requires_grad_(False)  # here
+vectors = torch.randn(N, 300)
+table = nn.Embedding.from_pretrained(vectors)  # here
 table, head = table if FIXED else table.to(device), nn.Linear(300, 2).to(device)
 optimizer = torch.optim.Adam(head.parameters())
 for step in range(8):

@@ -128,6 +128,21 @@ numpy.stack([numpy.arange(400), losses])
     assert "ended early" in report["output"]
 
 
+@pytest.mark.slow
+def test_a_function_with_loops_runs_in_another_process(tmp_path):
+    pytest.importorskip("joblib")
+    script = """
+from joblib import Parallel, delayed
+def evens(n):
+    found = 0
+    for i in range(n):
+        found += i % 2 == 0
+    return found
+assert Parallel(2)(map(delayed(evens), [100, 7])) == [50, 4]
+"""
+    assert check(tmp_path, script)["status"] == "ok"
+
+
 def test_a_script_that_fails_by_itself_gets_its_traceback(tmp_path):
     report = check(
         tmp_path, "import sys, torch\nprint(sys.argv[1:])\ntorch.ones(999, 999) @ torch.ones(7, 999)", "--its", "--json"
