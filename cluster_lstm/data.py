@@ -51,6 +51,10 @@ class Labelled(Samples):
 
 
 class Sequences(DataModule):
+    def __init__(self, *args: Any, min_epoch: int = 1, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.min_epoch = min_epoch
+
     def read(self) -> None:
         sizes: dict[str, Any] = {
             "count": 1000,
@@ -87,11 +91,11 @@ class Sequences(DataModule):
             len(classes),
         )
 
-        self.splits["train"] = Labelled(train, rows, self.assets)
+        self.splits["train"] = Labelled(train, self._epoch(rows), self.assets)
         self.remember(train.values, train.lengths, train.labels)
         if held_out is not None:
             self.splits["val"] = Labelled(train, rng.permutation(held_out), self.assets)
-            self.splits["refit"] = Labelled(train, everything, self.assets)
+            self.splits["refit"] = Labelled(train, self._epoch(everything), self.assets)
         for name, path in (("val", self.val), ("test", self.test)):
             if path:
                 check_features(series := self._read(path, train.features), self.assets, path)
@@ -102,6 +106,9 @@ class Sequences(DataModule):
                     )
                 if name == "val":
                     self.remember(series.values, series.lengths, series.labels)
+
+    def _epoch(self, rows: np.ndarray) -> np.ndarray:
+        return np.tile(rows, -(-self.min_epoch // len(rows)))
 
     def _read(self, path: Path, features: list[str] | None) -> Series:
         series = read_series(path, self.columns, self.encoding, self.header, features, "data.")

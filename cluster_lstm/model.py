@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _TILE = 2**20  # weights formed at once
+_STEPS_AT_ONCE = 16
 _STORED_STEPS, _STORED_SAMPLES = 64, 32  # later steps share the last step's neighbours
 
 
@@ -105,7 +106,13 @@ class ClusterLSTM(nn.Module):
         real = torch.arange(inputs.size(1), device=inputs.device) < lengths[:, None]  # [batch, time]
         hidden = cell = self.classify.weight.new_zeros(len(inputs), self.from_hidden.in_features)
         last, states = [], []
-        for step, (column, running) in enumerate(zip(inputs[order].unbind(1), real.sum(dim=0).tolist(), strict=True)):
+        # The inputs' share of the gates depends on no earlier step, so it is formed for several steps in one product.
+        columns = (
+            column
+            for steps in inputs[order].split(_STEPS_AT_ONCE, dim=1)
+            for column in self.from_input(steps).unbind(1)
+        )
+        for step, (column, running) in enumerate(zip(columns, real.sum(dim=0).tolist(), strict=True)):
             if running < len(hidden):
                 last.append(hidden[running:])
                 hidden, cell = hidden[:running], cell[:running]
@@ -118,13 +125,14 @@ class ClusterLSTM(nn.Module):
             summary = torch.cat([summary, over_time.sum(dim=1) / lengths[:, None], highest], dim=1)
         return self.classify(self.dropout(summary))[order.argsort()]
 
-    def _step(self, inputs: Tensor, hidden: Tensor, cell: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        gates = (self.from_input(inputs) + self.from_hidden(hidden)).to(cell.dtype).split(cell.size(1), dim=1)
-        new_cell = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh()
+    def _step(self, gates: Tensor, hidden: Tensor, cell: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        gates = (gates + self.from_hidden(hidden)).to(cell.dtype)
+        admit, forget, candidate, emit, *sensitivity = gates.split(cell.size(1), dim=1)
+        new_cell = torch.addcmul(forget.sigmoid() * cell, admit.sigmoid(), candidate.tanh())
         own = new_cell.tanh()
         if self.clustering:
-            own = self.average(*self._sums(torch.stack([own, hidden, cell]), gates[4].relu(), step), own)
-        return gates[3].sigmoid() * own, new_cell
+            own = self.average(*self._sums(torch.stack([own, hidden, cell]), sensitivity[0].relu(), step), own)
+        return emit.sigmoid() * own, new_cell
 
     def _sums(self, positions: Tensor, sensitivity: Tensor, step: int) -> tuple[Tensor, Tensor]:
         """`positions` is [3, batch, hidden], and the first of the three is what moves."""

@@ -16,6 +16,7 @@ from latent_space.files import Listing, read_listing
 from latent_space.generate import generate_pairs
 from latent_space.model import Sample
 from oomkit.data import DataModule, Samples
+from oomkit.data.batching import Loader
 from oomkit.data.ids import lookup, numbered, vocabulary
 from oomkit.data.module import PathArgument
 from oomkit.messages import InputError, log
@@ -137,6 +138,12 @@ class Graph(DataModule):
             self.splits["test"] = self._read_test(self.test, names, known, rng)
         self.assets = {"nodes": names, "edges": len(known)}
         self.remember(names, train, val)
+
+    def train_dataloader(self) -> Loader:
+        edges = self.splits[self.training_split]
+        if isinstance(edges, Edges):  # a plan tries other batch sizes, and the sampled pairs grow with them
+            edges.batch_size = self.batch_size
+        return super().train_dataloader()
 
     def _read(self, path: Path) -> Listing:
         return read_listing(path, self.columns, self.encoding, self.header)

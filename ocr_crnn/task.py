@@ -72,11 +72,12 @@ class LineReader(Task):
 
     def score(self, records: Records) -> dict[str, float]:
         read, texts = records["read"].tolist(), records["text"].tolist()
+        losses = records["loss"][np.isfinite(records["loss"])]  # infinite for a label that its image cannot hold
         return {
             "cer": float(char_error_rate(read, texts)),
             "wer": float(word_error_rate(read, texts)),
             "exact": np.mean(records["read"] == records["text"]),
-            "loss": np.ma.masked_invalid(records["loss"]).mean(),  # infinite for a label that its image cannot hold
+            "loss": losses.mean() if len(losses) else np.nan,
         }
 
     def predictions(

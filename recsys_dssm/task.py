@@ -51,6 +51,7 @@ class Recommender(Task):
         super().__init__(optimizer, schedule)
         self.users, self.items = assets["users"], assets["items"]
         self.catalogue = Catalogue(*(assets[name] for name in MATRICES))
+        # `model.width=null` leaves the width to the data: as wide as its tables can afford.
         width = getattr(model, "keywords", {}).get("width", 256) or assets["affordable_width"]
         self.model, self.loss = model(self.catalogue.sizes, width=width), loss or CosineLogitLoss()
         self.k, self.monitor, self.encode_batch_size = k, f"recall@{k}", encode_batch_size

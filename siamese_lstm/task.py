@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -82,7 +83,8 @@ class Similarity(Task):
         scores = _blended(opinions, float(self.blend))
         if not self.labels["binary"]:
             both = torch.from_numpy(scores).double(), torch.from_numpy(alike).double()
-            return {"pearson": float(pearson_corrcoef(*both)), "spearman": float(spearman_corrcoef(*both))}
+            with warnings.catch_warnings(action="ignore"):  # constant scores, as in a plan, give NaN
+                return {"pearson": float(pearson_corrcoef(*both)), "spearman": float(spearman_corrcoef(*both))}
         truth = alike > 0.5
         if not self.trainer.testing:
             self.threshold.fill_(best_threshold(scores, truth))

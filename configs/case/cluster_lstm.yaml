@@ -9,6 +9,7 @@ task:
 data:
   _target_: cluster_lstm.Sequences
   batch_size: 64
+  min_epoch: 1               # a smaller training set is repeated, up to this many sequences an epoch
 model:
   _target_: cluster_lstm.ClusterLSTM
   _partial_: true
@@ -66,6 +67,7 @@ bugs:
       model: {average: {_target_: cluster_lstm.bugs.average_as_posted, _partial_: true}}
 
 limits:
+  data.min_epoch: int [1, inf)
   task.label_smoothing: float [0, 1)
   data.generated.count: int [8, inf)
   data.generated.steps: int [1, inf)
