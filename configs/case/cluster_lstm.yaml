@@ -29,14 +29,14 @@ refit: 0.4
 recipes:
   reference: {}
   tuned:
-    task: {label_smoothing: 0.1, input_noise: 0.3}
-    data: {batch_size: 32}
+    task: {label_smoothing: 0.1, input_noise: 0.5}
+    data: {min_epoch: 640}
     model: {stored_neighbours: true, convolution: 3, pooled: true, dropout: 0.2}
-    optimizer: {lr: 0.003}
+    trainer: {max_epochs: 20}
 
 sizes:
   smoke:
-    data: {generated: {count: 200, steps: 8, features: 3, classes: 3, ragged: true}, batch_size: 24}
+    data: {generated: {count: 200, steps: 8, features: 3, classes: 3, ragged: true}, batch_size: 24, min_epoch: 1}
     model: {hidden: 16}
     trainer: {max_epochs: 2}
   demo:
