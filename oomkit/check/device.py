@@ -50,6 +50,8 @@ class PretendedGPU(TorchFunctionMode):
         if name == "__get__" and func.__self__ in (Tensor.device, Tensor.is_cuda):
             if _caller_is_fooled() and self.holds(args[0]):
                 return CUDA if func.__self__ is Tensor.device else True
+        elif func is torch.lstm and torch.is_autocast_enabled("cpu"):  # or torch picks a kernel that some CPUs lack
+            args = args[0].to(torch.get_autocast_dtype("cpu")), *args[1:]
         elif func is Tensor.pin_memory:
             return args[0]
         elif func is Tensor.cuda or func is Tensor.cpu:

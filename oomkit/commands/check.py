@@ -56,8 +56,7 @@ def check(
             _prepare(patches, script, arguments, loops, saves, pretend)
             if not measure:
                 saves.install(patches)
-            if measure and re.search(_NAMES_A_GPU, script.read_bytes()):  # so its data on the host is not refused
-                trace.tracer.use_device()
+            trace.tracer.expects_device = measure and bool(re.search(_NAMES_A_GPU, script.read_bytes()))
             patches.enter_context(trace)
             if pretend:
                 PretendedGPU(trace.tracer).install(patches)

@@ -35,6 +35,7 @@ class Tracer(TorchDispatchMode):
         self.observer: Observer | None = None
         self.recorded_in_round: list[Block] = []  # blocks with a graph, made in validation
         self.has_device = False
+        self.expects_device = False  # then what the set-up makes on the host is not refused
         self.simulating = False  # a pretended GPU: its tensors are on the CPU, and known by their descent
         self.outer_arguments: Any = ()  # of the torch function under way, which its inner factories follow
         self.simulated_device: bool | None = None  # where results go, while a pretended GPU is being addressed
@@ -219,6 +220,7 @@ class Tracer(TorchDispatchMode):
             self.ledger.remove(entry[0])
 
     def _would_pass(self, size: int, counted: bool) -> bool:
+        counted &= self.has_device or not (self.expects_device and self.ledger.phase == "setup")
         over_budget = counted and self.budget is not None and self.ledger.bytes + size > self.budget
         return over_budget or (self.cap is not None and self.ledger.bytes + self._host_bytes + size > self.cap)
 

@@ -143,6 +143,18 @@ assert Parallel(2)(map(delayed(evens), [100, 7])) == [50, 4]
     assert check(tmp_path, script)["status"] == "ok"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--measure",)])
+def test_an_lstm_runs_under_autocast_on_any_cpu(tmp_path, flags):
+    script = """
+import torch
+lstm = torch.nn.LSTM(8, 8, 2).cuda()
+with torch.autocast("cuda"):
+    lstm(torch.randn(5, 3, 8).cuda())[0].sum().backward()
+"""
+    assert check(tmp_path, script, flags=flags)["status"] == "ok"
+
+
 def test_a_script_that_fails_by_itself_gets_its_traceback(tmp_path):
     report = check(
         tmp_path, "import sys, torch\nprint(sys.argv[1:])\ntorch.ones(999, 999) @ torch.ones(7, 999)", "--its", "--json"
