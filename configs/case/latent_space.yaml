@@ -23,7 +23,7 @@ model:
 loss:
   _target_: latent_space.GraphLoss
   likelihood: {_target_: latent_space.CompiledBernoulli}
-optimizer: {_target_: torch.optim.Adam, _partial_: true, lr: 0.5, eps: 1.0e-12}
+optimizer: {_target_: torch.optim.Adam, _partial_: true, lr: 1.5, eps: 1.0e-12}
 schedule: {warmup: 0.05, decay: 0.8}
 trainer: {max_epochs: 20}
 patience: null
@@ -34,6 +34,7 @@ recipes:
   tuned:
     data: {walk: 0.7}
     model: {node_bias: true}
+    optimizer: {lr: 0.5}
 
 sizes:
   smoke:
