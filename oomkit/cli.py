@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -39,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command(argv[1:])
     except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        message = str(error).replace("data.encoding=", "encoding=") if command is _predict else error
+        print(f"Error: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError | PermissionError) else 1
     except KeyboardInterrupt:
         return 130
@@ -117,10 +119,15 @@ def _sweep(settings: list[str], config_dir: Path | None) -> int:
         log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
         flags = ["--config-dir", str(config_dir)] if config_dir else []
         with subprocess.Popen([sys.executable, "-m", "oomkit", "train", *flags, *job]) as process:
+            earlier = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
             try:
                 statuses.append(process.wait())
             except KeyboardInterrupt:  # the job has had the signal too, and is saving its state
                 return process.wait() or 130
+            finally:
+                signal.signal(signal.SIGTERM, earlier)
+        if statuses[-1] in (128 + signal.SIGTERM, -signal.SIGTERM):
+            return 128 + signal.SIGTERM
     return next((status for status in statuses if status), 0)
 
 

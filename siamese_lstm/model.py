@@ -60,6 +60,8 @@ class MaskedBiLSTM(nn.Module):
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         for layer, (onward, backward) in enumerate(zip(self.onward, self.backward, strict=True)):
             states = self.dropout(states) if layer else states
+            if torch.is_autocast_enabled("cpu"):  # given float32, torch picks a kernel that only some CPUs have in bf16
+                states = states.to(torch.get_autocast_dtype("cpu"))
             against = self.reverse(backward(self.reverse(states, lengths))[0], lengths)
             states = torch.cat([onward(states)[0], against], dim=2)
         return states  # [texts, time, 2 * hidden]; meaningless at the padding

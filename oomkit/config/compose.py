@@ -200,6 +200,9 @@ def _apply_overrides(defaults: Config, typed: dict[str, str], declared: Config) 
     ConfigStore.instance().store(name="oomkit_layers", node=base)
     config = cast(Config, OmegaConf.to_container(compose("oomkit_layers", overrides), resolve=True))
     check_values(config, cast(Config, OmegaConf.to_container(OmegaConf.create(base), resolve=True)), declared["limits"])
+    if isinstance(config.get("trainer", {}).get("logger"), str):
+        example = "{_target_:pytorch_lightning.loggers.TensorBoardLogger,save_dir:logs}"
+        raise InputError(f'trainer.logger takes a class and its arguments, such as "trainer.logger={example}".')
     for key, path in paths.items():
         put(config, key, path)
     return config

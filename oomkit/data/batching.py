@@ -1,6 +1,8 @@
 """Batches as a pure function of seed, epoch and position, so that a resumed run sees what an unbroken one would."""
 
 import os
+import signal
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -102,8 +104,10 @@ class Loader:
         numbers = range(self.rank, len(self) * self.world_size, self.world_size)[done:]
         dataset = _Epoch(self.samples, batches, (self.seed, epoch))
         if self.workers:
-            options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": _leave_process_group}
-            yield from DataLoader(dataset, None, sampler=numbers, num_workers=self.workers, **options)
+            options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": _outlive_signals}
+            yield from DataLoader(
+                dataset, None, sampler=numbers, num_workers=self.workers, collate_fn=_as_it_is, **options
+            )
         else:
             yield from (dataset[number] for number in numbers)
 
@@ -115,10 +119,23 @@ class Loader:
         pass
 
 
-def _leave_process_group(worker: int) -> None:
-    """A signal to the whole group must not kill the workers before the run has saved its state."""
+def _as_it_is(batch: Any) -> Any:
+    return batch  # torch's default would turn its arrays into tensors
+
+
+def _outlive_signals(worker: int) -> None:
+    """A signal to the whole group, or to each process as Slurm sends it, must leave the run time to save its state."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_when_parent_says, daemon=True).start()
+
+
+def _exit_when_parent_says() -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 @dataclass

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 
+import psutil
 import pytest
 import torch
 from helpers import RECIPES, command, inject, matrix, result_of, train, weights
@@ -56,10 +57,23 @@ MOMENTS = {
 }
 
 
-@pytest.mark.parametrize("moment", matrix([(moment,) for moment in MOMENTS], ("in the refit",)))
+@pytest.mark.parametrize("moment", matrix([(moment,) for moment in MOMENTS], ("in the refit",), ("with workers",)))
 def test_ctrl_c_at_any_moment_resumes_to_the_same_weights(tmp_path, monkeypatch, moment):
     batch, setting = MOMENTS[moment]
     assert_resumes_exactly(tmp_path, monkeypatch, ("recipe=tuned", setting), batch, signal.SIGINT)
+
+
+def test_sigterm_to_the_workers_too_still_saves_the_run(tmp_path, monkeypatch):
+    class SignalEveryone(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2:  # from outside, as a scheduler does it
+                pids = [str(os.getpid()), *(str(child.pid) for child in set(psutil.Process().children()) - others)]
+                assert len(pids) == 2
+                os.system(f"kill {' '.join(pids)}; sleep 1")
+
+    others = set(psutil.Process().children())
+    inject(monkeypatch, SignalEveryone())
+    assert train(tmp_path, "data.workers=1", status=143)["status"] == "interrupted"
 
 
 def test_a_run_stopped_by_max_steps_goes_on_where_it_was(tmp_path):
@@ -180,13 +194,14 @@ print((peak_rss() - before) / model.weight.nbytes)
 
 
 def test_any_lightning_logger_is_set_by_config(tmp_path):
+    train(tmp_path / "run", "trainer.logger=tensorboard", status=2)
     logger = f"trainer.logger={{_target_:pytorch_lightning.loggers.CSVLogger,save_dir:'{tmp_path}/logs'}}"
     train(tmp_path / "run", logger, "trainer.log_every_n_steps=5")
     (log,) = (tmp_path / "logs").rglob("metrics.csv")
     assert {"train_loss", "val_recall@20"} <= set(log.read_text().splitlines()[0].split(","))
 
 
-@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "tuned")))
+@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "tuned"), ("siamese_lstm", "tuned")))
 def test_bf16_trains_like_float32(tmp_path, case, recipe):
     settings = f"case={case}", f"recipe={recipe}", "trainer.max_steps=4"
     full, mixed = (
