@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import io as scipy_io
 from scipy import sparse
 
@@ -39,10 +40,19 @@ def read_listing(path: Path, columns: Columns | None, encoding: str | None, head
     if extension(path) == ".mtx" or b"%matrixmarket" in head:
         return _from_matrix(_read_matrix_market(path, encoding), path, first=1)
     table = read_table(path, ROLES, columns, encoding, header)
+    if len(table.spare) + len(table.columns) >= len(table) > 4 and table.is_flag("target"):
+        raise InputError(f"{path} looks like an adjacency matrix. List one edge a row, or use scipy.sparse.save_npz.")
     if "weight" in table:
         log.info("%s: every row counts as one edge. Weights and further columns are not used.", path)
+        if table.is_flag("weight") and (zeros := np.sum(~table.flags("weight", ""))):
+            log.warning("%s: that includes %d rows marked 0. If those are non-edges, remove them.", path, zeros)
     ends = table.ids("source"), table.ids("target")
     names = vocabulary(*ends)
+    whole = pc.utf8_slice_codeunits(names.filter(pc.ends_with(names, ".0")), 0, -2)
+    if len(twice := whole.filter(pc.is_in(whole, names))):
+        log.warning(
+            "%s: ids are text, so %s and %s.0 are two nodes. Save both columns as integers.", path, *[twice[0]] * 2
+        )
     return Listing(names, np.stack([lookup(end, names) for end in ends]))
 
 

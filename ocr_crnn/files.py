@@ -16,6 +16,7 @@ from oomkit.messages import InputError, log
 _IMAGE = Role("image", "file file_name filename path image_path img image_name name")
 _TEXT = Role("text", "label labels transcription transcript gt ground_truth words caption")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
+_LABEL_LISTS, _SPREADSHEETS = ("labels.txt", "gt.txt"), (".xlsx", ".xls", ".ods")
 _LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, EXTENSIONS))}))(?:[ \t]+(.*))?", re.IGNORECASE)
 
 
@@ -88,7 +89,11 @@ def list_labelled(source: Path, labels: Path | None, reading: Reading) -> list[E
     """Labels come from a table, or else from `.gt.txt` files, or else from the file names. None marks a missing one."""
     entries = list_images(source, reading)
     if source.is_dir() and not labels and not any(map(_transcript, entries)):
-        tables = [path for path in sorted(source.iterdir()) if extension(path) in _TABLES or path.name == "labels.txt"]
+        tables = [
+            path for path in sorted(source.iterdir()) if extension(path) in _TABLES or path.name.lower() in _LABEL_LISTS
+        ]
+        if not tables and (sheets := [path for path in source.iterdir() if extension(path) in _SPREADSHEETS]):
+            raise InputError(f"{sheets[0]} may hold the labels, but cannot be read. Save it as CSV, or move it away.")
         if len(tables) > 1:
             raise InputError(f"{source} has several tables. Name the one with the labels in data.labels.")
         labels = tables[0] if tables else None
@@ -121,7 +126,8 @@ def _join(entries: list[Entry], labels: Path, images: Path, reading: Reading) ->
 def _transcript(entry: Entry) -> Path | None:
     """`line.gt.txt` goes with `line.png`, and with `line.bin.png`."""
     stems = entry.path.stem, Path(entry.path.stem).stem, entry.path.name
-    names = [*(f"{stem}.gt.txt" for stem in stems), f"{stems[0]}.txt"]
+    endings = [*((stem, ".gt.txt") for stem in stems), (stems[0], ".txt")]
+    names = [stem + spelling for stem, ending in endings for spelling in (ending, ending.upper())]
     return next(filter(os.path.isfile, (entry.path.parent / name for name in names)), None)
 
 

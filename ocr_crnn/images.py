@@ -45,7 +45,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
-        raise InputError(f"{path} is damaged or no image ({type(error).__name__}).") from None
+        raise InputError(f"{path} is damaged or no image ({type(error).__name__}). Replace or remove it.") from None
 
 
 def read_image(path: Path) -> Image.Image:

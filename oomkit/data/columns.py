@@ -11,6 +11,7 @@ from oomkit.messages import InputError, examples, quoted
 
 Columns = Sequence[str | int]
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|gesamt|summe|итого|всего):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,24 @@ def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Co
     return any(named) and not any(
         pc.any(pc.equal(column.slice(1), cell)).as_py() for cell, column in zip(first, columns, strict=True)
     )
+
+
+def titles_above_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Columns | None) -> int:
+    """How many rows stand above a header that names every column needed. `Clicks, March` looks like a row of two."""
+    named = {_key(name) for name in chosen or () if isinstance(name, str)}
+    needed = [role for role in roles if not role.optional]
+    for number, row in enumerate(zip(*(column[:4].to_pylist() for column in columns), strict=True)):
+        if named <= set(map(_key, row)) if named else all(role.find(row) is not None for role in needed):
+            return number
+        if any(map(_NUMBER.fullmatch, row[:1])):
+            break
+    return 0
+
+
+def ends_in_totals(columns: list[pa.ChunkedArray]) -> bool:
+    word, *rest = (column[-1].as_py() for column in columns)
+    is_sum = bool(rest and _TOTAL.fullmatch(word)) and all(not cell or _NUMBER.fullmatch(cell) for cell in rest)
+    return is_sum and pc.sum(pc.equal(columns[0], word)).as_py() == 1
 
 
 def assign(

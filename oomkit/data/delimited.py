@@ -92,6 +92,8 @@ def _usual_width(widths: list[int]) -> tuple[int, float]:
 
 
 def _choose_separator(sample: list[str], named: str | None, min_columns: int, prose: bool) -> str:
+    if prose and min_columns == 1 and named is None:
+        return "\t"  # a list of sentences, whose commas are their own
     fits = {}
     for separator in _SEPARATORS[:-1] if prose else _SEPARATORS:
         width, share = max(
@@ -105,6 +107,9 @@ def _choose_separator(sample: list[str], named: str | None, min_columns: int, pr
         blanks = fits.pop(" ", 0)
         if list(fits) == ["\t"] and named is None and fits["\t"] < 0.9 < blanks:
             return " "  # tabs on some lines and spaces on others
+        is_late = all(len(re.split(r"[\t;,|]", line)[0].split()) > min_columns for line in sample)
+        if blanks and named is None and min_columns > 1 and is_late:
+            return " "  # `1 2 0,5`: the comma comes after all the columns that are needed
     return max(fits, key=fits.__getitem__) if fits else named or "\t"
 
 

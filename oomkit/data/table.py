@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oomkit.data.columns import Columns, Role, assign, has_header
+from oomkit.data.columns import Columns, Role, assign, ends_in_totals, has_header, titles_above_header
 from oomkit.data.delimited import Cells, read_delimited
 from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet
 from oomkit.data.text import extension, open_bytes, text_lines
@@ -103,6 +103,15 @@ def read_table(
     """
     name, unit, cells = _read_cells(source, encoding, roles, known)
     values, lines, names = cells.columns, cells.lines, cells.names
+    if names is None and unit == "line" and header is not False:
+        # One word proves little, unless the ids are known and neither it nor what stands above it is one.
+        count = titles_above_header(values, roles, columns)
+        are_ids = known is not None and pc.any(pc.is_in(values[0][: count + 1], known)).as_py()
+        if count and not are_ids and (known is not None or sum(not role.optional for role in roles) > 1):
+            for row in range(count):
+                title = " ".join(column[row].as_py() for column in values)
+                log.info("%s: skipped the title on line %d, %s.", name, lines[row], quoted(title))
+            values, lines = [column.slice(count) for column in values], lines[count:]
     if names is None and unit == "line" and header is None:
         is_id = known is not None and len(roles) == 1 and not columns and known.index(values[0][0].as_py()).as_py() >= 0
         header = not is_id and has_header(values, roles, columns)
@@ -119,6 +128,10 @@ def read_table(
         log.info("%s: skipped the title on line %d, %s.", name, line, quoted(text))
     if not len(lines):
         raise InputError(f"{name} has a header, but no rows of data. Is it the right file?")
+    if cells.names is None and unit == "line" and ends_in_totals(values):
+        raise InputError(
+            f"{name}, line {lines[-1]}: this looks like a row of totals. Remove it, or if it is data, move it up."
+        )
     while len(values) > 1 and not (names and names[len(values) - 1]) and pc.all(pc.equal(values[-1], "")).as_py():
         values = values[:-1]  # every line ends in a separator
     names = names and names[: len(values)]
@@ -150,9 +163,12 @@ def _read_cells(
         return "the input", "row", from_arrow(source)
     if not isinstance(source, str | PathLike):
         rows = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in source]
-        if len({len(row) for row in rows}) != 1:
-            raise InputError("The input must be a path, an Arrow table, or a list of rows of one length.")
-        columns = [pa.chunked_array([[str(cell).strip() for cell in column]]) for column in zip(*rows, strict=True)]
+        if len({len(row) for row in rows}) != 1 or any(isinstance(cell, dict) for cell in rows[0]):
+            raise InputError("The input must be a path, an Arrow table, or a list of tuples of one length.")
+        columns = [
+            pa.chunked_array([["" if cell is None else str(cell).strip() for cell in column]])
+            for column in zip(*rows, strict=True)
+        ]
         return "the input", "row", Cells(columns, np.arange(1, len(rows) + 1))
     path = Path(source)
     with open_bytes(path) as file:

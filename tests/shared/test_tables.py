@@ -45,6 +45,7 @@ SAVED = {
     "excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": "Export of 2026-01-05\n\n" + CLEAN,
     "title padded by a spreadsheet": "Clicks,,\n,,\n" + CLEAN,
+    "title with as many commas as a row": "Clicks, March 2026, draft\n" + CLEAN,
     "comments": "# made by hand\n# user, item, score\n" + BODY + "# one, two, three\n# end\n",
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n") + ",,\n  \n",
     "stray spaces and case": " User_ID , ITEM ,Score\n" + BODY.replace(",", " , "),
@@ -79,6 +80,18 @@ def test_a_list_of_known_ids_is_not_split_at_its_spaces(tmp_path):
     assert table.ids("user").to_pylist() == ["John Smith", "Mary Jones"]
 
 
+@pytest.mark.parametrize("rest", ["0,5", "{'weight': 1, 'colour': 2}"])
+def test_a_comma_in_a_late_column_does_not_split_a_blank_separated_file(tmp_path, rest):
+    assert read(tmp_path, f"1 2 {rest}\n3 4 {rest}\n", "edges.txt").ids("item").to_pylist() == ["2", "4"]
+    assert read(tmp_path, "Ann Lee,Red Hat\nBo Li,Tin Cup\n", "names.txt").ids("item")[0].as_py() == "Red Hat"
+
+
+def test_a_list_of_sentences_is_not_split_at_its_commas(tmp_path):
+    (tmp_path / "texts.txt").write_text("Hello, big cat\nYes, a dog\n")
+    table = read_table(tmp_path / "texts.txt", [Role("text", prose=True)])
+    assert table.ids("text").to_pylist() == ["Hello, big cat", "Yes, a dog"]
+
+
 def test_an_id_may_start_with_a_hash(tmp_path):
     assert read(tmp_path, "#python,1\n#rust,2\n").ids("user").to_pylist() == ["#python", "#rust"]
 
@@ -98,6 +111,7 @@ def test_a_code_page_is_read_once_it_is_named(tmp_path):
         (CLEAN + ",b,1\n", "line 5: the user is empty"),
         ("user;item;score\na;b;1,234\nc;d;7\n", "line 2.*decimals or thousands"),
         (CLEAN + CLEAN, "line 5: the header appears again"),
+        (CLEAN + "Total,,-1.25\n", "line 5.*row of totals"),
         ("when,who,what,price\n1,2,3,4\n", r"data\.columns"),
         ("17\n" + BODY, "line 1.*3 cells"),
         ('"user" "item"\n"1" "a" "b"\n"2" "c" "d"\n', "line 1.*3 cells"),
