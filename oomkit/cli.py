@@ -69,6 +69,8 @@ def _train(argv: list[str]) -> int:
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b values")
     parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="find more cases in DIR/case/")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
+    # Hydra's `--cfg job` works too, but a setting after a bare `--cfg` is not its value.
+    argv = ["--cfg=job" if word == "--cfg" and argv[n + 1 : n + 2] != ["job"] else word for n, word in enumerate(argv)]
     options = parser.parse_intermixed_args(argv)
     if options.help:
         print(parser.format_help(), _TRAIN_HELP + describe_cases(options.config_dir), "", _EXIT_HELP, sep="\n")
@@ -88,7 +90,7 @@ def _train(argv: list[str]) -> int:
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
         return 0
     # Lightning starts further processes with this command line, and they must arrive at the same folder.
-    if "LOCAL_RANK" in os.environ and "OOMKIT_OUT" in os.environ:
+    if "LOCAL_RANK" in os.environ and "OOMKIT_OUT" in os.environ and not config["out"]:
         config["out"] = os.environ["OOMKIT_OUT"]
     config["out"] = os.environ["OOMKIT_OUT"] = config["out"] or str(_new_folder(config["case"]))
 

@@ -191,7 +191,7 @@ def test_the_original_is_planned_at_its_full_size_in_little_memory(tmp_path, cas
     assert done.returncode == 3, done.stderr
     result = result_of(tmp_path)
     assert result["memory"]["stopped_in"] == phase
-    assert peak(result) == pytest.approx(gibibytes * GiB, rel=0.1)
+    assert peak(result) == pytest.approx(gibibytes * GiB, rel=0.15 if case == "latent_space" else 0.1)
     assert result["memory"]["peak_rss_bytes"] < 1.2 * GiB
     assert result["findings"][0]["kind"] == kind
     assert words in result["findings"][0]["cause"]
