@@ -19,7 +19,7 @@ figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; ta
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
 	$(BIN)/python benchmarks/memory.py
 	for file in benchmarks/time_*.py; do $(BIN)/python benchmarks/run.py $$(basename $$file .py | cut -c6-); done
-	$(BIN)/pytest -q -rP -k "real or citeulike or agree or twin or flat or clustering_helps" | grep -E '^FIGURE|passed|failed'
+	$(BIN)/pytest -q -rP -k "on_real or citeulike or peaks_agree or twin_fits or rss_is_flat or clustering_helps" | grep -E '^FIGURE|passed|failed'
 
 lint: $(READY)
 	$(BIN)/ruff check .

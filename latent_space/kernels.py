@@ -63,9 +63,11 @@ def _rows(nodes: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, first: i
     """Every `stride`-th node against all the nodes after it. The last row of `nodes` and `gradient` is the bias."""
     dim, size = len(nodes) - 1, nodes.shape[1]
     distances, logits, decays, pulls, total = scratch[0], scratch[1], scratch[2], scratch[3], 0.0
-    for i in range(first, size, stride):
-        for start in range(i + 1, size, _TILE):
-            count = min(_TILE, size - start)
+    for left in range(0, size, _TILE):  # outermost, so that the tile's nodes and gradient stay in the cache too
+        right = min(left + _TILE, size)
+        for i in range(first, right - 1, stride):
+            start = max(left, i + 1)
+            count = right - start
             for j in range(count):
                 distances[j] = SMOOTHING
             for axis in range(dim):
