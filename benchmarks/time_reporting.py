@@ -39,4 +39,4 @@ def contests(small: bool) -> Iterator[Contest]:
     for case in [*case_files(None)][: 1 if small else None]:
         settings = f"case={case}", "size=smoke" if small else "size=demo", "trainer.max_epochs=1"
         entries = {"ours": command("", *settings), f"{case}_unreported": command(_UNREPORTED, *settings)}
-        yield Contest(f"One epoch of {case}", entries, rounds=1 if small else 3, warm_up=0)
+        yield Contest(f"One epoch of {case}", entries, rounds=1 if small else 2, warm_up=0)
