@@ -129,7 +129,8 @@ class Loops:
         patience = _VALIDATION_SECONDS * (1 if self.trace.traced[STEP] else 8)  # before training, it may make the data
         if loop.turns < ROUNDS or rounds[VALIDATION] < loop.turns:
             return False
-        lost = bool(self.trace.tracer.overflow and self._growth(loop, VALIDATION))
+        growth = self._growth(loop, VALIDATION)
+        lost = bool(growth and (growth.graph or self.trace.tracer.overflow))  # the rest is projected
         return lost or (perf_counter() - loop.began > patience and not self._may_fill_a_buffer(loop, VALIDATION))
 
     def _may_fill_a_buffer(self, loop: _Loop, kind: str) -> bool:
