@@ -1,42 +1,55 @@
-"""What the default reporting costs: whole commands, against the same with no tracing and no report.html.
+"""What the default reporting costs: a short run, against the same with no tracing and no report.html.
 
-Tracing ends with the first validation pass, so one epoch holds all of the cost, and a longer run adds none.
+The cost is fixed, since tracing ends with the first validation pass. So the figure to read is the difference of the two
+times. In a long run it would drown in the noise.
 """
 
-import subprocess
+import gc
+import io
+import multiprocessing
+import os
 import sys
 import tempfile
+import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any
 
 from benchmarks.contest import Contest
+from oomkit.cli import main
 from oomkit.config.catalog import case_files
 
-_UNREPORTED = """
-import oomkit.memory, types
-oomkit.memory.Trace.resume = lambda trace: None
-sys.modules["oomkit.page"] = types.SimpleNamespace(write_page=lambda *_: None)
-"""
-# torch reads this setting as it is imported, which the patch above does ahead of the command.
-_COMMAND = """
-import os, sys, oomkit.cli
+# Each run is a new process, so that it pays for all that is done once. Only the libraries are imported ahead.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-{patch}
-sys.exit(oomkit.cli.main(sys.argv[1:]))
-"""
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["pytorch_lightning"])
 
 
-def command(patch: str, *settings: str) -> Callable[[int], None]:
+def train(settings: list[str], reported: bool) -> None:
+    gc.freeze()  # as the command does after those imports
+    if not reported:
+        from oomkit.memory import Trace
+
+        nothing: Any = types.SimpleNamespace(write_page=lambda *_: None)
+        sys.modules["oomkit.page"], Trace.resume = nothing, lambda self: None  # type: ignore[method-assign]
+    with tempfile.TemporaryDirectory() as out, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        sys.exit(main(["train", f"out={out}", *settings]))
+
+
+def entry(settings: list[str], reported: bool) -> Callable[[int], None]:
     def run(_: int) -> None:
-        with tempfile.TemporaryDirectory() as out:
-            arguments = [sys.executable, "-c", _COMMAND.format(patch=patch), "train", f"out={out}", *settings]
-            subprocess.run(arguments, check=True, capture_output=True, cwd=Path(__file__).parent.parent)
+        process = _PROCESSES.Process(target=train, args=(settings, reported))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise RuntimeError(f"oomkit train {' '.join(settings)} ended with status {process.exitcode}.")
 
     return run
 
 
 def contests(small: bool) -> Iterator[Contest]:
     for case in [*case_files(None)][: 1 if small else None]:
-        settings = f"case={case}", "size=smoke" if small else "size=demo", "trainer.max_epochs=1"
-        entries = {"ours": command("", *settings), f"{case}_unreported": command(_UNREPORTED, *settings)}
-        yield Contest(f"One epoch of {case}", entries, rounds=1 if small else 2, warm_up=0)
+        settings = [f"case={case}", f"size={'smoke' if small else 'demo'}"]
+        settings += ["trainer.max_epochs=1", "trainer.limit_train_batches=8", "refit=0"]
+        entries = {"ours": entry(settings, True), f"{case}_unreported": entry(settings, False)}
+        yield Contest(f"Eight steps of {case}, and validation", entries, rounds=1 if small else 3, warm_up=0)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ROWS_PER_BLOCK = 2**18
-_MOST_EDGES_DRAWN, _MOST_NODES_DRAWN = 40_000, 200_000
+_MOST_EDGES_DRAWN, _MOST_NODES_DRAWN, _PATHS = 40_000, 200_000, 1000
 _OPTIMIZER = partial(Adam, lr=0.5, eps=1e-12)
 
 
@@ -136,7 +136,10 @@ class LinkPredictor(Task):
 
         figure.set_size_inches(9, 7.5)
         axes = figure.subplots()
-        axes.add_collection(LineCollection(list(lines), colors="#555", lw=0.3, alpha=min(12 / len(lines) ** 0.5, 0.6)))
+        # A path for each edge is slow. A NaN lifts the pen, and the paths darken where they cross.
+        strokes = np.pad(lines, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
+        paths = [part.reshape(-1, 2) for part in np.array_split(strokes, min(len(lines), _PATHS))]
+        axes.add_collection(LineCollection(paths, colors="#555", lw=0.3, alpha=min(12 / len(lines) ** 0.5, 0.6)))
         size = float(np.clip(30_000 / len(drawn), 0.3, 25))
         dots = axes.scatter(
             points[drawn, 0],

@@ -113,18 +113,22 @@ class LineReader(Task):
             0.0 if own == text else float(char_error_rate(own, text)) for own, text in zip(read, texts, strict=True)
         ]
         worst = np.lexsort((self.records["loss"], np.array(errors)))[::-1][:_WORST_SHOWN]
-        figure.set_size_inches(9, 0.4 + 0.62 * len(worst))
+        rows = len(worst) + 0.6  # the title takes the rest
+        figure.set_size_inches(9, 0.62 * rows)
+        figure.set_layout_engine("none")
         figure.suptitle("The worst held-out lines", x=0.01, ha="left")
-        for (picture, words), row in zip(figure.subplots(len(worst), 2, squeeze=False), worst, strict=True):
+        for number, row in enumerate(worst, 1):
             (line,) = lines.table.slice(int(self.records["index"][row]), 1).to_pylist()
+            bottom, colour = len(worst) - number, "#c00000" if errors[row] else "#007a58"
+            picture = figure.add_axes((0.01, (bottom + 0.08) / rows, 0.42, 0.84 / rows), anchor="E")
             picture.imshow(lines.load(line["source"]).convert("RGB"))
-            colour = "#c00000" if errors[row] else "#007a58"
-            for y, text, ink in (
-                (0.85, line["name"][-70:], "grey"),
-                (0.5, f"true  {texts[row]}", "black"),
-                (0.15, f"read  {read[row]}", colour),
-            ):
-                words.text(0, y, text[:120], color=ink, family="monospace", size=7, va="center")
-            picture.set(anchor="E")
             picture.axis("off")
-            words.axis("off")
+            for y, text, ink in (
+                (0.78, line["name"][-70:], "grey"),
+                (0.5, f"true  {texts[row]}", "black"),
+                (0.22, f"read  {read[row]}", colour),
+            ):
+                size = min(7, 590 / len(text[:120] or " "))  # points, so that the line fits the page
+                figure.text(
+                    0.44, (bottom + y) / rows, text[:120], color=ink, family="monospace", size=size, va="center"
+                )

@@ -1,13 +1,15 @@
 """The `oomkit` command. Torch is imported only once the command line is known to be sound."""
 
 import argparse
+import gc
 import os
 import signal
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from oomkit.config.catalog import describe_cases
@@ -64,6 +66,20 @@ def _start_output() -> None:
     warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
 
 
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """These imports make a million objects that never die. Each pass of the collector over them takes 0.5 s."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _train(argv: list[str]) -> int:
     parser = _parser("train", "Train a case on your files, or on generated data.")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b values")
@@ -97,7 +113,8 @@ def _train(argv: list[str]) -> int:
     # Each large tensor comes fresh from the kernel. In huge pages that costs 1/512 of the page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-    from oomkit.commands.train import train
+    with _importing_torch():
+        from oomkit.commands.train import train
 
     return train(config)
 
@@ -148,7 +165,8 @@ def _predict(argv: list[str]) -> int:
     _start_output()
     config = predict_config(options.settings)
 
-    from oomkit.commands.predict import predict
+    with _importing_torch():
+        from oomkit.commands.predict import predict
 
     return predict(config)
 

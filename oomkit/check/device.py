@@ -43,7 +43,7 @@ class PretendedGPU(TorchFunctionMode):
         if not self.tracer.has_device or not isinstance(tensor, Tensor):
             return False
         with torch._C.DisableTorchFunction(), _disable_current_modes():
-            return any((block := self.tracer.block_of(part)) and block.counted for part in dense_parts(tensor))
+            return any((block := self.tracer.block_of(part)) and block.counted for part in dense_parts([tensor]))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")

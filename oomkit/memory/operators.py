@@ -1,6 +1,6 @@
 """What can be told of a torch operator, and of its arguments, without running it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.nn.parameter import is_lazy
 
 # These form the loss of every element before they reduce it, in a tensor that they never return.
 ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
+_NESTING = list, tuple, dict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     call: OpOverload
     name: str
@@ -46,14 +48,16 @@ def describe(call: OpOverload) -> Operator:
     )
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for entry in value:
-            yield from tensors_in(entry)
-    elif isinstance(value, dict):
-        yield from tensors_in(list(value.values()))
+        return [value]
+    found = []
+    for entry in value.values() if isinstance(value, dict) else value if isinstance(value, _NESTING) else ():
+        if isinstance(entry, Tensor):
+            found.append(entry)
+        elif isinstance(entry, _NESTING):
+            found += tensors_in(entry)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -64,14 +68,17 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
-    """The strided tensors that hold a tensor's data."""
-    if tensor.layout == torch.strided:
-        return () if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) else (tensor,)
-    if tensor.layout == torch.sparse_coo:
-        return tensor._indices(), tensor._values()
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-    return ()
+def dense_parts(tensors: list[Tensor]) -> list[Tensor]:
+    """The strided tensors that hold these tensors' data."""
+    parts = []
+    for tensor in tensors:
+        if (layout := tensor.layout) is torch.strided:
+            if not tensor.is_meta and not is_lazy(tensor):
+                parts.append(tensor)
+        elif layout is torch.sparse_coo:
+            parts += tensor._indices(), tensor._values()
+        elif layout in (torch.sparse_csr, torch.sparse_bsr):
+            parts += tensor.crow_indices(), tensor.col_indices(), tensor.values()
+        elif layout in (torch.sparse_csc, torch.sparse_bsc):
+            parts += tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return parts

@@ -43,7 +43,7 @@ class Planner:
         hollow, unknown = any(block.hollow for block in inputs), any(block.unknown for block in inputs)
         if op.name == "_local_scalar_dense" and unknown and args[0].is_floating_point():
             return 1.0  # a loss of 0 or NaN would end the loop or raise an alarm
-        tensors = list(tensors_in([args, kwargs]))
+        tensors = tensors_in([args, kwargs])
         if any(not tensor.is_cpu for tensor in tensors) or not op.call._schema.returns + list(op.written):
             return op.call(*args, **kwargs)
         if op.name == "_embedding_bag_backward" and args[9]:
@@ -133,7 +133,7 @@ class Planner:
         if op.in_place and result._nnz() == args[0]._nnz():
             return (args[0],)
         values = self._make(Result.dense((result._nnz(), tables[0].size(1)), result.dtype))
-        wide = _coo(dense_parts(result)[0], values, tables[0].shape, result.is_coalesced())
+        wide = _coo(dense_parts([result])[0], values, tables[0].shape, result.is_coalesced())
         if op.in_place:
             args[0].data = wide
         return (args[0] if op.in_place else wide,)

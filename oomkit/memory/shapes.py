@@ -12,6 +12,7 @@ from torch import Tensor
 from oomkit.memory.operators import Operator, map_leaves, tensors_in
 
 _MAX_CACHED = 20_000
+_STATEFUL = {torch.Generator, torch.ScriptObject}  # arguments that never change a result's shape
 
 
 @dataclass(frozen=True)
@@ -35,24 +36,30 @@ def results_in(expected: Any) -> list[Result]:
     return [expected] if isinstance(expected, Result) else []
 
 
+def most_pointwise_bytes(tensors: Sequence[Tensor]) -> int:
+    """The most that a pointwise operation returns: each shape broadcast against the others, in the widest type."""
+    shapes = {tensor.shape for tensor in tensors if not tensor.is_nested}
+    return torch.complex128.itemsize * math.prod(map(math.prod, shapes))
+
+
 class Shapes:
     def __init__(self, selected: Callable[[Tensor], int]) -> None:
         self._selected = selected  # how many entries of a mask are set
         self._cache: dict[Any, Any] = {}
 
-    def expect(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def expect(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Tensor]) -> Any:
         """What the operation returns, with a `Result` for each tensor. None if that cannot be told."""
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors_in([args, kwargs])):
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in arguments):
             return None
         if op.data_dependent:
             return self._by_mask(op, args, kwargs)
-        key = op.call, _signature([args, sorted(kwargs.items())], op.pointwise)
-        if key not in self._cache:
+        key = op, _signature([*args, *kwargs, *kwargs.values()], op.pointwise)
+        if (expected := self._cache.get(key, key)) is key:
             if len(self._cache) > _MAX_CACHED:
                 self._cache.clear()
             rule = _RULES.get(op.name)
-            self._cache[key] = rule(op, *args) if rule and args[0].is_cpu else _on_meta(op, args, kwargs)
-        return self._cache[key]
+            expected = self._cache[key] = rule(op, *args) if rule and args[0].is_cpu else _on_meta(op, args, kwargs)
+        return expected
 
     def _by_mask(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.name == "nonzero":
@@ -72,13 +79,13 @@ class Shapes:
 
 
 def _signature(value: Any, ignore_floats: bool) -> Any:
+    if (kind := type(value)) is int:
+        return value
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
-    if isinstance(value, list | tuple):
-        return tuple(_signature(entry, ignore_floats) for entry in value)
-    if isinstance(value, torch.Generator | torch.ScriptObject) or (ignore_floats and isinstance(value, float)):
-        return type(value)
-    return type(value), value
+    if isinstance(value, (list, tuple)):
+        return tuple([_signature(entry, ignore_floats) for entry in value])
+    return kind if kind in _STATEFUL or (ignore_floats and kind is float) else (kind, value)
 
 
 def _to_meta(value: Any) -> Any:
@@ -91,7 +98,7 @@ def _on_meta(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_leaves(_to_meta, [tuple(args), kwargs])
     if any(argument.name == "device" and argument.kwarg_only for argument in op.call._schema.arguments):
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": "meta"}
-    elif not any(True for _ in tensors_in([args, kwargs])):
+    elif not tensors_in([args, kwargs]):
         return None
     shared = {tensor.untyped_storage()._cdata for tensor in tensors_in([args, kwargs])}
 

@@ -4,7 +4,6 @@ import linecache
 import re
 import sys
 import sysconfig
-from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -26,9 +25,9 @@ class Locator:
 
     def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
         self._own_packages = own_packages
-        self.is_users = cache(self._is_users)
+        self._users: dict[str, bool] = {}  # by file
 
-    def _is_users(self, file: str, module: str) -> bool:
+    def is_users(self, file: str, module: str) -> bool:
         if file.startswith(_TRACER):
             return False
         installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
@@ -36,9 +35,13 @@ class Locator:
 
     def here(self) -> Site:
         frame: FrameType | None = sys._getframe(1)
-        while frame and not self.is_users(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
+        while frame:
+            if (file := frame.f_code.co_filename) not in self._users:
+                self._users[file] = self.is_users(file, frame.f_globals.get("__name__") or "")
+            if self._users[file]:
+                return Site(file, frame.f_lineno)
             frame = frame.f_back
-        return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("", 0)
+        return Site("", 0)
 
 
 def layer_being_built() -> nn.Module | None:

@@ -13,7 +13,7 @@ from oomkit.memory import lineage
 from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Snapshot
 from oomkit.memory.operators import ELEMENTWISE_LOSSES, Operator, dense_parts, describe, tensors_in
 from oomkit.memory.planner import Planner
-from oomkit.memory.shapes import Shapes, results_in
+from oomkit.memory.shapes import Shapes, most_pointwise_bytes, results_in
 from oomkit.memory.sites import Locator, Site, layer_being_built, says_frozen
 from oomkit.units import format_bytes
 
@@ -64,10 +64,10 @@ class Tracer(TorchDispatchMode):
                 return (torch.mean if reduction == _MEAN else torch.sum)(func(*args[:2], 0, *args[3:]))
         if op.view and op.name != "lift_fresh":
             return func(*args, **kwargs)
-        arguments = list(tensors_in([args, kwargs]))
-        if any(_is_wrapper(tensor) for tensor in arguments):
+        arguments = tensors_in([*args, *kwargs.values()])
+        if any(map(_is_wrapper, arguments)):
             return NotImplemented  # the subclass unwraps itself, and its plain tensors come back here
-        tensors = [part for tensor in arguments for part in dense_parts(tensor)]
+        tensors = dense_parts(arguments)
         inputs = [self.block_of(tensor) or self._adopt(tensor) for tensor in tensors]
         if op.view:
             return func(*args, **kwargs)
@@ -80,8 +80,7 @@ class Tracer(TorchDispatchMode):
 
         if self.planner:
             self.planner.begin()
-        resizes = op.name.startswith("resize") or any(not kwargs[n].numel() for _, n in op.written if _has(kwargs, n))
-        expected = self._shapes.expect(op, args, kwargs) if resizes or not op.in_place else None
+        expected = self._expect(op, args, kwargs, arguments)
 
         def new_block(shape: Any, dtype: torch.dtype, size: int, device: Any) -> Block:
             block = self._new_block(shape, dtype, size, self._on_device(device, inputs or self._outer_blocks()))
@@ -92,7 +91,8 @@ class Tracer(TorchDispatchMode):
         # Autograd sums gradients in place, except under a dispatch mode. So such a sum counts once its terms are gone.
         accumulates = func is torch.ops.aten.add.Tensor and self.ledger.phase == "backward" and len(arguments) == 2
         if (
-            not self.planner
+            expected is not None
+            and not self.planner
             and not accumulates
             and (coming := [result for result in results_in(expected) if result.bytes])
         ):
@@ -104,9 +104,7 @@ class Tracer(TorchDispatchMode):
         result = self.planner.run(op, args, kwargs, inputs, expected) if self.planner else func(*args, **kwargs)
 
         unknown = bool(self.planner and (self.planner.skipped or any(block.unknown for block in inputs)))
-        for tensor in (
-            part for output in tensors_in([result, op.targets(args, kwargs)]) for part in dense_parts(output)
-        ):
+        for tensor in dense_parts(tensors_in([result, *op.targets(args, kwargs)] if op.written else result)):
             block, size = self.block_of(tensor), tensor.untyped_storage().nbytes()
             if block is None or block.bytes != size:
                 block = new_block(tensor.shape, tensor.dtype, size, tensor.device)
@@ -117,6 +115,18 @@ class Tracer(TorchDispatchMode):
             block.unknown |= unknown and not (arguments and arguments[0].is_sparse and tensor.dtype == torch.int64)
         return result
 
+    def _expect(self, op: Operator, args: Any, kwargs: dict[str, Any], arguments: list[Tensor]) -> Any:
+        """The results that the operation will make, where it matters: a meta kernel can take a millisecond."""
+        if (
+            op.in_place
+            and not op.name.startswith("resize")
+            and not any(_is_empty(kwargs.get(n)) for _, n in op.written)
+        ):
+            return None
+        if op.pointwise and not self.planner and not self._would_pass(most_pointwise_bytes(arguments), True):
+            return None
+        return self._shapes.expect(op, args, kwargs, arguments)
+
     def block_of(self, tensor: Tensor) -> Block | None:
         entry = self._blocks.get(tensor.untyped_storage()._cdata)
         return entry[0] if entry else None
@@ -126,7 +136,7 @@ class Tracer(TorchDispatchMode):
 
     def label(self, tensors: Any, owner: str) -> list[Block]:
         with _disable_current_modes():
-            parts = [part for tensor in tensors_in(tensors) if not _is_wrapper(tensor) for part in dense_parts(tensor)]
+            parts = dense_parts([tensor for tensor in tensors_in(tensors) if not _is_wrapper(tensor)])
             blocks = [self.block_of(part) or self._adopt(part, refuse=False) for part in parts]
         for block in blocks:
             block.owner = owner
@@ -163,8 +173,7 @@ class Tracer(TorchDispatchMode):
                     self.add_parameter(leaf)
 
     def _outer_blocks(self) -> list[Block]:
-        parts = (part for tensor in tensors_in(self.outer_arguments) for part in dense_parts(tensor))
-        return list(filter(None, map(self.block_of, parts)))
+        return list(filter(None, map(self.block_of, dense_parts(tensors_in(self.outer_arguments)))))
 
     def _on_device(self, device: torch.device, inputs: list[Block]) -> bool:
         if device.type != "cpu" or self.simulated_device:
@@ -239,8 +248,9 @@ class Tracer(TorchDispatchMode):
         )
 
 
-def _has(kwargs: dict[str, Any], name: str) -> bool:
-    return isinstance(kwargs.get(name), Tensor)
+def _is_empty(out: Any) -> bool:
+    """An empty `out=` tensor is resized to hold the result."""
+    return isinstance(out, Tensor) and not out.numel()
 
 
 def _is_wrapper(tensor: Tensor) -> bool:

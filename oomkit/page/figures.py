@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -24,18 +25,18 @@ _STYLE: Any = {
     "text.parse_math": False,  # users' text may hold dollar signs
 }
 _COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
-_MOST_LABELLED = 40
+_MOST_LABELLED = 30
 
 
 def embedded(draw: Callable[[Figure], None]) -> str | None:
     """The drawing as a data URL, or None if it is empty."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(9, 3.6), layout="constrained")
+        figure = Figure(figsize=(9, 3.6), dpi=130, layout="constrained")
         draw(figure)
         if not figure.axes:
             return None
-        figure.savefig(image := io.BytesIO(), format="png", dpi=130)
+        FigureCanvasAgg(figure).print_png(image := io.BytesIO())  # `savefig` would draw it twice
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
@@ -54,7 +55,14 @@ def draw_memory(figure: Figure, report: Report) -> None:
     ticks = np.unique(np.linspace(0, len(points) - 1, min(len(points), _MOST_LABELLED)).round().astype(int))
     axes.set_xticks(ticks, [_label(points[tick]) for tick in ticks], rotation=60, ha="right", fontsize=7)
     axes.set(ylabel=f"live tensors ({name})", xlim=(-0.5, len(points) - 0.5), ylim=(0, None))
-    figure.legend(loc="outside right upper", reverse=True)
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), reverse=True)
+    _set_margins(figure, left=0.08, right=0.82, bottom=0.22, top=0.97)
+
+
+def _set_margins(figure: Figure, **margins: float) -> None:
+    """In place of the layout engine, which doubles the time of a drawing."""
+    figure.set_layout_engine("none")
+    figure.subplots_adjust(**margins)
 
 
 def _fewer_validation_batches(points: list[Point]) -> list[Point]:
@@ -90,6 +98,7 @@ def draw_curves(figure: Figure, history: Sequence[dict[str, Any]]) -> None:
         rows = [row for row in trained if name in row]
         axes = loss if name == "val_loss" else scores
         axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], label=name, **style)
+    _set_margins(figure, left=0.08, right=0.99, bottom=0.13, top=0.97, wspace=0.22)
     for axes, label in ((loss, "loss"), (scores, "validation score")):
         axes.set(xlabel="epoch", ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
