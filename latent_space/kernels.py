@@ -1,7 +1,7 @@
 """The sum over all pairs and its gradient in one compiled pass. `Bernoulli.all_pairs` is its plain-torch twin.
 
 Each pair is visited once. The inner loops run along contiguous tiles and call no library function, so they vectorise.
-They are short: as one loop, the root, `exp` and `log1p` form a chain too long for the CPU to overlap with the next.
+There are three: as one, the root, `exp` and the division form a chain too long for the CPU to overlap with the next.
 """
 
 from typing import Any
@@ -14,7 +14,8 @@ from torch import Tensor
 from latent_space.model import SMOOTHING, Bernoulli
 from oomkit.compiled import FAST, decay, f32, match_threads
 
-_TILE = 1024  # pairs: the buffers of a tile stay in the L1 cache
+_TILE = 512  # nodes: they, their gradient and the buffers stay in the L1 cache
+_BAND = 120  # rows whose factors, each at most 2, are multiplied up before a logarithm; float32 ends at 2^128
 _LEAST_JOBS = 8  # so that the sum has one order, and one result, for up to this many threads
 
 
@@ -29,83 +30,94 @@ class _AllPairs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, positions: Tensor, biases: Tensor) -> Tensor:
         groups, size, dim = positions.shape
-        nodes = torch.cat([positions.mT, biases[:, None]], dim=1).contiguous()  # [groups, dim + 1, size]
+        # [groups, 1 + axes, width]: the bias and at least two axes, in rows that start on a cache line.
+        nodes = positions.new_zeros(groups, 1 + max(dim, 2), size + -size % 16)
+        nodes[:, 0, :size], nodes[:, 1 : 1 + dim, :size] = biases, positions.mT
         # A group's rows are dealt out to several jobs. Each has its own gradient, so there are no locks.
         jobs = -(-max(match_threads(), _LEAST_JOBS) // groups)
-        gradient, loss = nodes.new_zeros(groups, jobs, dim + 1, size), torch.zeros(groups, jobs, dtype=torch.float64)
-        _all_pairs(nodes, gradient, loss, nodes.new_empty(groups, jobs, 4, _TILE))
-        ctx.save_for_backward(gradient.sum(dim=1))
+        gradient, loss = nodes.new_zeros(groups, jobs, *nodes.shape[1:]), torch.zeros(groups, jobs, dtype=torch.float64)
+        _all_pairs(nodes, size, gradient, loss, nodes.new_empty(groups, jobs, 5, _TILE))
+        ctx.save_for_backward(gradient.sum(dim=1)[:, : 1 + dim, :size])
         return loss.sum().float()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor]:
         gradient = outer * ctx.saved_tensors[0]
-        return gradient[:, :-1].mT, gradient[:, -1]
+        return gradient[:, 1:].mT, gradient[:, 0]
 
 
 # As a torch operator, the loop is seen by dispatch modes, and a memory plan can skip it.
 @torch.library.custom_op("latent_space::all_pairs", mutates_args=("gradient", "loss", "scratch"))
-def _all_pairs(nodes: Tensor, gradient: Tensor, loss: Tensor, scratch: Tensor) -> None:
-    _all_pairs_loop(nodes.detach().numpy(), gradient.numpy(), loss.numpy(), scratch.numpy())
+def _all_pairs(nodes: Tensor, size: int, gradient: Tensor, loss: Tensor, scratch: Tensor) -> None:
+    _all_pairs_loop(nodes.detach().numpy(), size, gradient.numpy(), loss.numpy(), scratch.numpy())
 
 
 @numba.njit(parallel=True, cache=True)
-def _all_pairs_loop(nodes: np.ndarray, gradient: np.ndarray, loss: np.ndarray, scratch: np.ndarray) -> None:
+def _all_pairs_loop(nodes: np.ndarray, size: int, gradient: np.ndarray, loss: np.ndarray, scratch: np.ndarray) -> None:
     groups, jobs = loss.shape
     for task in numba.prange(groups * jobs):
         group, job = np.int64(task) // jobs, np.int64(task) % jobs
-        loss[group, job] = _rows(nodes[group], gradient[group, job], scratch[group, job], job, jobs)
+        for left in range(0, size, _TILE):
+            right = min(left + _TILE, size)
+            for top in range(job, right - 1, jobs * _BAND):
+                rows = top, min(top + jobs * _BAND, right - 1), jobs
+                loss[group, job] += _band(nodes[group], gradient[group, job], scratch[group, job], rows, left, right)
 
 
 @numba.njit(cache=True, **FAST)
-def _rows(nodes: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, first: int, stride: int) -> float:
-    """Every `stride`-th node against all the nodes after it. The last row of `nodes` and `gradient` is the bias."""
-    dim, size = len(nodes) - 1, nodes.shape[1]
-    distances, logits, decays, pulls, total = scratch[0], scratch[1], scratch[2], scratch[3], 0.0
-    for left in range(0, size, _TILE):  # outermost, so that the tile's nodes and gradient stay in the cache too
-        right = min(left + _TILE, size)
-        for i in range(first, right - 1, stride):
-            start = max(left, i + 1)
-            count = right - start
-            for j in range(count):
-                distances[j] = SMOOTHING
-            for axis in range(dim):
-                own, others = nodes[axis, i], nodes[axis, start:]
-                for j in range(count):
-                    distances[j] += (own - others[j]) * (own - others[j])
+def _band(
+    nodes: np.ndarray, gradient: np.ndarray, scratch: np.ndarray, rows: tuple[int, int, int], left: int, right: int
+) -> float:
+    """The loss of the nodes in `range(*rows)` against the later ones from `left` to `right`. Adds to the gradient.
 
-            own, others, theirs = nodes[dim, i], nodes[dim, start:], gradient[dim, start:]
+    softplus(x) = max(x, 0) + log(1 + e) with e = exp(-|x|), and a sum of logarithms is the logarithm of a product. The
+    product is kept less 1, so that the tiny e of a distant pair is not rounded away.
+    """
+    beyond, distances, logits, work, products = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    beyond[:], products[:], total = SMOOTHING, 0, 0.0
+    for i in range(*rows):
+        start = max(left, i + 1)
+        count = right - start
+        for axis in range(3, len(nodes)):  # past the plane
+            own, others = nodes[axis, i], nodes[axis, start:]
             for j in range(count):
-                distances[j] = np.sqrt(distances[j])
-                logits[j] = own + others[j] - distances[j]
-            for j in range(count):
-                decays[j] = decay(logits[j])
-            loss = mine = f32(0)
-            for j in range(count):
-                loss += max(logits[j], f32(0)) + _log1p(decays[j])  # the softplus
-            for j in range(count):
-                pulls[j] = (f32(1) if logits[j] > 0 else decays[j]) / ((f32(1) + decays[j]) * distances[j])
-                sigmoid = pulls[j] * distances[j]
-                mine += sigmoid
-                theirs[j] += sigmoid
-            gradient[dim, i] += mine
-            total += float(loss)
+                beyond[j] = (f32(SMOOTHING) if axis == 3 else beyond[j]) + (own - others[j]) * (own - others[j])
 
-            for axis in range(dim):
-                own, others, theirs = nodes[axis, i], nodes[axis, start:], gradient[axis, start:]
-                mine = f32(0)
-                for j in range(count):
-                    pull = pulls[j] * (own - others[j])
-                    mine -= pull
-                    theirs[j] += pull
-                gradient[axis, i] += mine
+        bias, x, y = nodes[0, i], nodes[1, i], nodes[2, i]
+        biases, xs, ys = nodes[0, start:], nodes[1, start:], nodes[2, start:]
+        for j in range(count):
+            distances[j] = np.sqrt(beyond[j] + (x - xs[j]) * (x - xs[j]) + (y - ys[j]) * (y - ys[j]))
+            logits[j] = bias + biases[j] - distances[j]
+        for j in range(count):
+            work[j] = decay(logits[j])
+
+        d_biases, d_xs, d_ys = gradient[0, start:], gradient[1, start:], gradient[2, start:]
+        loss = d_bias = d_x = d_y = f32(0)
+        for j in range(count):
+            e, logit, distance = work[j], logits[j], distances[j]
+            loss += max(logit, f32(0))
+            products[j] = products[j] * (f32(1) + e) + e
+            work[j] = pull = (f32(1) if logit > 0 else e) / ((f32(1) + e) * distance)  # the sigmoid over the distance
+            sigmoid, along_x, along_y = pull * distance, pull * (x - xs[j]), pull * (y - ys[j])
+            d_bias += sigmoid
+            d_x -= along_x
+            d_y -= along_y
+            d_biases[j] += sigmoid
+            d_xs[j] += along_x
+            d_ys[j] += along_y
+        gradient[0, i] += d_bias
+        gradient[1, i] += d_x
+        gradient[2, i] += d_y
+        total += float(loss)
+
+        for axis in range(3, len(nodes)):
+            own, others, d_others, d_own = nodes[axis, i], nodes[axis, start:], gradient[axis, start:], f32(0)
+            for j in range(count):
+                along = work[j] * (own - others[j])
+                d_own -= along
+                d_others[j] += along
+            gradient[axis, i] += d_own
+    for j in range(right - left):
+        total += float(np.log1p(products[j]))
     return total
-
-
-@numba.njit(inline="always")
-def _log1p(e: Any) -> Any:
-    """For e up to 1: 2 * atanh(s) with s = e / (2 + e) <= 1/3. The floor keeps slow subnormal numbers out."""
-    s = e / (f32(2) + e)
-    t = max(s, f32(1e-9)) * max(s, f32(1e-9))
-    return s * (f32(2) + t * (f32(2 / 3) + t * (f32(2 / 5) + t * (f32(2 / 7) + t * (f32(2 / 9) + t * f32(2 / 11))))))

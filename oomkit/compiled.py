@@ -23,9 +23,10 @@ def match_threads() -> int:
 @numba.njit(inline="always")
 def decay(x: Any) -> Any:
     """exp(-|x|) in float32, as a polynomial: a call of the library's `exp` would keep the loop around it scalar."""
-    # It is 2^k * exp(r) with |r| <= log(2) / 2. The floor keeps slow subnormal numbers out.
-    exponent = max(-abs(x), f32(-60))
-    k = np.floor(exponent * f32(1.442695041) + f32(0.5))
-    r = exponent - k * f32(0.6931471806)
-    series = f32(1 / 6) + r * (f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720)))
-    return (f32(1) + r * (f32(1) + r * (f32(0.5) + r * series))) * np.int32((np.int32(k) + 127) << 23).view(np.float32)
+    # It is 2^k * 2^r with |r| <= 1/2, where the minimax polynomial is within 1e-7. The floor keeps slow subnormals out.
+    exponent = max(-abs(x), f32(-60)) * f32(1.442695041)
+    k = np.rint(exponent)
+    r = exponent - k
+    tail = f32(0.055507337) + r * (f32(0.009671513) + r * f32(0.0013264727))
+    power = f32(f32(1) + r * (f32(0.69314698) + r * (f32(0.24022242) + r * tail)))
+    return np.int32(power.view(np.int32) + (np.int32(k) << 23)).view(np.float32)  # k goes straight into the exponent

@@ -74,6 +74,13 @@ def test_the_exact_loss_needs_no_square_of_memory(likelihood, limit):
     assert memory.report.peak_tensor_bytes < limit  # the dense differences alone are 190 MiB
 
 
+@pytest.mark.parametrize("logit", [0.0, -25.0, 200.0])
+def test_the_compiled_sum_neither_overflows_nor_rounds_to_nothing(logit):
+    nodes = 2100  # several tiles, and several bands of rows in each job
+    loss = CompiledBernoulli().all_pairs(torch.zeros(1, nodes, 2), torch.full((1, nodes), (logit + 0.01) / 2))
+    assert loss.item() == pytest.approx(nodes * (nodes - 1) / 2 * np.logaddexp(0, logit), rel=1e-5, abs=0)
+
+
 @pytest.mark.parametrize("settings", [("data.exact=true",), ("data.group_size=128",)])
 def test_the_fit_recovers_the_model_that_drew_the_graph(tmp_path, settings):
     rng = np.random.default_rng(0)
