@@ -18,6 +18,7 @@ test-all: lint
 figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; takes over an hour
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/growth.py
 	for file in benchmarks/time_*.py; do $(BIN)/python benchmarks/run.py $$(basename $$file .py | cut -c6-); done
 	$(BIN)/pytest -q -rP -k "on_real or citeulike or peaks_agree or twin_fits or rss_is_flat or clustering_helps" | grep -E '^FIGURE|passed|failed'
 

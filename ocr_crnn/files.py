@@ -11,7 +11,7 @@ from ocr_crnn.images import EXTENSIONS
 from oomkit.data import Role, read_table
 from oomkit.data.columns import Columns
 from oomkit.data.text import extension, text_lines
-from oomkit.messages import InputError, log
+from oomkit.messages import InputError, log, quoted
 
 _IMAGE = Role("image", "file file_name filename path image_path img image_name name")
 _TEXT = Role("text", "label labels transcription transcript gt ground_truth words caption")
@@ -74,9 +74,12 @@ def _read_list(path: Path, reading: Reading) -> list[Entry] | None:
 def _read_table(path: Path, images: Path, reading: Reading) -> list[Entry]:
     table = read_table(path, [_IMAGE, Role(_TEXT.name, _TEXT.aliases, optional=True)], *reading)
     if "text" not in table and len(table.spare) == 1 and not reading.columns:
-        table.columns["text"] = next(iter(table.spare.values()))
+        ((name, table.columns["text"]),) = table.spare.items()
+        log.info("%s: the other column, %s, is taken for the text.", path, quoted(name))
     elif "text" not in table and table.spare and reading.prefix:
         raise InputError(f"{path}: cannot tell which column is the text. Set data.columns=[image,text].")
+    if "confidence" in table.spare and reading.prefix:
+        log.warning("%s looks like the output of predict. Its texts are used as labels, mistakes and all.", path)
     texts = table.columns["text"].to_pylist() if "text" in table else [None] * len(table)
     folders = images, path.parent, path.parent / "images", Path()
     return [
@@ -88,24 +91,29 @@ def _read_table(path: Path, images: Path, reading: Reading) -> list[Entry]:
 def list_labelled(source: Path, labels: Path | None, reading: Reading) -> list[Entry]:
     """Labels come from a table, or else from `.gt.txt` files, or else from the file names. None marks a missing one."""
     entries = list_images(source, reading)
-    if source.is_dir() and not labels and not any(map(_transcript, entries)):
-        tables = [
-            path for path in sorted(source.iterdir()) if extension(path) in _TABLES or path.name.lower() in _LABEL_LISTS
-        ]
-        if not tables and (sheets := [path for path in source.iterdir() if extension(path) in _SPREADSHEETS]):
-            raise InputError(f"{sheets[0]} may hold the labels, but cannot be read. Save it as CSV, or move it away.")
-        if len(tables) > 1:
-            raise InputError(f"{source} has several tables. Name the one with the labels in data.labels.")
-        labels = tables[0] if tables else None
+    transcripts = [] if labels else [_transcript(entry) for entry in entries]
+    if source.is_dir() and not labels and not any(transcripts):
+        labels = _label_table(source)
     if labels:
         entries = _join(entries, labels, source if source.is_dir() else source.parent, reading)
     elif all(entry.text is None for entry in entries):
-        if any(map(_transcript, entries)):
-            entries = [entry._replace(text=_read_transcript(_transcript(entry), reading)) for entry in entries]
+        if any(transcripts):
+            texts = [_read_transcript(path, reading) for path in transcripts]
         else:
             log.info("%s: there are no .gt.txt files and no table, so the file names are the labels.", source)
-            entries = [entry._replace(text=entry.path.stem) for entry in entries]
+            texts = [entry.path.stem for entry in entries]
+        entries = [entry._replace(text=text) for entry, text in zip(entries, texts, strict=True)]
     return [entry._replace(text=entry.text and _normalised(entry.text)) for entry in entries]
+
+
+def _label_table(folder: Path) -> Path | None:
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    tables = [path for path in files if extension(path) in _TABLES or path.name.lower() in _LABEL_LISTS]
+    if not tables and (sheets := [path for path in files if extension(path) in _SPREADSHEETS]):
+        raise InputError(f"{sheets[0]} may hold the labels, but cannot be read. Save it as CSV, or move it away.")
+    if len(tables) > 1:
+        raise InputError(f"{folder} has several tables. Name the one with the labels in data.labels.")
+    return tables[0] if tables else None
 
 
 def _normalised(label: str) -> str:

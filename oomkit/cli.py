@@ -3,17 +3,14 @@
 import argparse
 import gc
 import os
-import signal
-import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from oomkit.config.catalog import describe_cases
-from oomkit.messages import InputError, log
+from oomkit.messages import InputError
 from oomkit.units import parse_bytes
 
 _TRAIN_HELP = """\
@@ -93,12 +90,13 @@ def _train(argv: list[str]) -> int:
         return 0
     if options.config_dir:
         sys.path.append(str(options.config_dir.resolve()))  # a case's code may lie beside its config
-    if options.multirun:
-        return _sweep(options.settings, options.config_dir)
 
+    from oomkit.commands.sweep import new_folder, run_sweep
     from oomkit.config.compose import train_config
 
     _start_output()
+    if options.multirun:
+        return run_sweep(options.settings, options.config_dir)
     config = train_config(options.settings, options.config_dir)
     if options.cfg:
         import yaml
@@ -108,7 +106,7 @@ def _train(argv: list[str]) -> int:
     # Lightning starts further processes with this command line, and they must arrive at the same folder.
     if "LOCAL_RANK" in os.environ and "OOMKIT_OUT" in os.environ and not config["out"]:
         config["out"] = os.environ["OOMKIT_OUT"]
-    config["out"] = os.environ["OOMKIT_OUT"] = config["out"] or str(_new_folder(config["case"]))
+    config["out"] = os.environ["OOMKIT_OUT"] = config["out"] or str(new_folder(config["case"]))
 
     # Each large tensor comes fresh from the kernel. In huge pages that costs 1/512 of the page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -117,37 +115,6 @@ def _train(argv: list[str]) -> int:
         from oomkit.commands.train import train
 
     return train(config)
-
-
-def _new_folder(name: str) -> Path:
-    while (path := Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()).exists():
-        time.sleep(0.2)
-    return path
-
-
-def _sweep(settings: list[str], config_dir: Path | None) -> int:
-    """Each job is a process of its own, so that it has its own peak RSS and its own ranks."""
-    from oomkit.config.compose import sweep, train_config
-
-    jobs = sweep(settings)
-    root, *_ = [train_config(job, config_dir)["out"] or _new_folder("sweep") for job in jobs]
-    _start_output()
-    statuses = []
-    for number, job in enumerate(jobs):
-        job = [*(setting for setting in job if not setting.startswith("out=")), f"out={Path(root, str(number))}"]
-        log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
-        flags = ["--config-dir", str(config_dir)] if config_dir else []
-        with subprocess.Popen([sys.executable, "-m", "oomkit", "train", *flags, *job]) as process:
-            earlier = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
-            try:
-                statuses.append(process.wait())
-            except KeyboardInterrupt:  # the job has had the signal too, and is saving its state
-                return process.wait() or 130
-            finally:
-                signal.signal(signal.SIGTERM, earlier)
-        if statuses[-1] in (128 + signal.SIGTERM, -signal.SIGTERM):
-            return 128 + signal.SIGTERM
-    return next((status for status in statuses if status), 0)
 
 
 def _predict(argv: list[str]) -> int:

@@ -27,6 +27,8 @@ TEXTS = [
 ]
 LABEL = Role("label", "score similarity similarity_score relatedness relatedness_score quality is_duplicate target y")
 
+_STRAY_SHARE = 0.02  # of labels beside the two usual ones, up to which they look like slips
+
 
 class Labelled(NamedTuple):
     first: pa.Array
@@ -121,6 +123,12 @@ class SentencePairs(DataModule):
         labels = table.flags("label", cure).astype(float) if table.is_flag("label") else table.numbers("label", cure)
         if allowed is not None and (bad := ~np.isin(labels, allowed)).any():
             table.refuse("label", bad, f"the training labels are {allowed[0]:g} and {allowed[1]:g}. Use the same here.")
+        values, counts = np.unique(labels, return_counts=True)
+        usual = np.sort(values[np.argsort(counts)[-2:]])
+        if 0 < (stray := ~np.isin(labels, usual)).mean() <= _STRAY_SHARE:
+            where = table.where(int(stray.argmax()))
+            text = "%s: all labels but %d are %g or %g. Mend those, or the labels count as graded and not as binary."
+            log.warning(text, where, stray.sum(), *usual)
         for role in TEXTS:
             if len(empty := pc.indices_nonzero(pc.equal(table.columns[role.name], ""))):
                 log.warning(

@@ -174,14 +174,10 @@ class Loops:
     def _check_period(self, loop: _Loop) -> None:
         """If the forced branch has freed what was piling up, a real run piles it up for one whole period."""
         if loop.period and not self._piles_up(loop, STEP) and (growth := self.trace.growth.get(STEP)):
-            growth.last, growth.peak = (
-                self.trace.last_round(STEP),
-                self.trace.ledger.round_peak,
-            )  # with its backward pass
-            turns = min(loop.period, loop.length or loop.period)
-            self.totals[STEP] = max(
-                self.totals[STEP], loop.run[STEP] + turns * max(self._rounds(loop)[STEP] // loop.turns, 1)
-            )
+            growth.last = self.trace.last_round(STEP)
+            growth.peak = self.trace.ledger.round_peak  # with its backward pass
+            turns, steps_a_turn = min(loop.period, loop.length or loop.period), self._rounds(loop)[STEP] // loop.turns
+            self.totals[STEP] = max(self.totals[STEP], loop.run[STEP] + turns * max(steps_a_turn, 1))
         loop.period = None
 
     def explains(self, error: Exception) -> bool:

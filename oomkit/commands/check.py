@@ -75,10 +75,13 @@ def check(
     report = trace.report
     report.pages = pages_by_kind()
     report.notes += [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *notes]
-    report.notes += [f"{len(saves.saved)} file(s) passed to torch.save were not written."] * bool(saves.saved)
-    report.notes += (
-        [_PRETENDED] * (pretend and trace.tracer.has_device) + [_WHOLE] * (not trace.tracer.has_device) + [_LEFT_OUT]
-    )
+    if saves.saved:
+        report.notes.append(f"{len(saves.saved)} file(s) passed to torch.save were not written.")
+    if not trace.tracer.has_device:
+        report.notes.append(_WHOLE)
+    elif pretend:
+        report.notes.append(_PRETENDED)
+    report.notes.append(_LEFT_OUT)
     result: dict[str, Any] = {"status": report.status, "message": None, "seconds": round(perf_counter() - began, 2)}
     if failure:
         _print_traceback(failure)

@@ -19,11 +19,12 @@ from oomkit.memory import MemoryCallback, Report, Trace
 from oomkit.memory.machine import peak_rss
 from oomkit.messages import InputError, log
 from oomkit.page import write_page
+from oomkit.signals import Interrupted, interrupt_now, on_signals
 from oomkit.training import Task
 from oomkit.training.assets import load_assets, save_assets
 from oomkit.training.checkpoint import inherit_weights
 from oomkit.training.fit import Fit, make_trainer
-from oomkit.training.guard import Diverged, Interrupted, interrupt_now, on_signals
+from oomkit.training.guard import Diverged
 from oomkit.training.history import History
 
 _EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}

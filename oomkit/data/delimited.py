@@ -93,7 +93,7 @@ def _usual_width(widths: list[int]) -> tuple[int, float]:
 
 def _choose_separator(sample: list[str], named: str | None, min_columns: int, prose: bool) -> str:
     if prose and min_columns == 1 and named is None:
-        return "\t"  # a list of sentences, whose commas are their own
+        return _among_sentences(sample)
     fits = {}
     for separator in _SEPARATORS[:-1] if prose else _SEPARATORS:
         width, share = max(
@@ -111,6 +111,17 @@ def _choose_separator(sample: list[str], named: str | None, min_columns: int, pr
         if blanks and named is None and min_columns > 1 and is_late:
             return " "  # `1 2 0,5`: the comma comes after all the columns that are needed
     return max(fits, key=fits.__getitem__) if fits else named or "\t"
+
+
+def _among_sentences(sample: list[str]) -> str:
+    """A list of sentences keeps its punctuation, unless each line has the same marks, or the first is a header."""
+    if len(sample) > 1 and "\t" not in sample[0]:
+        for separator in ";|,":
+            width, share = _usual_width(_widths(sample, separator))
+            is_header = " " not in sample[0].replace(f"{separator} ", separator).strip()
+            if width > 1 and share == 1 and (is_header or (separator != "," and len(sample) > 2)):
+                return separator
+    return "\t"
 
 
 def _uses_quoting(body: bytes, separator: str, path: Path, start: int) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -102,33 +102,17 @@ def read_table(
     `known` holds ids that the first column is expected to have, which helps to tell a header from data.
     """
     name, unit, cells = _read_cells(source, encoding, roles, known)
+    is_delimited = cells.names is None and unit == "line"
+    if is_delimited and header is not False:
+        cells = _without_titles(cells, roles, columns, known)
+        header = header or _has_header(cells, roles, columns, known)
+    if header and cells.names is None:
+        cells = replace(_from_row(cells, 1), names=[column[0].as_py() for column in cells.columns])
+    _report_titles(cells, name, roles)
     values, lines, names = cells.columns, cells.lines, cells.names
-    if names is None and unit == "line" and header is not False:
-        # One word proves little, unless the ids are known and neither it nor what stands above it is one.
-        count = titles_above_header(values, roles, columns)
-        are_ids = known is not None and pc.any(pc.is_in(values[0][: count + 1], known)).as_py()
-        if count and not are_ids and (known is not None or sum(not role.optional for role in roles) > 1):
-            for row in range(count):
-                title = " ".join(column[row].as_py() for column in values)
-                log.info("%s: skipped the title on line %d, %s.", name, lines[row], quoted(title))
-            values, lines = [column.slice(count) for column in values], lines[count:]
-    if names is None and unit == "line" and header is None:
-        is_id = known is not None and len(roles) == 1 and not columns and known.index(values[0][0].as_py()).as_py() >= 0
-        header = not is_id and has_header(values, roles, columns)
-    if names is None and header:
-        names = [column[0].as_py() for column in values]
-        values, lines = [column.slice(1) for column in values], lines[1:]
-    for line, text in cells.titles:
-        is_header = all(role.optional or role.find(re.split(r"[\s,;|]+", text)) is not None for role in roles)
-        if names is None and (is_header or re.search(r"\d", text)):  # a header or a row that is a cell short
-            raise InputError(
-                f"{name}, line {line}: {quoted(text)} does not have the {len(values)} cells of the rows below. "
-                "Complete it, or start it with # if it is a title."
-            )
-        log.info("%s: skipped the title on line %d, %s.", name, line, quoted(text))
     if not len(lines):
         raise InputError(f"{name} has a header, but no rows of data. Is it the right file?")
-    if cells.names is None and unit == "line" and ends_in_totals(values):
+    if is_delimited and ends_in_totals(values):
         raise InputError(
             f"{name}, line {lines[-1]}: this looks like a row of totals. Remove it, or if it is data, move it up."
         )
@@ -153,6 +137,38 @@ def read_table(
         unused = f"; other columns: {examples(spare)}" if spare else ""
         log.info("%s: %s rows%s; %s%s.", name, f"{len(table):,}", "" if names else ", no header", used, unused)
     return table
+
+
+def _from_row(cells: Cells, row: int) -> Cells:
+    return replace(cells, columns=[column.slice(row) for column in cells.columns], lines=cells.lines[row:])
+
+
+def _without_titles(cells: Cells, roles: Sequence[Role], columns: Columns | None, known: pa.Array | None) -> Cells:
+    """Set aside the titles that happen to have as many cells as a row."""
+    count = titles_above_header(cells.columns, roles, columns)
+    # One word proves little, unless the ids are known and neither it nor what stands above it is one.
+    are_ids = known is not None and pc.any(pc.is_in(cells.columns[0][: count + 1], known)).as_py()
+    if are_ids or (known is None and sum(not role.optional for role in roles) < 2):
+        return cells
+    titles = [(int(cells.lines[row]), " ".join(cell[row].as_py() for cell in cells.columns)) for row in range(count)]
+    return replace(_from_row(cells, count), titles=(*cells.titles, *titles))
+
+
+def _has_header(cells: Cells, roles: Sequence[Role], columns: Columns | None, known: pa.Array | None) -> bool:
+    if known is not None and len(roles) == 1 and not columns and known.index(cells.columns[0][0].as_py()).as_py() >= 0:
+        return False
+    return has_header(cells.columns, roles, columns)
+
+
+def _report_titles(cells: Cells, name: str, roles: Sequence[Role]) -> None:
+    for line, text in cells.titles:
+        is_header = all(role.optional or role.find(re.split(r"[\s,;|]+", text)) is not None for role in roles)
+        if cells.names is None and (is_header or re.search(r"\d", text)):  # a header or a row that is a cell short
+            raise InputError(
+                f"{name}, line {line}: {quoted(text)} does not have the {len(cells.columns)} cells of the rows below. "
+                "Complete it, or start it with # if it is a title."
+            )
+        log.info("%s: skipped the title on line %d, %s.", name, line, quoted(text))
 
 
 def _read_cells(

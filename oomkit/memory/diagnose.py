@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 from oomkit.memory.growth import Growth
 from oomkit.memory.ledger import GRADIENTS, INPUTS, STATE, WEIGHTS, Block, Snapshot
-from oomkit.memory.lineage import repeated_size
+from oomkit.memory.lineage import WIDE, repeated_size
 from oomkit.memory.sites import Site
 from oomkit.units import format_bytes
 
-_WIDE = 8192  # features, and at least 6 times the layer's other side
 _LEAST_SHARE = 0.03  # of the peak, for a finding
 
 _FIXES = {
@@ -131,7 +130,7 @@ class Diagnosis:
         ordinary = []
         for sides, blocks in by_shape.items():
             weights = [block for block in blocks if block.owner == WEIGHTS]
-            wide = len(sides) == 2 and sides[1] >= max(_WIDE, 6 * sides[0])
+            wide = len(sides) == 2 and sides[1] >= max(WIDE, 6 * sides[0])
             if not weights or not (wide or weights[0].table) or _total(blocks) < _LEAST_SHARE * self.peak.bytes:
                 ordinary += blocks
             else:
@@ -177,7 +176,7 @@ class Diagnosis:
             yield self._finding("graph_growth", block, _total(old), cause, "graph_growth")
 
     def _multi_hot(self) -> Iterator[Finding]:
-        widths = {block.shape[1:] for block in self._model if len(block.shape) == 2 and block.shape[1] >= _WIDE}
+        widths = {block.shape[1:] for block in self._model if len(block.shape) == 2 and block.shape[1] >= WIDE}
 
         def is_multi_hot(block: Block) -> bool:  # zeros on their way into a wide layer have not been filled in yet
             return (block.multi_hot or (block.zeros and block.shape[1:] in widths)) and not repeated_size(block.shape)
@@ -208,7 +207,7 @@ class Diagnosis:
         if blocks := self._take(
             lambda block: (
                 len(block.shape) == 2
-                and (repeated_size(block.shape) or 0) >= (1024 if block.zeros or block.multi_hot else _WIDE)
+                and (repeated_size(block.shape) or 0) >= (1024 if block.zeros or block.multi_hot else WIDE)
             )
         ):
             cause = f"A dense matrix over all pairs, {_arithmetic(costliest(blocks))}."
@@ -225,7 +224,7 @@ class Diagnosis:
         if self._left:
             block = costliest([block for block in self._left if block.phase != "backward"] or self._left)
             cause = f"One batch's activations and temporaries, above all {_arithmetic(block)}."
-            fix = "logits" if len(block.shape) > 1 and block.shape[-1] >= _WIDE else "activations"
+            fix = "logits" if len(block.shape) > 1 and block.shape[-1] >= WIDE else "activations"
             yield self._finding("activations", block, _total(self._left), cause, fix, batched=True)
 
 

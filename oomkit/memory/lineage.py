@@ -12,8 +12,9 @@ _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_cdist_forward", "_euclidean_dist"}
 _SCATTERS = {"index_put_", "_index_put_impl_", "index_put", "scatter_", "scatter", "scatter_add_", "index_fill_"}
 _COPIES = {"_to_copy", "clone", "stack", "cat"}
-_ON_LOGITS, _MANY_CLASSES = {"_log_softmax", "_to_copy", "clone"}, 8192
-_WIDE = 2048  # columns, from which a mostly empty input is worth a finding
+_ON_LOGITS = {"_log_softmax", "_to_copy", "clone"}
+WIDE = 8192  # features or classes, from which a layer is worth a finding
+_MULTI_HOT_WIDTH = 2048  # columns, from which a mostly empty input is worth a finding
 _SIZEABLE = 64 * KiB
 
 
@@ -38,14 +39,20 @@ def mark_inputs(op: Operator, tensors: list[Tensor], inputs: list[Block]) -> Non
 def mark_outside_tensor(block: Block, tensor: Tensor) -> None:
     """A tensor that no operation made, such as one from NumPy. Its values are real, so they can be looked at."""
     block.owner, block.batched = INPUTS, True
-    if tensor.ndim and tensor.size(-1) >= _WIDE and tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
+    if (
+        tensor.ndim
+        and tensor.size(-1) >= _MULTI_HOT_WIDTH
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and tensor.numel()
+    ):
         sample = tensor.detach().view(-1)[: 2**18]
         if 0 < int(sample.count_nonzero()) < len(sample) / 20:
             _mark_multi_hot(block)
 
 
 def _mark_multi_hot(block: Block) -> None:
-    if block.shape and block.shape[-1] >= _WIDE and block.phase != "backward":
+    if block.shape and block.shape[-1] >= _MULTI_HOT_WIDTH and block.phase != "backward":
         block.multi_hot, block.batched, block.owner = True, True, INPUTS
 
 
@@ -66,7 +73,7 @@ def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[
             _mark_multi_hot(block)
     elif op.name == "_to_dense" or (op.name in _SCATTERS and inputs[0].zeros):
         _mark_multi_hot(block)
-    if op.name in _ON_LOGITS and inputs and inputs[0].graph and max(block.shape[-1:], default=0) >= _MANY_CLASSES:
+    if op.name in _ON_LOGITS and inputs and inputs[0].graph and max(block.shape[-1:], default=0) >= WIDE:
         block.site = inputs[0].site  # the logits are freed, but the layer that made them is the cause
     if block.bytes >= _SIZEABLE and tensors and block.phase != "optimizer":
         block.pairwise = _pairwise_origin(block, op, tensors, inputs)

@@ -14,8 +14,9 @@ from pytorch_lightning.callbacks import Timer
 from oomkit.data import DataModule
 from oomkit.folder import RunFolder
 from oomkit.messages import InputError, log
+from oomkit.signals import on_signals
 from oomkit.training import checkpoint
-from oomkit.training.guard import Guard, on_signals
+from oomkit.training.guard import Guard
 from oomkit.training.history import History
 from oomkit.training.progress import ProgressBar
 from oomkit.training.task import Task

@@ -2,8 +2,6 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -13,32 +11,11 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from oomkit.messages import log
-
-
-class Interrupted(BaseException):
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(f"Interrupted by {signal.Signals(signal_number).name}.")
-        self.signal_number = signal_number
+from oomkit.signals import Interrupted
 
 
 class Diverged(Exception):
     """The loss is not finite."""
-
-
-@contextmanager
-def on_signals(handler: Any) -> Iterator[None]:
-    """Handle Ctrl-C and SIGTERM inside the block."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
-
-
-def interrupt_now(number: int, frame: FrameType | None) -> None:
-    raise Interrupted(number)
 
 
 class Guard(Callback):

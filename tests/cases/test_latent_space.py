@@ -134,6 +134,12 @@ def test_both_directions_are_merged_before_the_split_and_counted(tmp_path, notes
 MARKET = b"%%MatrixMarket matrix coordinate real symmetric\n% a comment\n4 4 3\n2 1 1.5\n3 2 1\n4 4 1\n"
 
 
+def test_a_dense_adjacency_matrix_is_not_taken_for_an_edge_list(tmp_path, capsys):
+    np.savetxt(tmp_path / "graph.csv", np.eye(6, k=1), fmt="%d", delimiter=",")
+    train(tmp_path / "run", "case=latent_space", f"data.train={tmp_path / 'graph.csv'}", status=2)
+    assert "looks like an adjacency matrix" in capsys.readouterr().err
+
+
 def test_matrix_market_counts_from_one_and_npz_from_zero(tmp_path):
     (tmp_path / "g.mtx").write_bytes(b"\xef\xbb\xbf" + MARKET.replace(b"\n", b"\r\n"))
     (tmp_path / "plain.mtx").write_bytes(MARKET)

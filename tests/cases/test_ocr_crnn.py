@@ -148,6 +148,7 @@ def test_a_damaged_image_is_read_or_refused(tmp_path, kind, damage):
         ({}, "."),
         ({"007.gt.txt": "\ufeff007\r\n", "é a.gt.txt": "e\u0301 a"}, "."),
         ({"labels.csv": "File;Text\n007.png;007\né a.png;é a\n"}, "."),
+        ({"labels.csv": "File;Text\n007.png;007\né a.png;é a\n", "._labels.csv": "\0"}, "."),
         ({"t.jsonl": '{"image": "007.png", "text": "007"}\n{"image": "é a.png", "text": "é a"}'}, "t.jsonl"),
         ({"list.txt": "007.png\r\n\r\n.\\é a.png\r\n"}, "list.txt"),
         ({"list.txt": "007.png 007\né a.png\té a\n"}, "list.txt"),
@@ -160,6 +161,22 @@ def test_labels_come_from_names_transcripts_tables_or_lists(tmp_path, files, sou
         (tmp_path / name).write_bytes(content.encode())
     entries = list_labelled(tmp_path / source, None, Reading())
     assert [(entry.path.name, entry.text) for entry in entries] == [("007.png", "007"), ("é a.png", "é a")]
+
+
+@pytest.mark.parametrize(("names", "message"), [("a.xlsx", "Save it as CSV"), ("a.csv b.tsv", r"data\.labels")])
+def test_a_folder_whose_labels_are_in_doubt_is_refused(tmp_path, names, message):
+    GREY.save(tmp_path / "1.png")
+    for name in names.split():
+        (tmp_path / name).write_text("1.png,one")
+    with pytest.raises(oomkit.InputError, match=message):
+        list_labelled(tmp_path, None, Reading())
+
+
+def test_predictions_left_among_the_images_get_a_warning(tmp_path, notes):
+    GREY.save(tmp_path / "1.png")
+    (tmp_path / "text.csv").write_text("image,text,confidence\n1.png,7,0.4\n")
+    assert list_labelled(tmp_path, None, Reading())[0].text == "7"
+    assert any("output of predict" in note for note in notes)
 
 
 def write_lines(folder, texts):

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table
-from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, Siamese, WordVectors
+from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.data import LABEL, TEXTS
 from siamese_lstm.model import BatchVectors, Pooling, Subwords
@@ -239,6 +239,12 @@ SETS = {
     "stsb-ru": ("stsb-ru-train.csv", "stsb-ru-dev.csv", "stsb-ru-test.csv", "ru", stats.spearmanr),
     "mrpc": ("msr-para-train.tsv", "msr-para-val.tsv", "msr-para-test.tsv", "en", None),
 }
+
+
+def test_a_stray_label_among_binary_ones_is_named(tmp_path, notes):
+    (tmp_path / "pairs.csv").write_text("".join(f"a cat,a dog,{11 if n == 7 else n % 2}\n" for n in range(1, 99)))
+    SentencePairs(tmp_path / "pairs.csv").setup()
+    assert any("line 7: all labels but 1 are 0 or 1" in note for note in notes)
 
 
 @pytest.mark.slow

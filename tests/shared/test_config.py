@@ -1,5 +1,8 @@
 import ast
 import json
+import subprocess
+import sys
+import time
 
 import pytest
 from helpers import CASES, ROOT, command, result_of, train
@@ -72,6 +75,17 @@ def test_multirun_gives_each_job_its_folder(tmp_path):
     done = command("train.py", "--multirun", "size=smoke", "seed=1,2", "trainer.max_steps=3", f"out={tmp_path}")
     assert done.returncode == 0, done.stderr
     assert len({result_of(tmp_path / job)["metrics"]["train_loss"] for job in "01"}) == 2
+
+
+def test_sigterm_to_a_sweep_saves_the_job_under_way_and_starts_no_other(tmp_path):
+    settings = "size=smoke", "seed=1,2", "trainer.max_epochs=9999", "patience=null", f"out={tmp_path}"
+    with subprocess.Popen([sys.executable, ROOT / "train.py", "--multirun", *settings]) as sweep:
+        while not (tmp_path / "0" / "checkpoints" / "last.ckpt").exists() and sweep.poll() is None:
+            time.sleep(0.1)
+        sweep.terminate()
+    assert sweep.returncode == 143
+    assert result_of(tmp_path / "0")["status"] == "interrupted"
+    assert not (tmp_path / "1").exists()
 
 
 def test_help_and_config_errors_come_before_torch_is_imported():

@@ -92,6 +92,21 @@ def test_a_list_of_sentences_is_not_split_at_its_commas(tmp_path):
     assert table.ids("text").to_pylist() == ["Hello, big cat", "Yes, a dog"]
 
 
+@pytest.mark.parametrize("content", ["text,other\nA cat,The dog\nNo,Yes\n", "A cat;The dog\nNo;Yes\nOh, no;Ah\n"])
+def test_sentences_in_two_columns_are_split_whatever_the_extension(tmp_path, content):
+    (tmp_path / "texts.txt").write_text(content)
+    table = read_table(tmp_path / "texts.txt", [Role("text", prose=True), Role("other", optional=True)])
+    assert table.ids("other").to_pylist()[:2] == ["The dog", "Yes"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rows"),
+    [("Person A,Person B", "Ann,Bo", 2), ("gene1,gene2", "Ann,Bo", 2), ("gene1,gene2", "gene3,Bo", 3)],
+)
+def test_two_numbered_names_are_a_header_unless_the_data_looks_the_same(tmp_path, first, second, rows):
+    assert len(read(tmp_path, f"{first}\n{second}\nCy,Ann\n")) == rows
+
+
 def test_an_id_may_start_with_a_hash(tmp_path):
     assert read(tmp_path, "#python,1\n#rust,2\n").ids("user").to_pylist() == ["#python", "#rust"]
 

@@ -1,0 +1,103 @@
+"""Each case on files of a usual size, and of ten times that: the time and memory of an epoch and of predicting.
+
+The networks are small, so that they do not hide what reading, batching and scoring cost.
+"""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[0] = str(ROOT)
+
+from cluster_lstm.data import generate_series  # noqa: E402
+from latent_space.generate import generate_pairs as generate_edges  # noqa: E402
+from ocr_crnn.generate import draw_text, generate_texts  # noqa: E402
+from oomkit.units import format_bytes  # noqa: E402
+from recsys_dssm.generate import generate_clicks  # noqa: E402
+from siamese_lstm.generate import generate_pairs  # noqa: E402
+
+_PREDICT = """
+import sys, time, oomkit
+from oomkit.memory.machine import peak_rss
+task, began = oomkit.load(sys.argv[1]), time.perf_counter()
+for block in task.predict_blocks(sys.argv[2] or None):
+    pass
+print(time.perf_counter() - began, peak_rss())
+"""
+
+
+def table(folder: Path, header: str, *columns: Iterable[Any]) -> Path:
+    with (path := folder / "data.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([header.split(), *zip(*columns, strict=True)])
+    return path
+
+
+def clicks(folder: Path, count: int) -> Path:
+    return table(folder, "user item", *generate_clicks(count // 40, count // 12, count, seed=0))
+
+
+def edges(folder: Path, count: int) -> Path:
+    return table(folder, "source target", *generate_edges(count // 10, 20, seed=0))
+
+
+def pairs(folder: Path, count: int) -> Path:
+    first, second, labels = generate_pairs(count, words=count, longest=20, seed=0)
+    return table(folder, "text_a text_b label", first.to_pylist(), second.to_pylist(), labels)
+
+
+def images(folder: Path, count: int) -> Path:
+    (lines := folder / "lines").mkdir()
+    for number, text in enumerate(generate_texts(count, symbols=10, longest=5, seed=0)):
+        draw_text(text, None, number).save(lines / f"{number}.png")
+        (lines / f"{number}.gt.txt").write_text(text)
+    return lines
+
+
+def sequences(folder: Path, count: int) -> Path:
+    series = generate_series(count, steps=14, features=8, classes=10, ragged=False, seed=0)
+    np.savez(path := folder / "data.npz", x=series.values.reshape(count, 14, 8), y=np.array(series.labels, dtype=str))
+    return path
+
+
+CASES: dict[str, tuple[Callable[[Path, int], Path], int, str]] = {
+    "recsys_dssm": (clicks, 200_000, "model.width=32"),
+    "latent_space": (edges, 200_000, "model.dim=2"),
+    "siamese_lstm": (pairs, 5_000, "model.hidden=16"),
+    "ocr_crnn": (images, 1_000, "model.width=8"),
+    "cluster_lstm": (sequences, 5_000, "model.hidden=16"),
+}
+
+
+def run(*arguments: object) -> str:
+    if (done := subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)).returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def measure(case: str, times: int) -> str:
+    write, count, setting = CASES[case]
+    with tempfile.TemporaryDirectory() as folder:
+        data, out = write(Path(folder), times * count), Path(folder, "run")
+        settings = f"case={case}", "recipe=tuned", f"data.train={data}", "trainer.max_epochs=1", "refit=0", setting
+        run(ROOT / "train.py", f"out={out}", *settings)
+        result = json.loads((out / "result.json").read_text())
+        seconds, rss = map(float, run("-c", _PREDICT, out, "" if write is clicks else data).split())
+    return (
+        f"{case:14}{times * count:>10,} {write.__name__:10} run {result['seconds']:6.1f} s, "
+        f"its epoch {result['metrics']['epoch_seconds']:6.1f} s, {format_bytes(result['memory']['peak_rss_bytes'])}; "
+        f"predict {seconds:6.1f} s, {format_bytes(int(rss))}"
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        for factor in (1, 10):
+            print(measure(name, factor), flush=True)

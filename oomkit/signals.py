@@ -1,0 +1,30 @@
+"""Ctrl-C and SIGTERM, treated alike."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+
+class Interrupted(BaseException):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Interrupted by {signal.Signals(signal_number).name}.")
+        self.signal_number = signal_number
+
+
+@contextmanager
+def on_signals(handler: Any) -> Iterator[None]:
+    """Handle Ctrl-C and SIGTERM inside the block."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def interrupt_now(number: int, frame: FrameType | None) -> None:
+    raise Interrupted(number)
