@@ -115,7 +115,7 @@ class LineReader(Task):
         worst = np.lexsort((self.records["loss"], np.array(errors)))[::-1][:_WORST_SHOWN]
         rows = len(worst) + 0.6  # the title takes the rest
         figure.set_size_inches(9, 0.62 * rows)
-        figure.set_layout_engine("none")
+        figure.set_layout_engine(None)
         figure.suptitle("The worst held-out lines", x=0.01, ha="left")
         for number, row in enumerate(worst, 1):
             (line,) = lines.table.slice(int(self.records["index"][row]), 1).to_pylist()

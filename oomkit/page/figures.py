@@ -56,12 +56,12 @@ def draw_memory(figure: Figure, report: Report) -> None:
     axes.set_xticks(ticks, [_label(points[tick]) for tick in ticks], rotation=60, ha="right", fontsize=7)
     axes.set(ylabel=f"live tensors ({name})", xlim=(-0.5, len(points) - 0.5), ylim=(0, None))
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), reverse=True)
-    _set_margins(figure, left=0.08, right=0.82, bottom=0.22, top=0.97)
+    _set_margins(figure, left=0.08, right=0.81, bottom=0.22, top=0.97)
 
 
 def _set_margins(figure: Figure, **margins: float) -> None:
     """In place of the layout engine, which doubles the time of a drawing."""
-    figure.set_layout_engine("none")
+    figure.set_layout_engine(None)
     figure.subplots_adjust(**margins)
 
 
