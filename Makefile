@@ -19,8 +19,9 @@ figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; ta
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/growth.py
-	for file in benchmarks/time_*.py; do $(BIN)/python benchmarks/run.py $$(basename $$file .py | cut -c6-); done
-	$(BIN)/pytest -q -rP -k "on_real or citeulike or peaks_agree or twin_fits or rss_is_flat or clustering_helps" | grep -E '^FIGURE|passed|failed'
+	for file in benchmarks/time_*.py; do $(BIN)/python benchmarks/run.py $$(basename $$file .py | cut -c6-) || exit 1; done
+	$(PYTEST) -rPf -k "on_real or citeulike or peaks_agree or twin_fits or rss_is_flat or clustering_helps" > .venv/figures.log; \
+		status=$$?; grep -E '^(FIGURE|FAILED)|passed|failed' .venv/figures.log; exit $$status
 
 lint: $(READY)
 	$(BIN)/ruff check .

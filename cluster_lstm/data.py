@@ -13,6 +13,8 @@ from oomkit.data import DataModule, Samples, split_indices
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.messages import InputError, examples, log
 
+_GENERATED: dict[str, Any] = {"count": 1000, "steps": 20, "features": 4, "classes": 5, "ragged": True}
+
 
 def generate_series(count: int, steps: int, features: int, classes: int, ragged: bool, seed: int) -> Series:
     """Noisy waves. Each class has its own frequency for each feature, and each sequence its own phases."""
@@ -56,18 +58,10 @@ class Sequences(DataModule):
         self.min_epoch = min_epoch
 
     def read(self) -> None:
-        sizes: dict[str, Any] = {
-            "count": 1000,
-            "steps": 20,
-            "features": 4,
-            "classes": 5,
-            "ragged": True,
-        } | self.generated
-        train = (
-            self._read(self.train, self.assets.get("features"))
-            if self.train
-            else generate_series(**sizes, seed=self.seed)
-        )
+        if self.train:
+            train = self._read(self.train, self.assets.get("features"))
+        else:
+            train = generate_series(**_GENERATED | self.generated, seed=self.seed)
         rng, everything = np.random.default_rng(self.seed), np.arange(len(train.lengths))
         rows, held_out = (
             (everything, None) if self.val else split_indices(len(everything), self.val_fraction, self.seed)
@@ -111,7 +105,7 @@ class Sequences(DataModule):
         return np.tile(rows, -(-self.min_epoch // len(rows)))
 
     def _read(self, path: Path, features: list[str] | None) -> Series:
-        series = read_series(path, self.columns, self.encoding, self.header, features, "data.")
+        series = read_series(path, self.reading, features)
         if series.labels is None:
             raise InputError(f"{path} has no labels. Add y to an .npz, or set data.columns=[sequence,label,time].")
         return series

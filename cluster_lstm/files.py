@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oomkit.data import Role, Table, read_table
-from oomkit.data.columns import Columns
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.npz import read_npz
+from oomkit.data.table import Reading
 from oomkit.data.text import extension, text_lines
 from oomkit.messages import InputError, examples, quoted
 
@@ -47,25 +47,19 @@ class Series:
         return padded
 
 
-def read_series(
-    path: Path,
-    columns: Columns | None,
-    encoding: str | None,
-    header: bool | None,
-    features: list[str] | None,
-    prefix: str,
-) -> Series:
+def read_series(path: Path, reading: Reading, features: list[str] | None = None) -> Series:
     """`features` names the columns to take from a table, if they are known already."""
     if extension(path) == ".npz":
         return from_arrays(read_npz(path), str(path))
     if extension(path) == ".ts":
-        return _read_ts(path, encoding)
-    roles = [role for role in _ROLES if prefix or role.name != "label"]  # `predict` has no use for labels
+        return _read_ts(path, reading.encoding)
+    roles = [role for role in _ROLES if reading.prefix or role.name != "label"]  # `predict` has no use for labels
     roles = [
         replace(role, aliases=" ".join(a for a in role.aliases.split() if a not in (features or ()))) for role in roles
     ]
-    table = read_table(path, roles, columns, encoding, header if columns or header is not None else True, prefix)
-    return _from_table(table, features)
+    if reading.header is None and not reading.columns:
+        reading = reading._replace(header=True)
+    return _from_table(read_table(path, roles, *reading), features)
 
 
 def from_arrays(arrays: dict[str, np.ndarray], where: str) -> Series:

@@ -21,6 +21,7 @@ from cluster_lstm.files import from_arrays, read_series
 from cluster_lstm.kernels import compiled_sums
 from cluster_lstm.model import ClusterLSTM
 from oomkit.data.columns import Columns
+from oomkit.data.table import Reading
 from oomkit.messages import InputError
 from oomkit.training import Schedule, Task
 from oomkit.training.task import Records
@@ -77,7 +78,7 @@ class SequenceClassifier(Task):
         if input is None:
             raise InputError("predict needs input=, a file of sequences.")
         if isinstance(input, str | PathLike):
-            series = read_series(Path(input), columns, encoding, header, self.assets["features"], "")
+            series = read_series(Path(input), Reading(columns, encoding, header, prefix=""), self.assets["features"])
         else:
             series = from_arrays({"x": np.asarray(input)}, "the input")
         check_features(series, self.assets, input if isinstance(input, str | PathLike) else "the input")

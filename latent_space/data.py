@@ -100,7 +100,7 @@ class Graph(DataModule):
 
     def read(self) -> None:
         rng = np.random.default_rng(self.seed)
-        listings = [self._read(path) for path in (self.train, self.val) if path] or [self._generate()]
+        listings = [read_listing(path, self.reading) for path in (self.train, self.val) if path] or [self._generate()]
         names = vocabulary(self.assets.get("nodes"), *(listing.names for listing in listings))
         nodes = len(names)
         train, *given = (_edge_keys(listing, names) for listing in listings)
@@ -145,9 +145,6 @@ class Graph(DataModule):
             edges.batch_size = self.batch_size
         return super().train_dataloader()
 
-    def _read(self, path: Path) -> Listing:
-        return read_listing(path, self.columns, self.encoding, self.header)
-
     def _generate(self) -> Listing:
         sizes = {"nodes": 1000, "degree": 10} | self.generated
         return Listing(numbered("n", sizes["nodes"]), generate_pairs(**sizes, seed=self.seed))
@@ -161,7 +158,7 @@ class Graph(DataModule):
         return Edges(pairs_of(keys, nodes), nodes, self.batch_size, nodes if self.exact else self.group_size, self.walk)
 
     def _read_test(self, path: Path, names: pa.Array, known: np.ndarray, rng: np.random.Generator) -> Links:
-        listings = [self._read(file) for file in (path, self.test_negatives) if file]
+        listings = [read_listing(file, self.reading) for file in (path, self.test_negatives) if file]
         everyone = vocabulary(names, *(listing.names for listing in listings))
         nodes, trained = len(everyone), len(names)
         edges, *given = (_edge_keys(listing, everyone) for listing in listings)

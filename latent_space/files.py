@@ -11,9 +11,9 @@ from scipy import io as scipy_io
 from scipy import sparse
 
 from oomkit.data import Role, read_table
-from oomkit.data.columns import Columns
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.npz import read_npz
+from oomkit.data.table import Reading
 from oomkit.data.text import extension, open_bytes, text_blocks
 from oomkit.messages import InputError, log
 
@@ -32,14 +32,14 @@ class Listing(NamedTuple):
     pairs: np.ndarray  # [2, rows], as positions in `names`
 
 
-def read_listing(path: Path, columns: Columns | None, encoding: str | None, header: bool | None) -> Listing:
+def read_listing(path: Path, reading: Reading) -> Listing:
     with open_bytes(path) as file:
         head = file.read(64).replace(b"\0", b"").lower()
     if extension(path) == ".npz":
         return _from_matrix(_read_npz(path), path, first=0)
     if extension(path) == ".mtx" or b"%matrixmarket" in head:
-        return _from_matrix(_read_matrix_market(path, encoding), path, first=1)
-    table = read_table(path, ROLES, columns, encoding, header)
+        return _from_matrix(_read_matrix_market(path, reading.encoding), path, first=1)
+    table = read_table(path, ROLES, *reading)
     if len(table.spare) + len(table.columns) >= len(table) > 4 and table.is_flag("target"):
         raise InputError(f"{path} looks like an adjacency matrix. List one edge a row, or use scipy.sparse.save_npz.")
     if "weight" in table:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ocr_crnn.files import Entry, Reading, list_labelled
+from ocr_crnn.files import Entry, list_labelled
 from ocr_crnn.generate import draw_text, generate_texts, natural_width
 from ocr_crnn.images import distort, frames_needed, frames_of, prepare, prepared_width, read_image
 from oomkit.console import track
@@ -122,9 +122,7 @@ class TextLines(DataModule):
     def _read(self, source: Path, split: str) -> pa.Table:
         """Decode every image once, so that no bad one turns up in the middle of training."""
         rows, problems = [], []
-        for entry in track(
-            list_labelled(source, self.labels, Reading(self.columns, self.encoding, self.header)), "checking"
-        ):
+        for entry in track(list_labelled(source, self.labels, self.reading), "checking"):
             try:
                 rows.append(self._checked(entry, must_fit=split == "train"))
             except InputError as error:

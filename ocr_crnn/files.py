@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ocr_crnn.images import EXTENSIONS
 from oomkit.data import Role, read_table
-from oomkit.data.columns import Columns
+from oomkit.data.table import Reading
 from oomkit.data.text import extension, text_lines
 from oomkit.messages import InputError, log, quoted
 
@@ -24,15 +24,6 @@ class Entry(NamedTuple):
     name: str  # as the user wrote it
     path: Path
     text: str | None = None
-
-
-class Reading(NamedTuple):
-    """The user's settings for a table."""
-
-    columns: Columns | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    prefix: str = "data."
 
 
 def list_images(source: Path, reading: Reading) -> list[Entry]:
@@ -73,7 +64,7 @@ def _read_list(path: Path, reading: Reading) -> list[Entry] | None:
 
 def _read_table(path: Path, images: Path, reading: Reading) -> list[Entry]:
     table = read_table(path, [_IMAGE, Role(_TEXT.name, _TEXT.aliases, optional=True)], *reading)
-    if "text" not in table and len(table.spare) == 1 and not reading.columns:
+    if "text" not in table and len(table.spare) == 1 and not reading.columns and reading.prefix:
         ((name, table.columns["text"]),) = table.spare.items()
         log.info("%s: the other column, %s, is taken for the text.", path, quoted(name))
     elif "text" not in table and table.spare and reading.prefix:

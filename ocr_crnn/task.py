@@ -15,12 +15,13 @@ from torch.optim import AdamW, Optimizer
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from ocr_crnn.data import Batch, TextLines, stack
-from ocr_crnn.files import Entry, Reading, list_images
+from ocr_crnn.files import Entry, list_images
 from ocr_crnn.images import prepare, read_image
 from ocr_crnn.model import CRNN, CTCLoss, greedy_decode, presence_loss
 from oomkit.console import track
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
+from oomkit.data.table import Reading
 from oomkit.messages import InputError
 from oomkit.training import Schedule, Task
 from oomkit.training.task import Records

@@ -92,17 +92,19 @@ def _train(argv: list[str]) -> int:
         sys.path.append(str(options.config_dir.resolve()))  # a case's code may lie beside its config
 
     from oomkit.commands.sweep import new_folder, run_sweep
-    from oomkit.config.compose import train_config
+    from oomkit.config.compose import sweep, train_config
 
     _start_output()
-    if options.multirun:
+    if options.multirun and not options.cfg:
         return run_sweep(options.settings, options.config_dir)
-    config = train_config(options.settings, options.config_dir)
     if options.cfg:
         import yaml
 
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
+        jobs = sweep(options.settings) if options.multirun else [options.settings]
+        configs = [train_config(job, options.config_dir) for job in jobs]
+        print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
         return 0
+    config = train_config(options.settings, options.config_dir)
     # Lightning starts further processes with this command line, and they must arrive at the same folder.
     if "LOCAL_RANK" in os.environ and "OOMKIT_OUT" in os.environ and not config["out"]:
         config["out"] = os.environ["OOMKIT_OUT"]

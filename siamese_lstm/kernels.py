@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from oomkit.compiled import FAST, decay, f32
 from siamese_lstm.model import MaskedBiLSTM
 
-_compile = numba.njit(cache=True, **FAST)
+_compile = numba.njit(cache=True, **FAST)  # the cache notices changes to this file, and not to `decay`
 
 
 class RaggedBiLSTM(MaskedBiLSTM):

@@ -25,8 +25,9 @@ def run_sweep(settings: list[str], config_dir: Path | None) -> int:
         job = [*(setting for setting in job if not setting.startswith("out=")), f"out={Path(root, str(number))}"]
         log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
         status, stopped_by = _run_job([*(["--config-dir", str(config_dir)] if config_dir else []), *job])
-        if stopped_by or status in (128 + signal.SIGTERM, -signal.SIGTERM):
-            return 128 + (stopped_by or signal.SIGTERM)
+        status = 128 + stopped_by if stopped_by else 128 - status if status < 0 else status  # as a shell counts
+        if status - 128 in (signal.SIGINT, signal.SIGTERM):
+            return status
         statuses.append(status)
     return next((status for status in statuses if status), 0)
 

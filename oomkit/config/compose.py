@@ -70,9 +70,9 @@ def sweep(arguments: Sequence[str]) -> list[list[str]]:
     choices = []
     for key, argument in _by_key(arguments).items():
         name, text = argument.split("=", 1)
-        if key in ("out", "resume") or exists(expanduser(text)):
+        if key in ("out", "resume") or (key.endswith("columns") and text.count("[") < 2) or exists(expanduser(text)):
             choices.append([argument])
-        elif "/" in text and not re.search(r"[\[{(]", text):
+        elif ("/" in text or not text.isascii()) and not re.search(r"[\[{(]", text):
             choices.append([f"{name}={path}" for path in text.split(",")])
         else:
             with _hydra():

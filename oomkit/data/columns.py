@@ -53,22 +53,21 @@ def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Co
             return True  # `customer` above C17, C4, C9
     if len(below[0]) > 2 and " " not in "".join(first) and all(" " in value for values in below for value in values):
         return True  # single words above sentences
-    if _is_numbered_pair(first, below):
-        return True
     # A user may be called `user`, but then is likely to appear again.
     return any(named) and not any(
         pc.any(pc.equal(column.slice(1), cell)).as_py() for cell, column in zip(first, columns, strict=True)
     )
 
 
-def _is_numbered_pair(first: list[str], below: list[list[str]]) -> bool:
+def starts_with_numbered_pair(columns: list[pa.ChunkedArray]) -> bool:
     """`Person A` beside `Person B`, or `gene1` beside `gene2`, above values that are named in another way."""
+    first, below = [column[0].as_py() for column in columns], [column[1:1000].to_pylist() for column in columns[:2]]
     one, two, *_ = *map(_key, first), ""
     if len(one) < 4 or one[:-1] != two[:-1] or one[-1] + two[-1] not in ("ab", "12") or not one[:-1].isalpha():
         return False
-    if one[-1] == "a" and not re.search(r"([\W_]a|A)$", first[0]):  # `Jana` and `Janb` are names
+    if not re.search(r"[\W_][aA1]$|[a-z][A1]$", first[0]):  # `Jana` is a name, and `BRCA1` and `RELA` are symbols
         return False
-    return bool(below[0]) and not any(_key(value).startswith(one[:-1]) for values in below[:2] for value in values)
+    return bool(below[0]) and not any(_key(value).startswith(one[:-1]) for values in below for value in values)
 
 
 def titles_above_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Columns | None) -> int:

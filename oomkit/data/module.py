@@ -14,7 +14,7 @@ from pytorch_lightning import LightningDataModule
 
 from oomkit.data.batching import Loader, Samples
 from oomkit.data.columns import Columns, Role
-from oomkit.data.table import Table, read_table
+from oomkit.data.table import Reading, Table, read_table
 from oomkit.messages import InputError
 
 PathArgument = str | PathLike[str] | None
@@ -64,9 +64,13 @@ class DataModule(LightningDataModule):
             self.read()
             _release_scratch_memory()
 
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.columns, self.encoding, self.header)
+
     def table(self, path: Path, roles: Sequence[Role]) -> Table:
         """Read one of the train, validation and test tables with the user's settings."""
-        return read_table(path, roles, self.columns, self.encoding, self.header)
+        return read_table(path, roles, *self.reading)
 
     def remember(self, *contents: np.ndarray | pa.Array | Sequence[str]) -> None:
         """Add what was read to the fingerprint by which a resumed run notices changed data."""

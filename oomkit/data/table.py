@@ -6,13 +6,21 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oomkit.data.columns import Columns, Role, assign, ends_in_totals, has_header, titles_above_header
+from oomkit.data.columns import (
+    Columns,
+    Role,
+    assign,
+    ends_in_totals,
+    has_header,
+    starts_with_numbered_pair,
+    titles_above_header,
+)
 from oomkit.data.delimited import Cells, read_delimited
 from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet
 from oomkit.data.text import extension, open_bytes, text_lines
@@ -78,6 +86,15 @@ class Table:
         return values
 
 
+class Reading(NamedTuple):
+    """The user's settings for a table, in the order of `read_table`'s arguments."""
+
+    columns: Columns | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    prefix: str = "data."  # of those keys; `predict` has none
+
+
 def _mask(flags: pa.Array) -> np.ndarray:
     return flags.to_numpy(zero_copy_only=False)
 
@@ -105,7 +122,7 @@ def read_table(
     is_delimited = cells.names is None and unit == "line"
     if is_delimited and header is not False:
         cells = _without_titles(cells, roles, columns, known)
-        header = header or _has_header(cells, roles, columns, known)
+        header = header or _has_header(cells, roles, columns, known, prefix)
     if header and cells.names is None:
         cells = replace(_from_row(cells, 1), names=[column[0].as_py() for column in cells.columns])
     _report_titles(cells, name, roles)
@@ -148,16 +165,25 @@ def _without_titles(cells: Cells, roles: Sequence[Role], columns: Columns | None
     count = titles_above_header(cells.columns, roles, columns)
     # One word proves little, unless the ids are known and neither it nor what stands above it is one.
     are_ids = known is not None and pc.any(pc.is_in(cells.columns[0][: count + 1], known)).as_py()
-    if are_ids or (known is None and sum(not role.optional for role in roles) < 2):
+    below = [column[count].as_py() for column in cells.columns]
+    words = sum(not role.optional or role.find(below) is not None for role in roles)
+    if are_ids or (known is None and words < 2):
         return cells
     titles = [(int(cells.lines[row]), " ".join(cell[row].as_py() for cell in cells.columns)) for row in range(count)]
     return replace(_from_row(cells, count), titles=(*cells.titles, *titles))
 
 
-def _has_header(cells: Cells, roles: Sequence[Role], columns: Columns | None, known: pa.Array | None) -> bool:
-    if known is not None and len(roles) == 1 and not columns and known.index(cells.columns[0][0].as_py()).as_py() >= 0:
+def _has_header(
+    cells: Cells, roles: Sequence[Role], columns: Columns | None, known: pa.Array | None, prefix: str | None
+) -> bool:
+    first = pa.array([column[0].as_py() for column in cells.columns[: sum(not role.optional for role in roles)]])
+    if known is not None and not columns and pc.all(pc.is_in(first.cast(known.type), known)).as_py():
         return False
-    return has_header(cells.columns, roles, columns)
+    if has_header(cells.columns, roles, columns):
+        return True
+    if numbered := prefix is not None and starts_with_numbered_pair(cells.columns):
+        log.warning("Taking %s for a header. If it is data, set %sheader=false.", examples(first.to_pylist()), prefix)
+    return numbered
 
 
 def _report_titles(cells: Cells, name: str, roles: Sequence[Role]) -> None:

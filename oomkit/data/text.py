@@ -47,12 +47,14 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The file in blocks of whole lines, each ending in `\\n`. A BOM overrules `encoding`."""
+    """The file in blocks of whole lines, each ending in `\\n`. A BOM, or plain UTF-8, overrules `encoding`."""
     with open_bytes(path) as file:
-        head = file.read(4)
+        head = file.read(MiB)
         file.seek(0)
-        if head == b"PK\x03\x04":
+        if head.startswith(b"PK\x03\x04"):
             raise InputError(f"{path} is a zip archive or a spreadsheet. Unpack it, or save it as CSV.")
+        if encoding and _shows_utf8(head):  # one setting serves all of a run's files, and some may not need it
+            encoding = None
         encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding or "utf-8")
         line = 1
         try:
@@ -70,6 +72,15 @@ def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
             raise InputError(f"data.encoding={encoding} is no known encoding. Try cp1252, cp1251 or utf-16.") from None
         except UnicodeError as error:
             raise InputError(f"{path} is not valid {encoding} ({error}). Save it again as UTF-8.") from None
+
+
+def _shows_utf8(head: bytes) -> bool:
+    """Text in another encoding hardly ever has several characters outside ASCII, all of them valid UTF-8."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return "\0" not in text and len(text) - len(text.encode("ascii", "ignore")) > 1
 
 
 def _check_characters(block: str, path: Path, first_line: int, encoding: str) -> None:

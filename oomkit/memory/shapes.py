@@ -38,7 +38,7 @@ def results_in(expected: Any) -> list[Result]:
 
 def most_pointwise_bytes(tensors: Sequence[Tensor]) -> int:
     """The most that a pointwise operation returns: each shape broadcast against the others, in the widest type."""
-    shapes = {tensor.shape for tensor in tensors if not tensor.is_nested}
+    shapes = {tensor.shape for tensor in tensors if not tensor.is_nested and tensor.numel()}  # `out=` may be empty
     return torch.complex128.itemsize * math.prod(map(math.prod, shapes))
 
 

@@ -68,7 +68,9 @@ class Fit:
         cut_short = trainer.global_step == trainer.max_steps or (
             trainer.should_stop and not self.history.out_of_patience
         )
-        if self.refit and "refit" in self.data.splits and not cut_short:
+        if self.refit and "refit" not in self.data.splits:
+            log.info("There is no refit: this case has none, or nothing was held out.")
+        elif self.refit and not cut_short:
             self._refit(trainer)
         if "test" in self.data.splits:
             make_trainer(self.options, self.callbacks).test(self.task, self.data, verbose=False)

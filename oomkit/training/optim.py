@@ -25,7 +25,10 @@ class Schedule:
 
 
 class FusedAdam(torch.optim.Adam):
-    """Adam in one pass over each weight, with no temporaries. Setting `foreach` chooses one of torch's other ways."""
+    """Adam in one pass over each weight, with no temporaries. Setting `foreach` chooses one of torch's other ways.
+
+    Stored configs name this class by its path.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], foreach: bool | None = None, **options: Any) -> None:
         options.setdefault("fused", foreach is None)

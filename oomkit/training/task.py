@@ -109,10 +109,13 @@ class Task(LightningModule):
         checkpoint["processes"] = self.trainer.world_size
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """With another number of processes an epoch has another number of steps. The schedule keeps its place."""
-        if self._trainer and self.trainer.max_steps < 0:
-            for scheduler in checkpoint.get("lr_schedulers", []):
-                scheduler["last_epoch"] = scheduler["last_epoch"] * checkpoint["processes"] // self.trainer.world_size
+        """With another number of processes an epoch has another number of steps. Schedule and data keep their place."""
+        if not self._trainer or (before := checkpoint.get("processes")) in (None, now := self.trainer.world_size):
+            return
+        for scheduler in checkpoint["lr_schedulers"] if self.trainer.max_steps < 0 else ():
+            scheduler["last_epoch"] = scheduler["last_epoch"] * before // now
+        if not (batches := checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"])["is_last_batch"]:
+            batches["current"] = {name: count * before // now for name, count in batches["current"].items()}
 
     def gradients(self) -> list[Tensor]:
         """The tensors that clipping scales. torch's own clipping fails on sparse gradients."""

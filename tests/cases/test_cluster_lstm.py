@@ -13,6 +13,7 @@ from cluster_lstm import ClusterLSTM, Sequences, compiled_sums, model, tiled_sum
 from cluster_lstm.bugs import average_as_posted, sums_from_cube
 from cluster_lstm.data import generate_series
 from cluster_lstm.files import read_series
+from oomkit.data.table import Reading
 from oomkit.units import MiB
 
 BOTH = pytest.mark.parametrize("sums", [tiled_sums, compiled_sums])
@@ -94,7 +95,7 @@ FILES = {
 
 def read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    return read_series(tmp_path / name, None, None, None, None, "data.")
+    return read_series(tmp_path / name, Reading())
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -175,7 +176,7 @@ def test_accuracy_on_real_sequences(tmp_path, name, recipe, floor):
     test, training = sorted(path for path in (REAL_DATA / "sequences" / name).iterdir() if path.suffix != ".md")
     result = train(tmp_path / "run", "case=cluster_lstm", f"recipe={recipe}", f"data.train={training}")
     guesses = [row["label"] for row in predict(tmp_path / "run", tmp_path / "out.jsonl", f"input={test}")]
-    accuracy = np.mean(np.array(guesses) == read_series(test, None, None, None, None, "").labels.to_pylist())
+    accuracy = np.mean(np.array(guesses) == read_series(test, Reading()).labels.to_pylist())
     print(f"FIGURE {name} {recipe}: accuracy {accuracy:.4f} in {result['seconds']:.0f} s")
     assert accuracy >= floor
 

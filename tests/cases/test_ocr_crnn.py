@@ -15,9 +15,10 @@ import oomkit
 from benchmarks.time_ocr_crnn import Original
 from ocr_crnn import CRNN, CTCLoss, ResidualCRNN, TextLines, greedy_decode
 from ocr_crnn.data import stack
-from ocr_crnn.files import Reading, list_labelled
+from ocr_crnn.files import list_labelled
 from ocr_crnn.generate import draw_text, generate_texts
 from ocr_crnn.images import distort, frames_needed, frames_of, prepare, read_image
+from oomkit.data.table import Reading
 from oomkit.memory import trace
 
 
@@ -149,6 +150,7 @@ def test_a_damaged_image_is_read_or_refused(tmp_path, kind, damage):
         ({"007.gt.txt": "\ufeff007\r\n", "é a.gt.txt": "e\u0301 a"}, "."),
         ({"labels.csv": "File;Text\n007.png;007\né a.png;é a\n"}, "."),
         ({"labels.csv": "File;Text\n007.png;007\né a.png;é a\n", "._labels.csv": "\0"}, "."),
+        ({"labels.csv": "Scans, March\nimage,text\n007.png,007\né a.png,é a\n"}, "labels.csv"),
         ({"t.jsonl": '{"image": "007.png", "text": "007"}\n{"image": "é a.png", "text": "é a"}'}, "t.jsonl"),
         ({"list.txt": "007.png\r\n\r\n.\\é a.png\r\n"}, "list.txt"),
         ({"list.txt": "007.png 007\né a.png\té a\n"}, "list.txt"),

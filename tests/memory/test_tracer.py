@@ -139,3 +139,10 @@ def test_the_batch_size_search_ends_near_the_largest_that_fits(peak, start):
     largest = max(size for size in range(1, 16_385) if peak(size) <= 100_000)
     assert 0.97 * largest <= largest_fitting(peak, 100_000, start, peak(start), 16_384) <= largest
     assert largest_fitting(peak, 5, start, peak(start), 16_384) is None
+
+
+@pytest.mark.parametrize("options", [dict, lambda: {"out": torch.empty(0)}], ids=["result", "out"])
+def test_a_broadcast_is_refused_before_it_is_allocated(options):
+    with pytest.raises(torch.OutOfMemoryError, match="passes the budget"), trace("1GiB"):
+        row = torch.zeros(2**22)
+        torch.sub(row[:, None], row, **options())  # 64 TiB, for which the allocator would raise another error

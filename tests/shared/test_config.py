@@ -3,11 +3,14 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
+import yaml
 from helpers import CASES, ROOT, command, result_of, train
 
 from oomkit import InputError
+from oomkit.cli import main
 from oomkit.config.compose import sweep, train_config
 
 
@@ -75,6 +78,13 @@ def test_multirun_gives_each_job_its_folder(tmp_path):
     done = command("train.py", "--multirun", "size=smoke", "seed=1,2", "trainer.max_steps=3", f"out={tmp_path}")
     assert done.returncode == 0, done.stderr
     assert len({result_of(tmp_path / job)["metrics"]["train_loss"] for job in "01"}) == 2
+
+
+def test_a_sweep_takes_names_as_typed_and_cfg_only_prints_its_jobs(capsys):
+    assert main(["train", "-m", "--cfg", "data.train=один.csv,два.csv", "data.columns=[#1 id,товар]"]) == 0
+    jobs = [job["data"] for job in yaml.safe_load_all(capsys.readouterr().out)]
+    assert [Path(job["train"]).name for job in jobs] == ["один.csv", "два.csv"]
+    assert all(job["columns"] == ["#1 id", "товар"] for job in jobs)
 
 
 def test_sigterm_to_a_sweep_saves_the_job_under_way_and_starts_no_other(tmp_path):

@@ -87,9 +87,9 @@ def test_a_comma_in_a_late_column_does_not_split_a_blank_separated_file(tmp_path
 
 
 def test_a_list_of_sentences_is_not_split_at_its_commas(tmp_path):
-    (tmp_path / "texts.txt").write_text("Hello, big cat\nYes, a dog\n")
+    (tmp_path / "texts.txt").write_text("Hello, cat\nYes, a dog\n")
     table = read_table(tmp_path / "texts.txt", [Role("text", prose=True)])
-    assert table.ids("text").to_pylist() == ["Hello, big cat", "Yes, a dog"]
+    assert table.ids("text").to_pylist() == ["Hello, cat", "Yes, a dog"]
 
 
 @pytest.mark.parametrize("content", ["text,other\nA cat,The dog\nNo,Yes\n", "A cat;The dog\nNo;Yes\nOh, no;Ah\n"])
@@ -101,7 +101,12 @@ def test_sentences_in_two_columns_are_split_whatever_the_extension(tmp_path, con
 
 @pytest.mark.parametrize(
     ("first", "second", "rows"),
-    [("Person A,Person B", "Ann,Bo", 2), ("gene1,gene2", "Ann,Bo", 2), ("gene1,gene2", "gene3,Bo", 3)],
+    [
+        ("Person A,Person B", "Ann,Bo", 2),
+        ("gene1,gene2", "Ann,Bo", 2),
+        ("gene1,gene2", "gene3,Bo", 3),
+        ("BRCA1,BRCA2", "Ann,Bo", 3),
+    ],
 )
 def test_two_numbered_names_are_a_header_unless_the_data_looks_the_same(tmp_path, first, second, rows):
     assert len(read(tmp_path, f"{first}\n{second}\nCy,Ann\n")) == rows
@@ -113,6 +118,7 @@ def test_an_id_may_start_with_a_hash(tmp_path):
 
 def test_a_code_page_is_read_once_it_is_named(tmp_path):
     assert rows_of(read(tmp_path, CLEAN.encode("cp1251"), encoding="cp1251")) == ROWS
+    assert rows_of(read(tmp_path, CLEAN, encoding="cp1251")) == ROWS  # another file of that run, in UTF-8
 
 
 @pytest.mark.parametrize(
