@@ -63,9 +63,9 @@ def starts_with_numbered_pair(columns: list[pa.ChunkedArray]) -> bool:
     """`Person A` beside `Person B`, or `gene1` beside `gene2`, above values that are named in another way."""
     first, below = [column[0].as_py() for column in columns], [column[1:1000].to_pylist() for column in columns[:2]]
     one, two, *_ = *map(_key, first), ""
-    if len(one) < 4 or one[:-1] != two[:-1] or one[-1] + two[-1] not in ("ab", "12") or not one[:-1].isalpha():
+    if len(one) < 4 or one[:-1] != two[:-1] or {one[-1], two[-1]} not in ({*"ab"}, {*"12"}) or not one[:-1].isalpha():
         return False
-    if not re.search(r"[\W_][aA1]$|[a-z][A1]$", first[0]):  # `Jana` is a name, and `BRCA1` and `RELA` are symbols
+    if not re.search(r"[\W_].$|[a-z][AB12]$", first[0]):  # `Jana` is a name, and `BRCA1` and `RELA` are symbols
         return False
     return bool(below[0]) and not any(_key(value).startswith(one[:-1]) for values in below for value in values)
 

@@ -118,8 +118,8 @@ def _among_sentences(sample: list[str]) -> str:
     if len(sample) > 1 and "\t" not in sample[0]:
         for separator in ";|,":
             width, share = _usual_width(_widths(sample, separator))
-            is_header = " " not in sample[0].strip()
-            if width > 1 and share == 1 and (is_header or (separator != "," and len(sample) > 2)):
+            is_header = separator in sample[0] and " " not in sample[0].strip()
+            if width > 1 and (is_header or (share == 1 and separator != "," and len(sample) > 2)):
                 return separator
     return "\t"
 

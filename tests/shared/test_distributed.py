@@ -54,7 +54,8 @@ def test_two_processes_end_equal_count_each_sample_once_and_resume_as_one(tmp_pa
 def test_one_process_goes_on_where_two_stopped_in_the_middle_of_an_epoch(tmp_path):
     batches = train(tmp_path / "whole", "trainer.max_epochs=1")["metrics"]["steps"]
     settings = "size=smoke", "trainer.devices=2", "trainer.accelerator=cpu", "trainer.max_steps=5"
-    assert command("train.py", *settings, f"out={(run := tmp_path / 'run')}").returncode == 0
+    run = tmp_path / "run"
+    assert command("train.py", *settings, f"out={run}").returncode == 0
     resumed = train(run, f"resume={run}", "trainer.devices=1", "trainer.max_steps=-1", "trainer.max_epochs=1")
     assert resumed["metrics"]["steps"] == 5 + batches - 2 * 5
 

@@ -103,7 +103,7 @@ def test_sentences_in_two_columns_are_split_whatever_the_extension(tmp_path, con
     ("first", "second", "rows"),
     [
         ("Person A,Person B", "Ann,Bo", 2),
-        ("gene1,gene2", "Ann,Bo", 2),
+        ("gene2,gene1", "Ann,Bo", 2),
         ("gene1,gene2", "gene3,Bo", 3),
         ("BRCA1,BRCA2", "Ann,Bo", 3),
     ],
