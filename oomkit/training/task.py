@@ -115,7 +115,9 @@ class Task(LightningModule):
         for scheduler in checkpoint["lr_schedulers"] if self.trainer.max_steps < 0 else ():
             scheduler["last_epoch"] = scheduler["last_epoch"] * before // now
         if not (batches := checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"])["is_last_batch"]:
-            batches["current"] = {name: count * before // now for name, count in batches["current"].items()}
+            done = batches["current"]["ready"]  # "completed" is one behind, until Lightning restarts
+            shift = max(done * before // now, 1) - done
+            batches["current"] = {name: count + shift for name, count in batches["current"].items()}
 
     def gradients(self) -> list[Tensor]:
         """The tensors that clipping scales. torch's own clipping fails on sparse gradients."""
