@@ -17,10 +17,11 @@ from benchmarks.contest import Contest
 from oomkit.data import read_table
 from oomkit.data.batching import shuffled
 from oomkit.training.optim import FusedAdam
-from siamese_lstm import MaskedBiLSTM, RaggedBiLSTM, Siamese
+from siamese_lstm import MaskedBiLSTM, Siamese
 from siamese_lstm.corpus import Corpus
 from siamese_lstm.data import TEXTS, PairSamples
 from siamese_lstm.generate import generate_pairs
+from siamese_lstm.kernels import WordwiseBiLSTM
 from siamese_lstm.model import BatchVectors, Texts
 
 _SICK = Path(os.environ.get("OOMKIT_TEST_DATA", Path(__file__).parents[2] / "shared/data"), "pairs/sick/SICK_train.txt")
@@ -69,7 +70,9 @@ def contests(small: bool) -> Iterator[Contest]:
 
         return run
 
-    ours, packed = (Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (RaggedBiLSTM, PackedLSTM))
+    ours, packed = (
+        Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (WordwiseBiLSTM, PackedLSTM)
+    )
     ours.head.load_state_dict(packed.head.state_dict())
     copy_weights(packed.lstm.lstm, ours.lstm)  # type: ignore[arg-type]
     texts = (mixed := batches(None))[0][0]

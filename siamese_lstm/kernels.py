@@ -22,9 +22,13 @@ _compile = numba.njit(cache=True, **FAST)  # the cache notices changes to this f
 
 class RaggedBiLSTM(MaskedBiLSTM):
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        if states.device.type != "cpu" or states.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        if not _is_compiled_for(states):
             return super().forward(states, lengths)
-        texts, time, _ = states.shape
+        return self._ragged(states.flatten(0, 1), torch.arange(states[..., 0].numel()).view(len(states), -1), lengths)
+
+    def _ragged(self, words: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+        """The states of texts that are given as [texts, time] rows of `words`."""
+        texts, time = ids.shape
         # The tokens go step by step, longest text first, so the texts still running are the first rows of each step.
         lengths, order = lengths.sort(descending=True, stable=True)
         running = torch.arange(int(lengths[0]))[:, None] < lengths  # [steps, texts]
@@ -32,45 +36,70 @@ class RaggedBiLSTM(MaskedBiLSTM):
         mirror = (counts.cumsum(dim=0) - counts)[lengths[rank] - 1 - step] + rank  # reverses each text; its own inverse
         places, sizes = order[rank] * time + step, counts.tolist()
 
-        tokens = states.flatten(0, 1).index_select(0, places)  # [tokens, features]
-        for layer, (onward, backward) in enumerate(zip(self.onward, self.backward, strict=True)):
-            tokens = self.dropout(tokens) if layer else tokens
-            against = _run(backward, tokens.index_select(0, mirror), sizes).index_select(0, mirror)
-            tokens = torch.cat([_run(onward, tokens, sizes), against], dim=1)
+        used, rows = ids.flatten()[places].unique(return_inverse=True)
+        distinct = words.index_select(0, used)  # token i is distinct[rows[i]]
+        onward, against = (
+            _run(self.onward[0], distinct, sizes, rows),
+            _run(self.backward[0], distinct, sizes, rows[mirror]),
+        )
+        for one, other in zip(self.onward[1:], self.backward[1:], strict=True):
+            tokens = self.dropout(torch.cat([onward, against.index_select(0, mirror)], dim=1))
+            onward, against = _run(one, tokens, sizes), _run(other, tokens.index_select(0, mirror), sizes)
+        tokens = torch.cat([onward, against.index_select(0, mirror)], dim=1)  # [tokens, 2 * hidden]
         return tokens.new_zeros(texts * time, tokens.size(1)).index_copy_(0, places, tokens).view(texts, time, -1)
 
 
-def _run(lstm: nn.Module, tokens: Tensor, sizes: list[int]) -> Tensor:
+class WordwiseBiLSTM(RaggedBiLSTM):
+    """Multiplies each word by the first layer's weights once, however often the batch holds it."""
+
+    def read(self, words: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+        return self._ragged(words, ids, lengths) if _is_compiled_for(words) else super().read(words, ids, lengths)
+
+
+def _is_compiled_for(inputs: Tensor) -> bool:
+    return inputs.device.type == "cpu" and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _run(lstm: nn.Module, inputs: Tensor, sizes: list[int], rows: Tensor | None = None) -> Tensor:
     input_weight, weight, input_bias, bias = lstm.parameters()
-    return _Direction.apply(tokens, input_weight, weight, input_bias + bias, sizes)
+    return _Direction.apply(inputs, input_weight, weight, input_bias + bias, sizes, rows)
 
 
 class _Direction(torch.autograd.Function):
-    """One direction of one layer, from [tokens, features] to [tokens, hidden]. Step t has sizes[t] of the tokens."""
+    """One direction of one layer, to [tokens, hidden]. Step t has sizes[t] of the tokens: `inputs`, or `rows` of it."""
 
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, input_weight: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]
+        ctx: Any,
+        inputs: Tensor,
+        input_weight: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        sizes: list[int],
+        rows: Tensor | None,
     ) -> Tensor:
-        gates = F.linear(tokens, input_weight, bias)  # [tokens, 4 * hidden]
+        gates = F.linear(inputs, input_weight, bias)
+        gates = gates if rows is None else gates.index_select(0, rows)  # [tokens, 4 * hidden]
         cell, hidden = (gates.new_empty(len(gates), weight.size(1)) for _ in range(2))
         _forward_steps(gates, cell, hidden, weight, sizes)
-        ctx.save_for_backward(tokens, input_weight, weight, gates, cell, hidden)
+        ctx.save_for_backward(inputs, input_weight, weight, gates, cell, hidden, rows)
         ctx.sizes = sizes
         return hidden
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, input_weight, weight, gates, cell, hidden = ctx.saved_tensors
+        inputs, input_weight, weight, gates, cell, hidden, rows = ctx.saved_tensors
         d_gates, d_cell = torch.empty_like(gates), cell.new_zeros(ctx.sizes[0], cell.size(1))
         d_hidden = d_hidden.clone(memory_format=torch.contiguous_format)
         _backward_steps(d_gates, d_cell, d_hidden, gates, cell, weight, ctx.sizes)
         sizes, later = torch.tensor(ctx.sizes), slice(ctx.sizes[0], None)  # the tokens that have one before them
         before = torch.arange(len(gates))[later] - sizes[:-1].repeat_interleave(sizes[1:])
         d_weight = d_gates[later].T @ hidden.index_select(0, before)
-        d_tokens = d_gates @ input_weight if ctx.needs_input_grad[0] else None  # frozen vectors need none
-        return d_tokens, d_gates.T @ tokens, d_weight, d_gates.sum(dim=0), None
+        if rows is not None:
+            d_gates = d_gates.new_zeros(len(inputs), d_gates.size(1)).index_add_(0, rows, d_gates)
+        d_inputs = d_gates @ input_weight if ctx.needs_input_grad[0] else None  # frozen vectors need none
+        return d_inputs, d_gates.T @ inputs, d_weight, d_gates.sum(dim=0), None, None
 
 
 def _steps(sizes: list[int]) -> list[tuple[slice, slice]]:

@@ -66,6 +66,10 @@ class MaskedBiLSTM(nn.Module):
             states = torch.cat([onward(states)[0], against], dim=2)
         return states  # [texts, time, 2 * hidden]; meaningless at the padding
 
+    def read(self, words: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+        """The same, for texts given as [texts, time] rows of `words`."""
+        return self(F.embedding(ids, words), lengths)
+
     def reverse(self, states: Tensor, lengths: Tensor) -> Tensor:
         texts, time, _ = states.shape
         steps, first = torch.arange(time, device=states.device), time * torch.arange(texts, device=states.device)
@@ -128,7 +132,11 @@ class Siamese(nn.Module):
         words = self.pretrained(texts)
         if self.subwords:
             words = torch.cat([words, 4 * self.subwords(texts)], dim=1)  # about as long as a pretrained vector
-        return self.head(self.pool(self.lstm(F.embedding(texts.tokens, words), texts.lengths), texts.real))
+        if isinstance(self.lstm, MaskedBiLSTM):
+            states = self.lstm.read(words, texts.tokens, texts.lengths)
+        else:
+            states = self.lstm(F.embedding(texts.tokens, words), texts.lengths)
+        return self.head(self.pool(states, texts.real))
 
     def distance(self, texts: Texts) -> Tensor:
         first, second = self.encode(texts).float().chunk(2)

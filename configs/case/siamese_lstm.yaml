@@ -19,7 +19,7 @@ model:
   hidden: 300
   pooling: max
   margin: 2.0
-  lstm: {_target_: siamese_lstm.RaggedBiLSTM, _partial_: true}
+  lstm: {_target_: siamese_lstm.kernels.WordwiseBiLSTM, _partial_: true}
 optimizer:
   _target_: oomkit.training.SplitOptimizer
   _partial_: true

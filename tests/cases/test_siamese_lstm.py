@@ -20,6 +20,7 @@ from oomkit.data import read_table
 from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.data import LABEL, TEXTS
+from siamese_lstm.kernels import WordwiseBiLSTM
 from siamese_lstm.model import BatchVectors, Pooling, Subwords
 
 WORDS = ["the", "Ёж", "a\u00a0b", "\u2009", "007", "the"]
@@ -145,6 +146,21 @@ def test_the_ragged_lstm_matches_its_twin_in_value_and_in_every_gradient(lengths
         torch.testing.assert_close(mine.double(), theirs, rtol=1e-4, atol=1e-5 * max(scale, 1))
 
 
+@given(st.lists(st.integers(1, 7), min_size=1, max_size=6), st.integers(1, 3))
+def test_reading_each_word_once_changes_no_value_and_no_gradient(lengths, layers):
+    torch.manual_seed(0)
+    ours, twin = WordwiseBiLSTM(4, 19, layers), MaskedBiLSTM(4, 19, layers)
+    twin.load_state_dict(ours.state_dict())
+    words, ids, lengths = torch.randn(5, 4).requires_grad_(), torch.randint(5, (len(lengths), 8)), torch.tensor(lengths)
+    outer = torch.randn(len(lengths), 8, 38) * (torch.arange(8) < lengths[:, None])[..., None]
+
+    def results(lstm):
+        weighted = lstm.read(words, ids, lengths) * outer
+        return weighted, *torch.autograd.grad(weighted.sum(), [words, *lstm.parameters()])
+
+    torch.testing.assert_close(results(ours), results(twin), rtol=1e-4, atol=1e-5)
+
+
 def test_max_pooling_over_negative_states_is_negative():
     assert Pooling(1, "max")(torch.tensor([[[-2.0], [-1.0], [0.0]]]), torch.tensor([[True, True, False]])).item() == -1
 
@@ -153,7 +169,7 @@ CORPUS = Corpus(pa.array(["a b c d e f", "b c a", "e d c b a", ""]), 300, None, 
 
 
 def model_of(kind):
-    options = {} if kind == "tuned" else {"pooling": kind, "lstm": RaggedBiLSTM}
+    options = {} if kind == "tuned" else {"pooling": kind, "lstm": WordwiseBiLSTM}
     return (AlignedSiamese if kind == "tuned" else Siamese)(
         BatchVectors(), 0, Subwords(64, 8), hidden=6, **options
     ).eval()
