@@ -11,11 +11,11 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oomkit.compiled import FAST, decay, f32
 from siamese_lstm.model import MaskedBiLSTM
+from siamese_lstm.products import linear, outer_sum
 
 _compile = numba.njit(cache=True, **FAST)  # the cache notices changes to this file, and not to `decay`
 
@@ -78,7 +78,7 @@ class _Direction(torch.autograd.Function):
         sizes: list[int],
         rows: Tensor | None,
     ) -> Tensor:
-        gates = F.linear(inputs, input_weight, bias)
+        gates = linear(inputs, input_weight, bias)
         gates = gates if rows is None else gates.index_select(0, rows)  # [tokens, 4 * hidden]
         cell, hidden = (gates.new_empty(len(gates), weight.size(1)) for _ in range(2))
         _forward_steps(gates, cell, hidden, weight, sizes)
@@ -95,11 +95,11 @@ class _Direction(torch.autograd.Function):
         _backward_steps(d_gates, d_cell, d_hidden, gates, cell, weight, ctx.sizes)
         sizes, later = torch.tensor(ctx.sizes), slice(ctx.sizes[0], None)  # the tokens that have one before them
         before = torch.arange(len(gates))[later] - sizes[:-1].repeat_interleave(sizes[1:])
-        d_weight = d_gates[later].T @ hidden.index_select(0, before)
+        d_weight = outer_sum(d_gates[later], hidden.index_select(0, before))
         if rows is not None:
             d_gates = d_gates.new_zeros(len(inputs), d_gates.size(1)).index_add_(0, rows, d_gates)
-        d_inputs = d_gates @ input_weight if ctx.needs_input_grad[0] else None  # frozen vectors need none
-        return d_inputs, d_gates.T @ inputs, d_weight, d_gates.sum(dim=0), None, None
+        d_inputs = linear(d_gates, input_weight.T) if ctx.needs_input_grad[0] else None  # frozen vectors need none
+        return d_inputs, outer_sum(d_gates, inputs), d_weight, d_gates.sum(dim=0), None, None
 
 
 def _steps(sizes: list[int]) -> list[tuple[slice, slice]]:

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table
-from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors
+from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors, products
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.data import LABEL, TEXTS
 from siamese_lstm.kernels import WordwiseBiLSTM
@@ -159,6 +159,16 @@ def test_reading_each_word_once_changes_no_value_and_no_gradient(lengths, layers
         return weighted, *torch.autograd.grad(weighted.sum(), [words, *lstm.parameters()])
 
     torch.testing.assert_close(results(ours), results(twin), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("rows", [0, 63, 64, 65, 530])
+def test_onednn_products_equal_the_plain_ones(rows, monkeypatch):
+    monkeypatch.setattr(products, "_USE_ONEDNN", True)
+    torch.manual_seed(0)
+    left, right, weight, bias = torch.randn(rows, 70), torch.randn(rows, 90), torch.randn(90, 70), torch.randn(90)
+    ours = products.linear(left, weight, bias), products.linear(right, weight.T), products.outer_sum(left, right)
+    torch.testing.assert_close(ours, (left @ weight.T + bias, right @ weight, left.T @ right), rtol=1e-4, atol=1e-4)
 
 
 def test_max_pooling_over_negative_states_is_negative():
