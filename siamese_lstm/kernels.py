@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from oomkit.compiled import FAST, decay, f32
 from siamese_lstm.model import MaskedBiLSTM
-from siamese_lstm.products import linear, outer_sum
+from siamese_lstm.products import add_product, linear, outer_sum
 
 _compile = numba.njit(cache=True, **FAST)  # the cache notices changes to this file, and not to `decay`
 
@@ -113,9 +113,10 @@ def _steps(sizes: list[int]) -> list[tuple[slice, slice]]:
 @torch.library.custom_op("siamese_lstm::forward_steps", mutates_args=("gates", "cell", "hidden"))
 def _forward_steps(gates: Tensor, cell: Tensor, hidden: Tensor, weight: Tensor, sizes: list[int]) -> None:
     gate_rows, cells, hiddens = gates.numpy(), cell.numpy(), hidden.numpy()
+    matrix = weight.T.contiguous()
     for now, before in _steps(sizes):
         if before.stop:
-            gates[now].addmm_(hidden[before], weight.T)
+            add_product(gates[now], hidden[before], matrix)
         _cell(gate_rows[now], cells[before], cells[now], hiddens[now])
 
 
@@ -127,7 +128,7 @@ def _backward_steps(
     for now, before in reversed(_steps(sizes)):
         _cell_gradient(gate_rows[now], cells[before], cells[now], d_hiddens[now], d_cell.numpy(), d_gate_rows[now])
         if before.stop:
-            d_hidden[before].addmm_(d_gates[now], weight)
+            add_product(d_hidden[before], d_gates[now], weight)
 
 
 @_compile

@@ -1,4 +1,4 @@
-"""The LSTM's large matrix products, in float32 on the CPU.
+"""The LSTM's matrix products, in float32 on the CPU.
 
 torch gives them to MKL, which on AMD's processors does not use AVX-512. oneDNN does, and is twice as fast there.
 """
@@ -21,6 +21,14 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _USE_ONEDNN and min(len(rows), *weight.shape) >= _SMALLEST:
         return _onednn(_padded(rows), weight, bias)[: len(rows)]
     return F.linear(rows, weight, bias)
+
+
+def add_product(total: Tensor, rows: Tensor, matrix: Tensor) -> None:
+    """total += rows @ matrix, for the few rows of one step."""
+    if _USE_ONEDNN and len(rows) >= 16 and min(matrix.shape) >= _SMALLEST:
+        total += _onednn(rows, matrix.T)
+    else:
+        total.addmm_(rows, matrix)
 
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:

@@ -162,13 +162,18 @@ def test_reading_each_word_once_changes_no_value_and_no_gradient(lengths, layers
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("rows", [0, 63, 64, 65, 530])
-def test_onednn_products_equal_the_plain_ones(rows, monkeypatch):
-    monkeypatch.setattr(products, "_USE_ONEDNN", True)
+@pytest.mark.parametrize("texts", [1, 17, 70])
+def test_onednn_products_change_no_value_and_no_gradient(texts, monkeypatch):
     torch.manual_seed(0)
-    left, right, weight, bias = torch.randn(rows, 70), torch.randn(rows, 90), torch.randn(90, 70), torch.randn(90)
-    ours = products.linear(left, weight, bias), products.linear(right, weight.T), products.outer_sum(left, right)
-    torch.testing.assert_close(ours, (left @ weight.T + bias, right @ weight, left.T @ right), rtol=1e-4, atol=1e-4)
+    lstm, words = WordwiseBiLSTM(70, 65, 2), torch.randn(200, 70).requires_grad_()
+    ids, lengths, outer = torch.randint(200, (texts, 9)), torch.randint(1, 10, (texts,)), torch.randn(texts, 9, 130)
+
+    def results(onednn):
+        monkeypatch.setattr(products, "_USE_ONEDNN", onednn)
+        states = lstm.read(words, ids, lengths)
+        return states, *torch.autograd.grad(states, [words, *lstm.parameters()], outer)
+
+    torch.testing.assert_close(results(True), results(False), rtol=1e-4, atol=1e-4)
 
 
 def test_max_pooling_over_negative_states_is_negative():
