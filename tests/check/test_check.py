@@ -130,7 +130,6 @@ numpy.stack([numpy.arange(400), losses])
 
 @pytest.mark.slow
 def test_a_function_with_loops_runs_in_another_process(tmp_path):
-    pytest.importorskip("joblib")
     script = """
 from joblib import Parallel, delayed
 def evens(n):
