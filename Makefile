@@ -15,7 +15,7 @@ test: lint  ## one example of each slow matrix
 test-all: lint
 	$(PYTEST)
 
-figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; takes over an hour
+figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; takes up to an hour
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/growth.py
