@@ -50,7 +50,10 @@ class RaggedBiLSTM(MaskedBiLSTM):
 
 
 class WordwiseBiLSTM(RaggedBiLSTM):
-    """Multiplies each word by the first layer's weights once, however often the batch holds it."""
+    """Multiplies each word by the first layer's weights once, however often the batch holds it.
+
+    This bypasses `forward`, so to hook or override that, use `RaggedBiLSTM`.
+    """
 
     def read(self, words: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
         return self._ragged(words, ids, lengths) if _is_compiled_for(words) else super().read(words, ids, lengths)
@@ -113,10 +116,9 @@ def _steps(sizes: list[int]) -> list[tuple[slice, slice]]:
 @torch.library.custom_op("siamese_lstm::forward_steps", mutates_args=("gates", "cell", "hidden"))
 def _forward_steps(gates: Tensor, cell: Tensor, hidden: Tensor, weight: Tensor, sizes: list[int]) -> None:
     gate_rows, cells, hiddens = gates.numpy(), cell.numpy(), hidden.numpy()
-    matrix = weight.T.contiguous()
     for now, before in _steps(sizes):
         if before.stop:
-            add_product(gates[now], hidden[before], matrix)
+            add_product(gates[now], hidden[before], weight.T)
         _cell(gate_rows[now], cells[before], cells[now], hiddens[now])
 
 

@@ -1,6 +1,6 @@
 """The LSTM's matrix products, in float32 on the CPU.
 
-torch gives them to MKL, which on AMD's processors does not use AVX-512. oneDNN does, and is twice as fast there.
+torch gives them to MKL, which on AMD's processors does not use AVX-512. oneDNN does, and is up to twice as fast.
 """
 
 import torch
@@ -14,6 +14,7 @@ _USE_ONEDNN = bool(
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _SMALLEST = 64  # a product with a shorter side gains nothing
+_STEP_ROWS, _STEP_WIDTH = 32, 256  # in a smaller step, the call costs more than it gains
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -25,7 +26,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, rows: Tensor, matrix: Tensor) -> None:
     """total += rows @ matrix, for the few rows of one step."""
-    if _USE_ONEDNN and len(rows) >= 16 and min(matrix.shape) >= _SMALLEST:
+    if _USE_ONEDNN and len(rows) >= _STEP_ROWS and min(matrix.shape) >= _STEP_WIDTH:
         total += _onednn(rows, matrix.T)
     else:
         total.addmm_(rows, matrix)

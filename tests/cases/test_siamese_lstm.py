@@ -162,11 +162,11 @@ def test_reading_each_word_once_changes_no_value_and_no_gradient(lengths, layers
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("texts", [1, 17, 70])
+@pytest.mark.parametrize("texts", [1, 33, 70])
 def test_onednn_products_change_no_value_and_no_gradient(texts, monkeypatch):
     torch.manual_seed(0)
-    lstm, words = WordwiseBiLSTM(70, 65, 2), torch.randn(200, 70).requires_grad_()
-    ids, lengths, outer = torch.randint(200, (texts, 9)), torch.randint(1, 10, (texts,)), torch.randn(texts, 9, 130)
+    lstm, words = WordwiseBiLSTM(70, 257, 2), torch.randn(200, 70).requires_grad_()
+    ids, lengths, outer = torch.randint(200, (texts, 9)), torch.randint(1, 10, (texts,)), torch.randn(texts, 9, 514)
 
     def results(onednn):
         monkeypatch.setattr(products, "_USE_ONEDNN", onednn)
