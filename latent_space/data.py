@@ -112,8 +112,10 @@ class Graph(DataModule):
         sizes = np.bincount(components(pairs_of(train, nodes), nodes))
         log.info(
             "%s nodes and %s edges, after dropping %s self-loops and merging %s repeats (a b and b a are one edge). "
-            "%s components: the largest has %s nodes, and %s nodes are isolated.",
-            *(f"{n:,}" for n in (nodes, len(train), loops, repeats, len(sizes), sizes.max(), np.sum(sizes == 1))),
+            "%s: the largest has %s nodes, and %s nodes are isolated.",
+            *(f"{n:,}" for n in (nodes, len(train), loops, repeats)),
+            "1 component" if len(sizes) == 1 else f"{len(sizes):,} components",
+            *(f"{n:,}" for n in (sizes.max(), np.sum(sizes == 1))),
         )
 
         if given:
