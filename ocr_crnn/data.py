@@ -50,6 +50,7 @@ class Lines(Samples):
     load: Callable[[str], Image.Image]  # from a source
     assets: dict[str, Any]
     augment: float = 0.0
+    fewest = 1
 
     def __post_init__(self) -> None:
         self.lengths = self.table["width"].to_numpy()
@@ -70,6 +71,8 @@ class Lines(Samples):
             ]
         # Only held-out texts have symbols outside the alphabet. They are scored as text, where those count as errors.
         encoded = [[self.classes[symbol] for symbol in text if symbol in self.classes] for text in rows["text"]]
+        # CTC takes frames × symbols. A held-out label longer than its image is wide cannot fit, cut or not.
+        encoded = [text[: image.shape[1]] for text, image in zip(encoded, images, strict=True)]
         lengths = list(map(len, encoded))
         targets = torch.tensor([text + [0] * (max(*lengths, 1) - len(text)) for text in encoded])
         return Batch(*stack(images), targets, torch.tensor(lengths), rows["text"], indices)

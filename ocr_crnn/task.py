@@ -25,11 +25,13 @@ from oomkit.data.table import Reading
 from oomkit.messages import InputError
 from oomkit.training import Schedule, Task
 from oomkit.training.task import Records
+from oomkit.units import MiB
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _IMAGES_PER_BLOCK, _PREDICT_BATCH, _WORST_SHOWN = 256, 8, 8
+_BYTES_PER_BLOCK, _SHOWN_SIZE = 128 * MiB, (1600, 200)
 _OPTIMIZER = partial(AdamW, lr=1e-3)
 
 
@@ -95,9 +97,7 @@ class LineReader(Task):
             entries = list_images(Path(input), Reading(columns, encoding, header, prefix=""))
         else:
             entries = [Entry(str(path), Path(path)) for path in input]
-        for start in track(range(0, len(entries), _IMAGES_PER_BLOCK), "reading"):
-            block = entries[start : start + _IMAGES_PER_BLOCK]
-            images = [prepare(read_image(entry.path), self.height, self.channels) for entry in block]
+        for block, images in self._blocks(entries):
             texts, confidences = np.empty(len(block), dtype=object), np.empty(len(block))
             for rows in in_order(len(block), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
                 pixels, widths = stack([images[row] for row in rows])
@@ -105,6 +105,16 @@ class LineReader(Task):
                 confidences[rows] = confidence.cpu().numpy()
             names = [entry.name.encode(errors="backslashreplace").decode() for entry in block]
             yield pa.table({"image": names, "text": texts.tolist(), "confidence": confidences})
+
+    def _blocks(self, entries: list[Entry]) -> Iterator[tuple[list[Entry], list[np.ndarray]]]:
+        """As many entries at a time as their prepared images allow."""
+        images, held = [], 0
+        for done, entry in enumerate(track(entries, "reading"), 1):
+            images.append(prepare(read_image(entry.path), self.height, self.channels))
+            held += images[-1].nbytes
+            if len(images) == _IMAGES_PER_BLOCK or held > _BYTES_PER_BLOCK or done == len(entries):
+                yield entries[done - len(images) : done], images
+                images, held = [], 0
 
     def plot(self, figure: Figure, data: TextLines) -> None:
         """The worst held-out lines, each beside its image."""
@@ -122,7 +132,8 @@ class LineReader(Task):
             (line,) = lines.table.slice(int(self.records["index"][row]), 1).to_pylist()
             bottom, colour = len(worst) - number, "#c00000" if errors[row] else "#007a58"
             picture = figure.add_axes((0.01, (bottom + 0.08) / rows, 0.42, 0.84 / rows), anchor="E")
-            picture.imshow(lines.load(line["source"]).convert("RGB"))
+            (image := lines.load(line["source"])).thumbnail(_SHOWN_SIZE)  # matplotlib takes many bytes a pixel
+            picture.imshow(image.convert("RGB"))
             picture.axis("off")
             for y, text, ink in (
                 (0.78, line["name"][-70:], "grey"),

@@ -9,6 +9,7 @@ task:
 data:
   _target_: cluster_lstm.Sequences
   batch_size: 64
+  usual_length: null         # samples of more steps get smaller batches; worked out if unset
   min_epoch: 1               # a smaller training set is repeated, up to this many sequences an epoch
 model:
   _target_: cluster_lstm.ClusterLSTM
@@ -67,6 +68,7 @@ bugs:
       model: {average: {_target_: cluster_lstm.bugs.average_as_posted, _partial_: true}}
 
 limits:
+  data.usual_length: int [1, inf) or null
   data.min_epoch: int [1, inf)
   task.label_smoothing: float [0, 1)
   data.generated.count: int [8, inf)

@@ -15,6 +15,7 @@ data:
   augment: 0.0        # the strength of the random distortions
   skip_bad: false     # go on without the images that cannot be used, after naming them
   batch_size: 8
+  usual_length: null  # samples of more pixels of width get smaller batches; worked out if unset
   val_fraction: 0.05
   generated: {width: null}  # unset: as wide as the text
 model: {_target_: ocr_crnn.CRNN, _partial_: true}
@@ -70,6 +71,7 @@ bugs:
 
 paths: {data.labels: true}
 limits:
+  data.usual_length: int [1, inf) or null
   task.easing: float [0, 1]
   data.height: int [16, 256]
   data.channels: [1, 3]

@@ -13,6 +13,7 @@ data:
   max_tokens: 300         # longer texts are cut
   subwords: false         # learn subword vectors even beside pretrained ones
   batch_size: 32
+  usual_length: null      # samples of more tokens get smaller batches; worked out if unset
 model:
   _target_: siamese_lstm.Siamese
   _partial_: true
@@ -47,7 +48,7 @@ sizes:
     data: {generated: {pairs: 3000, words: 20000, dim: 50, longest: 30}}
     model: {hidden: 64}
   source:
-    data: {generated: {pairs: 2000, words: 1500000, dim: 300, longest: 300}, batch_size: 8}
+    data: {generated: {pairs: 2000, words: 1500000, dim: 300, longest: 300}, batch_size: 8, usual_length: 300}
     memory: {budget: 6GiB}
     trainer: {max_epochs: 1}
 
@@ -70,6 +71,7 @@ original:
 
 paths: {data.vectors: true}
 limits:
+  data.usual_length: int [1, inf) or null
   task.subword_buckets: int [1, inf)
   task.subword_dim: int [1, inf)
   data.max_tokens: int [1, inf)

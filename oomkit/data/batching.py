@@ -5,7 +5,7 @@ import signal
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,16 @@ from torch.utils.data import DataLoader, Dataset
 from oomkit.messages import InputError
 
 _BATCHES_PER_POOL = 16  # sorted by length together: more gives less padding, fewer gives more varied batches
+# A sample is long from 4 times the length that 9 in 10 stay within. Of the real data sets tried, none passes 3 times.
+_USUAL_SHARE, _USUAL_FACTOR = 0.9, 4
 
 
 class Samples(ABC):
     """One split of a case's data, held in arrays."""
 
-    lengths: np.ndarray | None = None  # set it to get batches of similar length
+    lengths: np.ndarray | None = None  # set it to get batches of similar length, and small ones for long samples
+    by_length = True  # False leaves the lengths mixed, for a model in which the samples of a batch meet
+    fewest = 2  # in the training batch of a long sample: batch normalisation needs two
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -46,31 +50,89 @@ class Batches(Sequence[np.ndarray]):
     order: np.ndarray  # [samples]
     starts: np.ndarray  # [batches]
     size: int
+    cuts: dict[int, int] = field(default_factory=dict)  # the start and size of each batch of long samples
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, number: Any) -> Any:
-        return self.order[self.starts[number] : self.starts[number] + self.size]
+        start = self.starts[number]
+        return self.order[start : start + self.cuts.get(start, self.size)]
+
+    def measure(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each batch's number of samples, its longest length, and the sum of its lengths."""
+        starts, lengths = np.sort(self.starts), lengths[self.order].astype(float)
+        own = np.searchsorted(starts, self.starts)
+        counts = np.diff(starts, append=len(lengths))
+        return counts[own], np.maximum.reduceat(lengths, starts)[own], np.add.reduceat(lengths, starts)[own]
 
 
-def in_order(count: int, batch_size: int, lengths: np.ndarray | None = None) -> Batches:
+def long_first(
+    order: np.ndarray, batch_size: int, lengths: np.ndarray | None, usual: float | None = None, fewest: int = 1
+) -> Batches:
+    """The samples longer than `usual` in small batches, the longest first, and then the others as they come.
+
+    A batch holds as many long samples as cost what a full batch of the usual length does, even where the cost is
+    quadratic in the length. The last one is filled up with other samples. No size depends on `order`.
+    """
+    cuts: dict[int, int] = {}
+    taken = 0
+    if lengths is not None and len(order):
+        usual = usual or _USUAL_FACTOR * max(float(np.quantile(lengths, _USUAL_SHARE, method="lower")), 1)
+        is_long = lengths[order] > usual
+        long = order[is_long][np.argsort(-lengths[order[is_long]], kind="stable")]
+        order = np.concatenate([long, order[~is_long]])
+        while taken < len(long):
+            size = max(int(batch_size * (usual / lengths[long[taken]]) ** 2), fewest)
+            if taken + size >= len(long) and (left := (len(order) - taken - size) % batch_size) < fewest:
+                size += left  # too few for a last batch of their own
+            size = min(size, batch_size, len(order) - taken)
+            cuts[taken] = size
+            taken += size
+    starts = np.concatenate([np.array(list(cuts), dtype=np.int64), np.arange(taken, len(order), batch_size)])
+    return Batches(order, starts, batch_size, cuts)
+
+
+def in_order(
+    count: int, batch_size: int, lengths: np.ndarray | None = None, usual: float | None = None, by_length: bool = True
+) -> Batches:
     """Batches for evaluation: the longest samples first, or else as they come."""
-    order = np.arange(count) if lengths is None else np.argsort(-lengths, kind="stable")
-    return Batches(order, np.arange(0, count, batch_size), batch_size)
+    order = np.argsort(-lengths, kind="stable") if lengths is not None and by_length else np.arange(count)
+    return long_first(order, batch_size, lengths, usual)
 
 
-def shuffled(count: int, batch_size: int, lengths: np.ndarray | None, rng: np.random.Generator) -> Batches:
+def shuffled(
+    count: int,
+    batch_size: int,
+    lengths: np.ndarray | None,
+    rng: np.random.Generator,
+    usual: float | None = None,
+    by_length: bool = True,
+    fewest: int = 1,
+) -> Batches:
     """Batches for training. Given lengths, each holds samples of similar length, and the two costliest come first."""
-    order, starts = rng.permutation(count), np.arange(0, count, batch_size)
-    if lengths is not None:
-        order = order[np.lexsort((-lengths[order], np.arange(count) // (batch_size * _BATCHES_PER_POOL)))]
-        rng.shuffle(starts)
-        # If memory runs out, it does so in the steps that are traced and planned: the second has optimizer state.
-        costs = np.minimum(count - starts, batch_size) * lengths[order[starts]]
-        first = np.argsort(costs, kind="stable")[-2:]
-        starts = np.concatenate([starts[first], np.delete(starts, first)])
-    return Batches(order, starts, batch_size)
+    batches = long_first(rng.permutation(count), batch_size, lengths, usual, fewest)
+    if lengths is None or not (by_length or batches.cuts):
+        return batches
+    if by_length:
+        rest = batches.order[sum(batches.cuts.values()) :]
+        rest[:] = rest[np.lexsort((-lengths[rest], np.arange(len(rest)) // (batch_size * _BATCHES_PER_POOL)))]
+    rng.shuffle(batches.starts)
+    # If memory runs out, it does so at once. The costliest is second, since that step has optimizer state.
+    counts, longest, _ = batches.measure(lengths)
+    first = np.argsort(counts * longest, kind="stable")[-2:]
+    batches.starts = np.concatenate([batches.starts[first], np.delete(batches.starts, first)])
+    return batches
+
+
+def within_budget(costs: np.ndarray, most_rows: int, budget: int) -> Iterator[slice]:
+    """Consecutive rows in blocks whose costs sum to at most `budget`. A row that passes it is a block of its own."""
+    totals, start = np.concatenate([[0], np.cumsum(costs, dtype=np.int64)]), 0
+    while start < len(costs):
+        fitting = int(np.searchsorted(totals, totals[start] + budget, side="right")) - 1
+        stop = min(max(fitting, start + 1), start + most_rows)
+        yield slice(start, stop)
+        start = stop
 
 
 @dataclass
@@ -84,10 +146,29 @@ class Loader:
     rank: int = 0
     world_size: int = 1
     workers: int = 0
+    usual_length: float | None = None
+    # Of the latest batch. A loss is a mean, which would make a long sample count for more the fewer it travels with.
+    weight: float = field(default=1.0, init=False)
+
+    def batches(self, epoch: int) -> Batches:
+        """Those of all processes, in turn."""
+        samples, usual = self.samples, self.usual_length
+        count, lengths = len(samples), samples.lengths
+        if self.position:
+            rng = np.random.default_rng([self.seed, epoch])
+            batches = shuffled(count, self.batch_size, lengths, rng, usual, samples.by_length, samples.fewest)
+        else:
+            batches = in_order(count, self.batch_size, lengths, usual, samples.by_length)
+        if lengths is not None and self.world_size > 1:  # the first process reports, so it takes each step's costliest
+            counts, longest, _ = batches.measure(lengths)
+            whole = len(batches) - len(batches) % self.world_size
+            costs, steps = (counts * longest**2)[:whole], np.arange(whole) // self.world_size
+            batches.starts[:whole] = batches.starts[np.lexsort((-costs, steps))]
+        return batches
 
     @property
     def total_batches(self) -> int:
-        return -(-len(self.samples) // self.batch_size)
+        return -(-len(self.samples) // self.batch_size) if self.samples.lengths is None else len(self.batches(0))
 
     def __len__(self) -> int:
         return -(-self.total_batches // self.world_size)
@@ -95,13 +176,17 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the position is read at the first batch: Lightning asks for the iterator earlier.
         epoch, done = self.position() if self.position else (0, 0)
-        count, lengths = len(self.samples), self.samples.lengths
-        if self.position:
-            batches = shuffled(count, self.batch_size, lengths, np.random.default_rng([self.seed, epoch]))
-        else:
-            batches = in_order(count, self.batch_size, lengths)
+        batches = self.batches(epoch)
         # Every process takes as many steps, so the last round may wrap around. Evaluation drops those repeats.
         numbers = range(self.rank, len(self) * self.world_size, self.world_size)[done:]
+        shares = {start: min(size / min(self.batch_size, len(self.samples)), 1) for start, size in batches.cuts.items()}
+        made = self._collate(epoch, batches, numbers)
+        for number in numbers:
+            self.weight = shares.get(batches.starts[number % len(batches)], 1.0)
+            yield next(made)
+        next(made, None)  # lets the workers end
+
+    def _collate(self, epoch: int, batches: Batches, numbers: Sequence[int]) -> Iterator[Any]:
         dataset = _Epoch(self.samples, batches, (self.seed, epoch))
         if self.workers:
             options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": _outlive_signals}

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -43,6 +44,7 @@ class DataModule(LightningDataModule):
         workers: int = 0,
         seed: int = 0,
         generated: Mapping[str, Any] | None = None,
+        usual_length: int | None = None,
     ) -> None:
         super().__init__()
         if train is None and (val or test):
@@ -51,6 +53,8 @@ class DataModule(LightningDataModule):
         self.columns, self.encoding, self.header = columns, encoding, header
         self.batch_size, self.val_batch_size, self.val_fraction = batch_size, val_batch_size, val_fraction
         self.workers, self.seed, self.generated = workers, seed, dict(generated or {})
+        self.usual_length = usual_length
+        self._bounded: bool | None = None  # whether long samples get small training batches; None before a run says
         self.splits: dict[str, Samples] = {}
         self.assets: dict[str, Any] = {}
         self.training_split = "train"
@@ -89,7 +93,18 @@ class DataModule(LightningDataModule):
     def train_dataloader(self) -> Loader:
         loader = self._loader(self.training_split, self.batch_size)
         loader.position = self._position
+        if self.trainer and self._bounded is None and self.trainer.ckpt_path:
+            # This checkpoint counts its position and its schedule in full batches, so the run has to keep to them.
+            self._bounded = False
+        if self._bounded is False:
+            loader.usual_length = math.inf
         return loader
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bounded": self._bounded is not False}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._bounded = state_dict["bounded"]
 
     def val_dataloader(self) -> Loader:
         return self._loader("val", self.val_batch_size or self.batch_size)
@@ -99,7 +114,9 @@ class DataModule(LightningDataModule):
 
     def _loader(self, split: str, batch_size: int) -> Loader:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return Loader(self.splits[split], batch_size, self.seed, None, rank, world_size, self.workers)
+        return Loader(
+            self.splits[split], batch_size, self.seed, None, rank, world_size, self.workers, self.usual_length
+        )
 
     def _position(self) -> tuple[int, int]:
         if self.trainer is None:

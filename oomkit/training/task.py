@@ -71,6 +71,10 @@ class Task(LightningModule):
         self.eval()
         yield from self.predictions(input, **options)
 
+    def on_before_backward(self, loss: Tensor) -> None:
+        if isinstance(loader := self.trainer.train_dataloader, Loader) and (weight := loader.weight) < 1:
+            loss.register_hook(lambda gradient: weight * gradient)
+
     def validation_step(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
         outputs = self.evaluate(batch)
         # Plain arrays: a tensor kept past its batch would keep its graph, if it had one, and stay on the device.

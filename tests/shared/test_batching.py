@@ -1,9 +1,10 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from oomkit.data import Samples, split_indices
-from oomkit.data.batching import Loader, shuffled
+from oomkit.data.batching import Loader, in_order, shuffled, within_budget
 
 
 class Numbers(Samples):
@@ -46,3 +47,67 @@ def test_a_split_leaves_neither_side_empty_and_loses_nothing(count, fraction):
     train, val = split_indices(count, fraction, seed=0)
     assert len(train) and len(val)
     assert sorted([*train, *val]) == list(range(count))
+
+
+def heavy_tailed(count, seed):
+    return (np.random.default_rng(seed).pareto(0.8, count).clip(max=999) + 1).astype(np.int32)
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.integers(1, 3), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_with_long_samples_every_epoch_and_process_has_as_many_steps_and_each_sample_comes_once(
+    count, batch_size, world, by_length, training, seed
+):
+    samples = Numbers(count, heavy_tailed(count, seed))
+    samples.by_length, steps = by_length, set()
+    for epoch in range(3):
+        position = (lambda epoch=epoch: (epoch, 0)) if training else None
+        loaders = [Loader(samples, batch_size, 0, position, rank, world) for rank in range(world)]
+        shares = [[indices for indices, _ in loader] for loader in loaders]
+        steps |= {*map(len, shares), *map(len, loaders)}
+        in_turn = [indices for turn in zip(*shares, strict=True) for indices in turn][: loaders[0].total_batches]
+        assert sorted(index for batch in in_turn for index in batch) == list(range(count))
+        assert max(map(len, in_turn)) <= batch_size
+    assert len(steps) == 1
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.booleans(), st.integers(0, 99))
+def test_no_batch_costs_more_than_a_full_one_of_the_usual_length_unless_it_is_one_sample(count, size, by_length, seed):
+    lengths = heavy_tailed(count, seed)
+    training = shuffled(count, size, lengths, np.random.default_rng(seed), 12, by_length)
+    for batch in (*training, *in_order(count, size, lengths, 12, by_length)):
+        assert len(batch) == 1 or len(batch) * int(lengths[batch].max()) ** 2 <= size * 12**2
+
+
+@given(st.integers(1, 2000), st.integers(1, 40), st.booleans())
+def test_data_without_long_samples_is_batched_as_stored_runs_were(count, size, by_length):
+    lengths, rng = np.random.default_rng(count).integers(10, 40, count), np.random.default_rng(1)
+    order, starts = rng.permutation(count), np.arange(0, count, size)
+    if by_length:
+        order = order[np.lexsort((-lengths[order], np.arange(count) // (size * 16)))]
+        rng.shuffle(starts)
+        first = np.argsort(np.minimum(count - starts, size) * lengths[order[starts]], kind="stable")[-2:]
+        starts = np.concatenate([starts[first], np.delete(starts, first)])
+    batches = shuffled(count, size, lengths, np.random.default_rng(1), by_length=by_length, fewest=2)
+    assert [batch.tolist() for batch in batches] == [order[start : start + size].tolist() for start in starts]
+
+
+@pytest.mark.parametrize(("count", "together"), [(100, 2), (99, 3)])
+def test_a_long_sample_counts_as_one_and_leaves_no_training_batch_of_one(count, together):
+    loader = Loader(Numbers(count, np.array([1000] + [10] * (count - 1))), 8, 0, lambda: (0, 0))
+    for indices, _ in loader:
+        assert len(indices) == together if 0 in indices else len(indices) > 1
+        assert loader.weight == (together / 8 if 0 in indices else 1)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_the_first_process_gets_the_longest_sample(world):
+    samples = Numbers(100, np.array([10] * 99 + [1000]))
+    for position in (None, lambda: (0, 0), lambda: (1, 0)):
+        assert any(99 in indices for indices, _ in Loader(samples, 8, 0, position, 0, world))
+
+
+@given(st.lists(st.integers(0, 30)), st.integers(1, 9), st.integers(1, 50))
+def test_blocks_cover_the_rows_in_order_within_both_bounds(costs, most_rows, budget):
+    blocks = [costs[rows] for rows in within_budget(np.array(costs), most_rows, budget)]
+    assert [cost for block in blocks for cost in block] == costs
+    assert all(len(block) == 1 or (sum(block) <= budget and 0 < len(block) <= most_rows) for block in blocks)
