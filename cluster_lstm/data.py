@@ -40,8 +40,11 @@ class Labelled(Samples):
     series: Series
     rows: np.ndarray  # those of this split, shuffled: a file sorted by class must not give batches of one class
     assets: dict[str, Any]
+    by_length = False  # a class may have its own length, and a batch's samples are each other's neighbours
+    fewest = 1
 
     def __post_init__(self) -> None:
+        self.lengths = self.series.lengths[self.rows]
         self.classes = lookup(self.series.labels, self.assets["classes"]).astype(np.int64)
 
     def __len__(self) -> int:

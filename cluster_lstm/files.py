@@ -68,24 +68,26 @@ def from_arrays(arrays: dict[str, np.ndarray], where: str) -> Series:
         raise InputError(
             f"{where} needs an array x of numbers, [sequences, steps, features]. It has {examples(arrays)}."
         )
-    x = x.reshape(*x.shape[:2], -1).astype(np.float32)
+    x = x.reshape(*x.shape[:2], -1)
     for name, array in (("y", y), ("lengths", lengths)):
         if array is not None and array.shape not in ((len(x),), (len(x), 1)):
             raise InputError(
                 f"{where}: {name} is {list(array.shape)}, but needs one value for each of {len(x)} sequences."
             )
     if lengths is None:  # NaN may pad the end
-        lengths = np.maximum(x.shape[1] - np.isnan(x).all(axis=2)[:, ::-1].argmin(axis=1), 1)
+        lengths = np.array([max(x.shape[1] - np.isnan(steps).all(axis=1)[::-1].argmin(), 1) for steps in x])
     elif lengths.dtype.kind not in "iuf" or not ((lengths >= 1) & (lengths <= x.shape[1]) & (lengths % 1 == 0)).all():
         raise InputError(f"{where}: lengths must be whole numbers from 1 to {x.shape[1]}, the steps of x.")
     lengths = lengths.ravel().astype(np.int64)
-    real = np.arange(x.shape[1]) < lengths[:, None]
-    if len(bad := np.argwhere(real & ~np.isfinite(x).all(axis=2))):
-        raise InputError(f"{where}: x[{bad[0, 0]}, {bad[0, 1]}] is missing or not finite. Fill it in.")
+    # A sequence at a time: one long one makes x mostly padding, which is not worth a copy or a mask.
+    values = np.concatenate([steps[:length] for steps, length in zip(x, lengths, strict=True)], dtype=np.float32)
+    if len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+        row = np.searchsorted(lengths.cumsum(), bad[0], side="right")
+        raise InputError(f"{where}: x[{row}, {bad[0] - lengths[:row].sum()}] is missing or not finite. Fill it in.")
     if y is not None and (y.dtype.kind not in "biufUS" or (y.dtype.kind == "f" and not (y % 1 == 0).all())):
         raise InputError(f"{where}: y must hold classes, as whole numbers or text.")
     labels = None if y is None else np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
-    return Series(x[real], lengths, None if labels is None else pa.array(labels.ravel()).cast(pa.large_string()))
+    return Series(values, lengths, None if labels is None else pa.array(labels.ravel()).cast(pa.large_string()))
 
 
 def _read_ts(path: Path, encoding: str | None) -> Series:

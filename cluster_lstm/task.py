@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
-from torchmetrics.functional.classification import multiclass_f1_score
 
 from cluster_lstm.data import Sequences, check_features, scaled_batch
 from cluster_lstm.files import from_arrays, read_series
 from cluster_lstm.kernels import compiled_sums
 from cluster_lstm.model import ClusterLSTM
+from oomkit.data.batching import long_first
 from oomkit.data.columns import Columns
 from oomkit.data.table import Reading
 from oomkit.messages import InputError
@@ -29,7 +29,7 @@ from oomkit.training.task import Records
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_CLASSES_NAMED = 25
+_MOST_CLASSES_NAMED, _MOST_CLASSES_DRAWN = 25, 200
 _MODEL, _OPTIMIZER = partial(ClusterLSTM, sums=compiled_sums), partial(AdamW, lr=5e-3)
 
 
@@ -63,9 +63,13 @@ class SequenceClassifier(Task):
         return {"guess": self.model(inputs, lengths).argmax(dim=1), "truth": classes % (len(self.classes) + 1)}
 
     def score(self, records: Records) -> dict[str, float]:
-        guess, truth = torch.from_numpy(records["guess"]), torch.from_numpy(records["truth"])
-        macro_f1 = multiclass_f1_score(guess, truth, len(self.classes) + 1, average="macro")
-        return {"accuracy": np.mean(records["guess"] == records["truth"]), "macro_f1": float(macro_f1)}
+        guess, truth = records["guess"], records["truth"]
+        # From counts: torchmetrics' F1 forms the confusion matrix, which is classes × classes.
+        hits, guessed, true = (
+            np.bincount(classes, minlength=len(self.classes) + 1) for classes in (truth[guess == truth], guess, truth)
+        )
+        present = guessed + true > 0
+        return {"accuracy": np.mean(guess == truth), "macro_f1": np.mean(2 * hits[present] / (guessed + true)[present])}
 
     def predictions(
         self,
@@ -86,23 +90,34 @@ class SequenceClassifier(Task):
         classes, probabilities = np.empty(count, dtype=np.int64), np.empty(count, dtype=np.float32)
         # Batches in a seeded order, so that a file sorted by class tells a sample nothing through its neighbours.
         order = np.random.default_rng(self.assets["seed"]).permutation(count)
-        for rows in np.array_split(order, -(-count // self.assets["batch_size"])):
+        batches = long_first(order, self.assets["batch_size"], series.lengths)
+        groups = [batches[number] for number in range(len(batches.cuts))]
+        if len(rest := batches.order[sum(batches.cuts.values()) :]):
+            groups += np.array_split(rest, len(batches) - len(groups))  # equal, so that no sample is left alone
+        for rows in groups:
             logits = self.model(*(tensor.to(self.device) for tensor in scaled_batch(series, rows, self.assets)))
             probabilities[rows], classes[rows] = (best.cpu().numpy() for best in logits.softmax(dim=1).max(dim=1))
         index = np.arange(count) if series.ids is None else series.ids
         yield pa.table({"index": index, "label": self.classes.take(classes), "probability": probabilities})
 
     def plot(self, figure: Figure, data: Sequences) -> None:
-        """The confusion matrix."""
-        names = [*self.classes.to_pylist(), "(other)"][: max(len(self.classes), self.records["truth"].max() + 1)]
-        counts = np.zeros((len(names), len(self.classes)), dtype=int)
-        np.add.at(counts, (self.records["truth"], self.records["guess"]), 1)
+        """The confusion matrix. Of very many classes, those with the most errors."""
+        guess, truth = self.records["guess"], self.records["truth"]
+        errors = np.bincount(truth[guess != truth], minlength=len(self.classes))  # with "(other)", if there is one
+        rows = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES_DRAWN])
+        columns = rows[rows < len(self.classes)]
+        names = [self.classes[row].as_py() if row < len(self.classes) else "(other)" for row in rows]
+        drawn = np.isin(truth, rows) & np.isin(guess, columns)
+        counts = np.zeros((len(rows), len(columns)), dtype=int)
+        np.add.at(counts, (np.searchsorted(rows, truth[drawn]), np.searchsorted(columns, guess[drawn])), 1)
         figure.set_size_inches(6, 5)
-        axes, shares = figure.subplots(), counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+        axes, shares = figure.subplots(), counts / np.bincount(truth, minlength=len(errors))[rows, None].clip(min=1)
+        if len(rows) < len(errors):
+            axes.set_title(f"The {len(rows)} of {len(self.classes):,} classes with the most errors")
         figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.7)
         axes.set(xlabel="predicted class", ylabel="true class")
         if len(names) <= _MOST_CLASSES_NAMED:
-            axes.set_xticks(range(len(self.classes)), names[: len(self.classes)], rotation=45, ha="right")
+            axes.set_xticks(range(len(columns)), names[: len(columns)], rotation=45, ha="right")
             axes.set_yticks(range(len(names)), names)
             for row, column in np.argwhere(counts):
                 colour = "white" if shares[row, column] > 0.5 else "black"

@@ -7,9 +7,10 @@ from helpers import REAL_DATA, ROOT, command, damaged, damages, needs_real_data,
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torchmetrics.functional.classification import multiclass_f1_score
 
 import oomkit
-from cluster_lstm import ClusterLSTM, Sequences, compiled_sums, model, tiled_sums
+from cluster_lstm import ClusterLSTM, SequenceClassifier, Sequences, compiled_sums, model, tiled_sums
 from cluster_lstm.bugs import average_as_posted, sums_from_cube
 from cluster_lstm.data import generate_series
 from cluster_lstm.files import read_series
@@ -191,3 +192,12 @@ def test_either_cell_tells_speakers_apart_whether_or_not_the_clustering_helps(tm
     accuracy = train(tmp_path, "case=cluster_lstm", *settings)["metrics"]["test_accuracy"]
     print(f"FIGURE japanese-vowels clustering={clustering} seed {seed}: {accuracy:.4f}")
     assert accuracy > 0.9
+
+
+@given(st.integers(0, 99), st.integers(1, 40))
+def test_macro_f1_is_that_of_torchmetrics(seed, count):
+    rng = np.random.default_rng(seed)
+    guess, truth = rng.integers(6, size=count), rng.integers(7, size=count)
+    task = SequenceClassifier({"classes": list("abcdef"), "mean": [0]})
+    expected = multiclass_f1_score(torch.from_numpy(guess), torch.from_numpy(truth), 7, average="macro")
+    assert task.score({"guess": guess, "truth": truth})["macro_f1"] == pytest.approx(float(expected))
