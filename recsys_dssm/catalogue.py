@@ -39,6 +39,15 @@ class Catalogue:
         profiles.data = np.log1p(profiles.shape[0] / uses[profiles.indices]).astype(np.float32)
         return _unit_rows(profiles)
 
+    @cached_property
+    def bag_sizes(self) -> dict[str, np.ndarray]:
+        """For each user and each item, the most entries that its whole bags can have."""
+        item_keywords = np.diff(self.item_keywords.indptr).astype(np.int64)
+        users = np.diff(self.clicks.indptr) + np.diff(self.user_keywords.indptr)
+        if self.item_keywords.nnz:
+            users = users + np.minimum(self.clicks @ item_keywords, self.sizes["keyword"])
+        return {"user": users, "item": self.popularity + item_keywords}
+
     def knows(self, users: np.ndarray) -> np.ndarray:
         """Whether each user has a click or a keyword to be described by. -1 stands for a user who is not listed."""
         described = [matrix.indptr[users + 1] > matrix.indptr[users] for matrix in (self.clicks, self.user_keywords)]

@@ -45,7 +45,8 @@ class Interactions(Samples):
         users = np.searchsorted(self.pairs.indptr, indices.astype(self.pairs.indptr.dtype), side="right") - 1
         items = self.pairs.indices[indices]
         catalogue, sampler = self.catalogue, Sampler(rng, self.keep, self.max_bag)
-        rows, columns = catalogue.clicks[users][:, items].tocoo().coords  # [batch, batch]: who clicked what
+        distinct, places = np.unique(users, return_inverse=True)  # a user with very many clicks fills much of a batch
+        rows, columns = catalogue.clicks[distinct][:, items][places].tocoo().coords  # [batch, batch]: who clicked what
         own = rows == columns
         clicked = np.bincount(rows[own], minlength=len(users)).astype(np.float32)
         return Pairs(

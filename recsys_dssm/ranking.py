@@ -25,10 +25,15 @@ def top_items(users: Tensor, items: Tensor, seen: csr_array, k: int) -> tuple[np
 
 def most_popular(order: np.ndarray, seen: csr_array, k: int) -> np.ndarray:
     """For each user, the first k items of `order` that they have not seen, padded with -1."""
-    candidates = order[: k + np.diff(seen.indptr).max(initial=0)]
-    taken = seen[:, candidates].toarray()  # [users, candidates]
-    first = np.argsort(taken, axis=1, kind="stable")[:, :k]
-    return np.where(np.take_along_axis(taken, first, axis=1), -1, candidates[first])
+    places = np.empty(len(order), dtype=np.int64)
+    places[order] = np.arange(len(order))
+    taken = csr_array((seen.data, places[seen.indices], seen.indptr), shape=seen.shape).sorted_indices()
+    users = np.repeat(np.arange(seen.shape[0]), np.diff(seen.indptr))
+    # A seen item with n unseen ones ahead of it moves the user's list on by one place, from rank n down.
+    ahead = taken.indices - (np.arange(len(users)) - seen.indptr[users])
+    moves = np.bincount((users * k + ahead)[ahead < k], minlength=seen.shape[0] * k).reshape(-1, k)
+    chosen = np.arange(k) + moves.cumsum(axis=1)  # [users, k]
+    return np.where(chosen < len(order), order.take(chosen, mode="clip"), -1)
 
 
 def recall_and_ndcg(ranked: np.ndarray, truth: csr_array) -> tuple[np.ndarray, np.ndarray]:

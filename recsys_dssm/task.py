@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer, SparseAdam
 
 from oomkit.data import read_table
+from oomkit.data.batching import within_budget
 from oomkit.data.columns import Columns
 from oomkit.data.ids import lookup
 from oomkit.data.table import Source
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _USERS_PER_BLOCK = 4096
+# A block of users or items is also bounded by what they hold: the ids in their bags, and what is ranked or seen.
+_IDS_PER_BLOCK, _RANKED_PER_BLOCK = 2**22, 2**19
 _OPTIMIZER = partial(SplitOptimizer, sparse=partial(SparseAdam, lr=0.001), dense=Adam)
 
 
@@ -80,8 +83,11 @@ class Recommender(Task):
         if self._ranker is None:
             loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
             self._ranker = Ranker(self, loader.samples.catalogue)
-        recall, ndcg = recall_and_ndcg(self._ranker.rank(users, self.k)[1], truth)
-        popular_recall, popular_ndcg = recall_and_ndcg(self._ranker.popular(users, self.k), truth)
+        recall, ndcg, popular_recall, popular_ndcg = np.empty((4, len(users)))
+        for rows in self._ranker.blocks(users, self.k):
+            own, wanted = users[rows], truth[rows]
+            recall[rows], ndcg[rows] = recall_and_ndcg(self._ranker.rank(own, self.k)[1], wanted)
+            popular_recall[rows], popular_ndcg[rows] = recall_and_ndcg(self._ranker.popular(own, self.k), wanted)
         return {
             "recall": recall,
             "ndcg": ndcg,
@@ -99,8 +105,7 @@ class Recommender(Task):
         bags = catalogue.user_bags if side == "user" else catalogue.item_bags
         tower = self.model.user_tower if side == "user" else self.model.item_tower
         vectors = torch.empty(len(ids), self.model.dim, device=self.device)
-        for start in range(0, len(ids), self.encode_batch_size):
-            rows = slice(start, start + self.encode_batch_size)
+        for rows in within_budget(catalogue.bag_sizes[side][ids], self.encode_batch_size, _IDS_PER_BLOCK):
             vectors[rows] = self.model.embed(tower, move_data_to_device(bags(ids[rows], Sampler()), self.device))
         return vectors
 
@@ -128,10 +133,10 @@ class Recommender(Task):
             yield from self._export("item", np.arange(len(self.items)), self.items)
             return
         ranker = Ranker(self, self.catalogue)
-        for start in range(0, len(users), _USERS_PER_BLOCK):
-            scores, items = ranker.rank(users[start : start + _USERS_PER_BLOCK], k)
+        for block in ranker.blocks(users, k):
+            scores, items = ranker.rank(users[block], k)
             rows, ranks = np.nonzero(items >= 0)
-            columns_out = names.take(start + rows), ranks + 1, self.items.take(items[rows, ranks]), scores[rows, ranks]
+            columns_out = names[block].take(rows), ranks + 1, self.items.take(items[rows, ranks]), scores[rows, ranks]
             yield pa.table(list(columns_out), names=["user", "rank", "item", "score"])
 
     def _export(self, side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
@@ -163,8 +168,16 @@ class Ranker:
         self.item_vectors = task.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))
         self.by_popularity = np.argsort(-catalogue.popularity, kind="stable")
 
+    def blocks(self, users: np.ndarray, k: int) -> Iterator[slice]:
+        """As many users at a time as their lists and their histories allow."""
+        seen = self.catalogue.seen.indptr[users + 1] - self.catalogue.seen.indptr[users]
+        costs = min(k, len(self.item_vectors)) + seen * (users >= 0)
+        return within_budget(costs, _USERS_PER_BLOCK, _RANKED_PER_BLOCK)
+
     def popular(self, users: np.ndarray, k: int) -> np.ndarray:
-        seen = self.catalogue.seen[users].multiply((users >= 0)[:, None]).tocsr()
+        listed = np.flatnonzero(users >= 0)
+        rows, items = self.catalogue.seen[users[listed]].nonzero()
+        seen = csr_array((np.ones(len(rows), bool), (listed[rows], items)), shape=(len(users), len(self.item_vectors)))
         return most_popular(self.by_popularity, seen, min(k, len(self.by_popularity)))
 
     def rank(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -65,7 +65,8 @@ def _for_spreadsheets(block: pa.Table) -> pa.Table:
 
 def _write_json_lines(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:
     for block in blocks:
-        file.writelines((json.dumps(row, ensure_ascii=False) + "\n").encode() for row in block.to_pylist())
+        for rows in block.to_batches(4096):  # as Python objects, a whole block would be ten times its size
+            file.writelines((json.dumps(row, ensure_ascii=False) + "\n").encode() for row in rows.to_pylist())
 
 
 def _write_parquet(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:

@@ -210,3 +210,11 @@ def test_recall_on_citeulike(tmp_path, recipe, floor):
     print(f"FIGURE citeulike-a {recipe}: Recall@20 {recall:.4f} in {result['seconds']:.0f} s")
     assert recall >= floor
     assert recall == pytest.approx(result["metrics"]["test_recall@20"], abs=1e-3)
+
+
+@given(st.integers(0, 99), st.integers(1, 12), st.floats(0, 1))
+def test_the_popular_list_is_the_order_without_what_was_seen(seed, k, density):
+    rng = np.random.default_rng(seed)
+    order, seen = rng.permutation(12), rng.random((5, 12)) < density
+    expected = [([item for item in order if not own[item]] + [-1] * k)[:k] for own in seen]
+    assert ranking.most_popular(order, csr_array(seen), k).tolist() == expected
