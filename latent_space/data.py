@@ -120,6 +120,11 @@ class Graph(DataModule):
 
         if given:
             val = given[0][~among(given[0], train)]
+            if not len(val):
+                raise InputError(
+                    f"{self.val} has no edge between two different nodes that data.train lacks, so there is nothing "
+                    "to validate on. Give new edges, or unset data.val."
+                )
             if len(val) < len(given[0]):
                 log.warning(
                     "%s: %d edges are in data.train too, and are not validated on.", self.val, len(given[0]) - len(val)

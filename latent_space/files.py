@@ -18,6 +18,8 @@ from oomkit.data.text import extension, open_bytes, text_blocks
 from oomkit.messages import InputError, log
 
 MAX_NODES = 100_000_000  # that a matrix may declare
+# A node costs memory with or without an edge, so a large matrix must have the entries to show for its rows.
+_NODES_FREE, _NODES_PER_ENTRY = 100_000, 20
 ROLES = [
     Role("source", "src from from_node source_node node1 node_a id1 head start origin"),
     Role("target", "dst dest to to_node target_node node2 node_b id2 tail end destination"),
@@ -84,6 +86,11 @@ def _from_matrix(matrix: sparse.coo_array, path: Path, first: int) -> Listing:
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] > MAX_NODES:
         shape = " × ".join(map(str, matrix.shape))
         raise InputError(f"{path} is {shape}, but an adjacency matrix is square, with at most {MAX_NODES:,} rows.")
+    if matrix.shape[0] > max(_NODES_FREE, _NODES_PER_ENTRY * matrix.nnz):
+        raise InputError(
+            f"{path} declares {matrix.shape[0]:,} nodes, but has only {matrix.nnz:,} entries, so nearly all of them "
+            "have no edge. Correct its size, or give the edges as a table, whose nodes are those that it names."
+        )
     if (matrix.data != 1).any():
         log.info("%s: every entry other than 0 counts as one edge. Weights are not used.", path)
     names = pa.array(np.arange(first, first + matrix.shape[0])).cast(pa.large_string())

@@ -15,6 +15,7 @@ from oomkit.data.text import open_bytes, text_lines
 from oomkit.messages import InputError
 
 NESTED = "\0nested"  # stands for a list or an object, which is refused if its column is used
+_CELLS_PER_VALUE = 100
 
 
 def read_json_lines(path: Path, encoding: str | None) -> Cells:
@@ -22,10 +23,17 @@ def read_json_lines(path: Path, encoding: str | None) -> Cells:
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
     chunks: dict[str, list[pa.Array]] = {}
     numbers: list[np.ndarray] = []
-    lines = text_lines(path, encoding)
+    lines, held = text_lines(path, encoding), 0
     while chunk := list(islice(lines, 65_536)):
         rows = [_record(decoder, text, path, number) for number, text in chunk]
-        for name in dict.fromkeys(name for row in rows for name in row):
+        names, held = dict.fromkeys(name for row in rows for name in row), held + sum(map(len, rows))
+        # Every row gets a cell for every name, so one row with very many would multiply the file's size.
+        if len(chunks.keys() | names) * (sum(map(len, numbers)) + len(rows)) > max(_CELLS_PER_VALUE * held, 2**22):
+            raise InputError(
+                f"{path} has {len(chunks.keys() | names):,} different names up to line {chunk[-1][0]}, which most "
+                "rows lack. Give all rows the same names, and keep data out of them."
+            )
+        for name in names:
             chunks.setdefault(name, [pa.repeat("", len(earlier)) for earlier in numbers])
         try:
             for name, arrays in chunks.items():

@@ -60,8 +60,9 @@ def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
         try:
             stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
             while block := stream.read(4 * MiB):
-                rest = stream.readline(MAX_LINE)
-                if len(rest) == MAX_LINE:
+                rest = stream.readline(MAX_LINE + 1)
+                last = block[block.rfind("\n") + 1 :] + rest.removesuffix("\n")  # no other line can be too long
+                if len(last.encode(errors="replace")) > MAX_LINE:
                     line += block.count("\n")
                     raise InputError(f"{path}, line {line}: longer than {format_bytes(MAX_LINE)}. Is this a text file?")
                 block += rest

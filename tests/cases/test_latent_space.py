@@ -8,6 +8,7 @@ from helpers import REAL_DATA, damaged, damages, needs_real_data, predict, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import io, sparse, spatial
+from scipy import io as scipy_io
 from scipy.special import expit
 
 import oomkit
@@ -211,3 +212,19 @@ def test_auc_on_real_graphs(tmp_path, graph, recipe):
     print(f"FIGURE {graph} {recipe}: AUC {score:.4f} in {result['seconds']:.0f} s")
     assert score == pytest.approx(result["metrics"]["test_auc"], abs=1e-4)
     assert score >= FLOORS[graph][recipe == "tuned"]
+
+
+@pytest.mark.parametrize("name", ["big.mtx", "big.npz"])
+def test_a_tiny_matrix_that_declares_millions_of_nodes_is_refused(tmp_path, name):
+    matrix = sparse.coo_array(([1, 1], ([0, 1], [1, 2])), shape=(20_000_000,) * 2)
+    sparse.save_npz(tmp_path / "big.npz", matrix)
+    scipy_io.mmwrite(tmp_path / "big.mtx", matrix)
+    with pytest.raises(oomkit.InputError, match="declares 20,000,000 nodes, but has only 2 entries"):
+        Graph(tmp_path / name).setup()
+
+
+def test_validation_edges_that_were_all_trained_on_are_refused(tmp_path):
+    (tmp_path / "train.txt").write_text("1 2\n2 3\n3 1\n3 4\n4 5\n")
+    (tmp_path / "val.txt").write_text("2 1\n4 4\n")
+    with pytest.raises(oomkit.InputError, match=r"val\.txt has no edge"):
+        Graph(tmp_path / "train.txt", tmp_path / "val.txt").setup()

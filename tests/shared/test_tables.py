@@ -148,9 +148,21 @@ def test_a_bad_or_ambiguous_file_is_refused_with_its_line_and_cause(tmp_path, co
         rows_of(read(tmp_path, content))
 
 
-def test_an_endless_line_is_refused(tmp_path):
-    with pytest.raises(InputError, match="longer than 16 MiB"):
-        read(tmp_path, gzip.compress(b"a" * 2 * text.MAX_LINE, 1))
+@pytest.mark.parametrize(("letter", "count"), [("a", 2**25), ("a", 17 * 2**20), ("a", 2**24 + 1), ("я", 2**23 + 1)])
+def test_a_line_past_the_limit_is_refused_wherever_it_starts(tmp_path, letter, count):
+    with pytest.raises(InputError, match="line 3: longer than 16 MiB"):
+        read(tmp_path, gzip.compress(f"a,b\nc,d\n{letter * count}\ne,f\n".encode(), 1))
+
+
+def test_a_line_at_the_limit_is_read(tmp_path):
+    (tmp_path / "long").write_bytes(b"a" * text.MAX_LINE + b"\r\nb")
+    assert [len(line) for _, line in text.text_lines(tmp_path / "long")] == [text.MAX_LINE, 1]
+
+
+def test_one_json_row_with_very_many_names_is_refused(tmp_path):
+    odd = ", ".join(f'"{number}": 1' for number in range(5000))
+    with pytest.raises(InputError, match="5,002 different names"):
+        read(tmp_path, ('{"user": 1, "item": 2}\n' * 2000 + f"{{{odd}}}").encode())
 
 
 cell = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n",;'), min_size=1, max_size=12)
