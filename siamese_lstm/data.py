@@ -50,8 +50,32 @@ def corpus_of(texts: list[pa.Array], assets: dict[str, Any], source: str) -> Cor
     return corpus
 
 
+def _with_two_labels(
+    train: np.ndarray, val: np.ndarray, labels: np.ndarray, source: object
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a split, changed as little as gives each side two different labels."""
+    values, counts = np.unique(labels, return_counts=True)
+    if len(labels) - counts.max() < 2 or len(labels) < 4:
+        raise InputError(
+            f"{source}: {counts.max()} of the {len(labels)} pairs have the label {values[counts.argmax()]:g}. Training "
+            "and validation each need two different labels to score by. Add pairs with other labels."
+        )
+    sides = [train.copy(), val.copy()]
+    for own, other in ((1, 0), (0, 1)):
+        if len(sides[own]) < 2:
+            sides[own], sides[other] = np.append(sides[own], sides[other][-1]), sides[other][:-1]
+    for needy, giving in (sides[::-1], sides):
+        if not np.ptp(labels[needy]):
+            # The other side gets this side's label in return, and keeps one that differs from it.
+            swapped = np.flatnonzero(labels[giving] != labels[needy[0]])[0]
+            needy[0], giving[swapped] = giving[swapped], needy[0]
+    return sides[0], sides[1]
+
+
 class PairSamples(Samples):
     """Text i of the corpus and text i + len(self) are a pair."""
+
+    fewest = 1
 
     def __init__(self, corpus: Corpus, alike: np.ndarray) -> None:
         self.corpus, self.alike = corpus, alike.astype(np.float32)
@@ -97,8 +121,18 @@ class SentencePairs(DataModule):
             for name, path in (("val", self.val), ("test", self.test))
             if path
         }
-        if "val" not in parts:
-            train, parts["val"] = map(train.take, split_indices(len(train.labels), self.val_fraction, self.seed))
+        for name, part in parts.items():
+            if not np.ptp(part.labels):
+                cause = f"every label is {part.labels[0]:g}, so neither AUC nor a correlation can be worked out"
+                if name == "val":
+                    raise InputError(f"{self.val}: {cause}. Add pairs with another label, or unset data.val.")
+                log.warning("%s: %s.", self.test, cause)
+        if "val" in parts:
+            drawn = [train, parts["val"]]
+        else:
+            rows = split_indices(len(train.labels), self.val_fraction, self.seed)
+            drawn = [train.take(side) for side in rows]
+            train, parts["val"] = map(train.take, _with_two_labels(*rows, train.labels, self.train))
         vectors: WordVectors | None
         if self.vectors:
             vectors = WordVectors.open(self.vectors, self.encoding)
@@ -112,7 +146,7 @@ class SentencePairs(DataModule):
             "max_tokens": self.max_tokens,
             "labels": {"unlike": unlike, "alike": alike, "binary": binary},
         }
-        self.remember([vectors.digest if vectors else ""], *train, *parts["val"])
+        self.remember([vectors.digest if vectors else ""], *drawn[0], *drawn[1])
         for name, part in ({"train": train} | parts).items():
             corpus = corpus_of([part.first, part.second], self.assets, name)
             self.splits[name] = PairSamples(corpus, (part.labels - unlike) / (alike - unlike))

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -23,6 +24,20 @@ from oomkit.messages import InputError, log
 from siamese_lstm.formats import Block, Layout, read_blocks
 
 _META, _WORDS, _VALUES = "meta.json", "words.parquet", "vectors.f32"
+_MAX_SPELLED = 1000  # characters of a token that give n-grams: each n-gram is a row to read
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, pa.ArrowException) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({' '.join(str(error).split())}). "
+            "Delete its folder if that is in the cache, or else restore it."
+        ) from None
 
 
 class WordVectors:
@@ -30,18 +45,21 @@ class WordVectors:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.file = folder, folder / _VALUES
-        try:
-            meta = json.loads((folder / _META).read_bytes())
-            check_format(meta, folder / _META)
+        with _reading(folder / _META) as path:
+            meta = json.loads(path.read_bytes())
+            check_format(meta, path)
             self.words, self.dim, self.digest = meta["words"], meta["dim"], meta["digest"]
-            self.layout = Layout(**meta["layout"])
-            self.rows = self.words + self.layout.buckets
-            if self.file.stat().st_size != 4 * self.rows * self.dim or not (folder / _WORDS).is_file():
-                raise OSError(f"{_VALUES} or {_WORDS} is cut short")
-        except (OSError, KeyError, json.JSONDecodeError) as error:
-            raise InputError(
-                f"{folder} is damaged ({error}). Delete it if it is a cache, or else restore it."
-            ) from None
+            self.layout = layout = Layout(**meta["layout"])
+            sizes = self.words, self.dim - 1, layout.buckets, layout.min_n, layout.max_n
+            if any(type(size) is not int or size < 0 for size in sizes) or not isinstance(self.digest, str):
+                raise ValueError("a value is out of range")
+        self.rows = self.words + layout.buckets
+        with _reading(self.file):
+            if (size := self.file.stat().st_size) != 4 * self.rows * self.dim:
+                raise ValueError(f"it has {size:,} bytes, and {_META} declares {4 * self.rows * self.dim:,}")
+        with _reading(folder / _WORDS) as path:
+            if (count := pq.read_metadata(path).num_rows) != self.words:
+                raise ValueError(f"it has {count:,} words, and {_META} declares {self.words:,}")
 
     @classmethod
     def open(cls, path: str | PathLike[str], encoding: str | None = None) -> "WordVectors":
@@ -79,10 +97,10 @@ class WordVectors:
         lower = pc.utf8_lower(words)
         wanted = vocabulary(words, lower)
         found, start = np.full(len(wanted), self.words), 0
-        for batch in pq.ParquetFile(self.folder / _WORDS).iter_batches(2**19):
-            matches = lookup(batch.column(0), wanted)
+        for block in self._word_blocks():
+            matches = lookup(block, wanted)
             np.minimum.at(found, matches[matches >= 0], start + np.flatnonzero(matches >= 0))  # the first of repeats
-            start += len(batch)
+            start += len(block)
         exact, folded = found[lookup(words, wanted)], found[lookup(lower, wanted)]
         own = np.where(exact < self.words, exact, folded)
         listed = own < self.words
@@ -95,8 +113,17 @@ class WordVectors:
             rows = rows + csr_array((np.ones(len(ids)), ids, offsets), shape=rows.shape)
         return rows.multiply(1 / np.maximum(rows.sum(axis=1), 1)[:, None]).tocsr().astype(np.float32), listed
 
+    def _word_blocks(self) -> Iterator[pa.Array]:
+        with _reading(self.folder / _WORDS) as path:
+            count = 0
+            for batch in pq.ParquetFile(path, page_checksum_verification=True).iter_batches(2**19):
+                count += len(batch)
+                yield batch.column("word")
+            if count != self.words:
+                raise ValueError(f"{count:,} of its {self.words:,} words can be read")
+
     def _ngram_rows(self, word: str) -> list[int]:
-        marked, rows = f"<{word}>", []
+        marked, rows = f"<{word[:_MAX_SPELLED]}>", []
         for start in range(len(marked) if word else 0):
             value = 2166136261  # FNV-1a, over bytes that fastText takes as signed
             for length, character in enumerate(marked[start : start + self.layout.max_n], 1):
@@ -114,10 +141,13 @@ class WordVectors:
         """
         needed, columns = np.unique(rows.indices, return_inverse=True)
         values = np.empty((len(needed), self.dim), dtype="<f4")
-        with self.file.open("rb", buffering=0) as file:
+        with _reading(self.file), self.file.open("rb", buffering=0) as file:
             for row, target in zip(needed.tolist(), values, strict=True):
                 file.seek(4 * self.dim * row)
-                file.readinto(target)
+                if file.readinto(target) < target.nbytes:
+                    raise ValueError("it is cut short")
+            if not np.isfinite(values).all():
+                raise ValueError("a value is not finite")
         return csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(needed))) @ values
 
     def __getitem__(self, words: list[str]) -> np.ndarray:
@@ -131,7 +161,7 @@ def _convert(source: str, read: Callable[[Layout], Iterator[Block]], folder: Pat
     folder.mkdir()
     with (
         (folder / _VALUES).open("wb") as file,
-        pq.ParquetWriter(folder / _WORDS, schema) as names,
+        pq.ParquetWriter(folder / _WORDS, schema, write_page_checksum=True) as names,
         progress_bar() as bar,
     ):
         task = bar.add_task("converting vectors", total=None)

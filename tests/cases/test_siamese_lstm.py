@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
-from oomkit.data import read_table
+from oomkit.data import read_table, split_indices
 from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors, products
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.data import LABEL, TEXTS
@@ -298,3 +298,46 @@ def test_scores_on_real_pairs(tmp_path, name, recipe, floor):
         score = np.mean(truth == [row["label"] for row in rows])
     print(f"FIGURE {name} {recipe}: {score:.4f} in {result['seconds']:.0f} s")
     assert score >= floor
+
+
+def labelled(path, labels):
+    path.write_text("text_a,text_b,label\n" + "".join(f"w{n},a dog,{label}\n" for n, label in enumerate(labels)))
+    return path
+
+
+@pytest.mark.parametrize("labels", [[0, 1] * 5, range(10)], ids=["binary", "graded"])
+def test_validation_data_with_one_label_is_refused(tmp_path, labels):
+    with pytest.raises(oomkit.InputError, match=r"val\.csv: every label is 1"):
+        SentencePairs(labelled(tmp_path / "train.csv", labels), labelled(tmp_path / "val.csv", [1, 1])).setup()
+
+
+@given(st.lists(st.sampled_from([0, 0, 0, 0, 1, 2]), min_size=2, max_size=25), st.floats(0.01, 0.99))
+def test_our_own_split_has_two_labels_on_each_side_and_changes_only_where_it_must(tmp_path, labels, fraction):
+    data = SentencePairs(labelled(tmp_path / "pairs.csv", labels), val_fraction=fraction)
+    if len(labels) < 4 or len(labels) - max(map(labels.count, labels)) < 2:
+        with pytest.raises(oomkit.InputError, match="label"):
+            data.setup()
+        return
+    data.setup()
+    splits = [data.splits[name] for name in ("train", "val")]
+    assert all(np.ptp(split.alike) for split in splits)
+    rows = [[int(word[1:]) for word in split.corpus.words.to_pylist() if word[0] == "w"] for split in splits]
+    assert sorted(rows[0] + rows[1]) == list(range(len(labels)))
+    drawn = split_indices(len(labels), fraction, seed=0)
+    if all(np.ptp(np.take(labels, side)) for side in drawn):
+        assert rows == [side.tolist() for side in drawn]
+
+
+@pytest.mark.parametrize("name", ["meta.json", "words.parquet", "vectors.f32"])
+@given(damage=damages | st.none())
+def test_a_damaged_file_of_a_converted_table_is_read_or_named_in_one_line(tmp_path, name, damage):
+    (tmp_path / "v.vec").write_text("cat 1 2\ndog 3 4\n")
+    folder = shutil.copytree(WordVectors.open(tmp_path / "v.vec").folder, tmp_path / "copy", dirs_exist_ok=True)
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(damaged(content, damage) if damage else content[: len(content) // 2])
+    try:
+        vectors = WordVectors(folder)[["dog"]]
+    except oomkit.InputError as error:
+        assert name in str(error) and "\n" not in str(error)
+    else:
+        assert damage and (name == "vectors.f32" or vectors.tolist() == [[3, 4]])
