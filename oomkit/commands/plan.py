@@ -1,5 +1,6 @@
-"""`plan=true`: the first steps and validation batches of a run, without their memory."""
+"""`plan=true`: the first and the costliest batches of a run, without their memory."""
 
+import copy
 import gc
 import math
 
@@ -8,6 +9,7 @@ import torch
 from oomkit.config.build import build, build_task, own_packages
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
+from oomkit.data.costliest import Pick, Picked, Reach, with_costliest
 from oomkit.memory import MemoryCallback, Report, Trace
 from oomkit.memory.batch_size import largest_fitting
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
@@ -17,6 +19,8 @@ from oomkit.training.fit import make_trainer
 from oomkit.units import format_bytes
 
 _LARGEST_TRIED = 16_384  # a batch's ids and lengths are real even in a plan, so the search has to end somewhere
+# Long samples get the same batches in every epoch, so the epochs past these differ only by chance.
+_EPOCHS_SEARCHED, _SAMPLES_SEARCHED = 100, 2**21
 _KEPT = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches")
 
 
@@ -43,7 +47,7 @@ def plan(config: Config, data: DataModule) -> Report:
 
 
 def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
-    given = config["trainer"]
+    given, data = config["trainer"], copy.copy(data)
     steps, batches = len(data.train_dataloader()), len(data.val_dataloader()) if "val" in data.splits else 0
     steps, batches = _limited(steps, given["limit_train_batches"]), _limited(batches, given["limit_val_batches"])
     total = steps * given["max_epochs"]
@@ -57,13 +61,52 @@ def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
         "max_epochs": -(-planned // steps),
         "limit_val_batches": min(rounds, batches),
     }
+    later = 0
+    if picks := _training_picks(config, data, steps, total, planned):
+        _serve(data, "train", picks)
+        options, later = options | {"limit_train_batches": len(picks), "max_epochs": 1}, len(picks) - planned
+    if batches and (picks := with_costliest([Reach(data.val_dataloader(), 0, batches)], rounds)):
+        _serve(data, "val", picks)
+        options["limit_val_batches"] = len(picks)
+    if "test" in data.splits:
+        tested = _limited(len(data.test_dataloader()), given.get("limit_test_batches"))
+        if picks := with_costliest([Reach(data.test_dataloader(), 0, tested)], rounds):
+            _serve(data, "test", picks)
+        options["limit_test_batches"] = len(picks) or min(rounds, tested)
+
     gc.collect()  # a Trainer and its module refer to each other
     torch.manual_seed(config["seed"])
     with Trace(config["memory"]["budget"], plan=True, own_packages=own_packages(config)) as trace:
-        trace.total_rounds, trace.skipped = {STEP: total, VALIDATION: batches}, planned < total
+        trace.total_rounds = {STEP: total, VALIDATION: batches}
         callbacks = [*build(config["callbacks"], "callbacks").values(), MemoryCallback(within=trace)]
-        make_trainer(options, callbacks).fit(build_task(config, data.assets), data)
+        trainer, task = make_trainer(options, callbacks), build_task(config, data.assets)
+        trainer.fit(task, data)
+        if "test" in data.splits:
+            task.zero_grad()
+            trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = [], []  # as a run frees them
+            trainer.test(task, data, verbose=False)
+        trace.skipped, trace.later_steps = planned < total or later > 0, later
     return trace.report
+
+
+def _training_picks(config: Config, data: DataModule, steps: int, total: int, planned: int) -> list[Pick]:
+    """The first steps, and the costliest of all that the run would take, in any epoch, process or stage."""
+    given, loader = config["trainer"], data.train_dataloader()
+    several = given["devices"] != 1 or given["num_nodes"] > 1  # their steps reach further into an epoch
+    epochs = min(-(-total // steps), max(_SAMPLES_SEARCHED // len(data.splits["train"]), planned), _EPOCHS_SEARCHED)
+    reached = [
+        Reach(loader, epoch, len(loader) if several else min(steps, total - epoch * steps)) for epoch in range(epochs)
+    ]
+    if config["refit"] and "refit" in data.splits and total == steps * given["max_epochs"]:
+        (refit := copy.copy(data)).training_split = "refit"
+        loader = refit.train_dataloader()
+        reached.append(Reach(loader, 0, _limited(len(loader), None if several else given["limit_train_batches"])))
+    # Until the optimizer's first step there is none of its state, so a batch before that proves nothing.
+    return with_costliest(reached, planned, warm_up=given["accumulate_grad_batches"])
+
+
+def _serve(data: DataModule, split: str, picks: list[Pick]) -> None:
+    setattr(data, f"{split}_dataloader", lambda: Picked(picks))
 
 
 def _limited(batches: int, limit: float | None) -> int:

@@ -1,21 +1,28 @@
 """The tracer as a Lightning callback."""
 
+import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP, VALIDATION, WEIGHTS
 from oomkit.memory.report import Report
 from oomkit.memory.session import Trace
 
+_LARGER = 1.02  # batches that differ by less are not worth tracing
+
 
 class MemoryCallback(Callback):
-    """Traces the first steps and the first validation pass of any Trainer, and goes on while memory grows.
+    """Traces any Trainer's first steps, each step with a larger batch, and the first validation and test passes.
 
-    While it traces, passing `budget` raises `torch.OutOfMemoryError`. `trace_all` never stops tracing. Read `report`
-    afterwards. To cover the building of the model too, open a `trace()` around everything and pass it as `within`.
+    It goes on while memory grows, and `trace_all` never stops it. While it traces, passing `budget` raises
+    `torch.OutOfMemoryError`. Read `report` afterwards. To cover the building of the model too, open a `trace()` around
+    everything and pass it as `within`.
     """
 
     def __init__(
@@ -26,7 +33,9 @@ class MemoryCallback(Callback):
         self._trace, self._own = within or Trace(budget), within is None
         self._trace_all = trace_all or self._trace.tracer.planner is not None
         self._trace.announced = True
-        self._optimizer_steps = self._passes = 0
+        self._optimizer_steps = 0
+        self._passes: set[str] = set()
+        self._largest: dict[tuple[Any, ...], int] = {}  # each size of a batch, at its largest in a traced step
 
     @property
     def report(self) -> Report:
@@ -59,12 +68,20 @@ class MemoryCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._trace.__exit__(None, exception, None)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._optimizer_steps = 0  # a second fit has an optimizer of its own
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._follow(self._starting):
             self._trace.enter("data")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._follow(self._starting):
+        sizes = dict(_sizes(batch))
+        larger = any(size > _LARGER * self._largest.get(place, 0) for place, size in sizes.items())
+        if self._follow(self._starting or larger):
+            if self._optimizer_steps:  # the same batch may need more once there is optimizer state
+                self._largest |= {place: max(size, self._largest.get(place, 0)) for place, size in sizes.items()}
+            self._trace.later_steps += self._trace.skipped
             self._count(STEP, trainer.num_training_batches * max(trainer.max_epochs or 0, 0))
             self._trace.begin_round(STEP)
 
@@ -86,11 +103,13 @@ class MemoryCallback(Callback):
             self._follow(self._starting)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._follow(not self._passes):
+        kind = "test" if trainer.testing else "validation"
+        if self._follow(kind not in self._passes):
             self._trace.enter("validation")
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
             self._count(VALIDATION, sum(batches))
-        self._passes += not trainer.sanity_checking
+        if not trainer.sanity_checking:
+            self._passes.add(kind)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -118,3 +137,20 @@ class MemoryCallback(Callback):
         """A loop's length, unless it is known already: a plan cuts its loops short."""
         if self._trace.total_rounds[loop] is None and 0 < rounds < math.inf:
             self._trace.total_rounds[loop] = int(rounds)
+
+
+def _sizes(batch: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], int]]:
+    """All that a batch's cost may rise with, by where it is in the batch: each array's axes, and their product."""
+    if isinstance(batch, Tensor | np.ndarray) and not getattr(batch, "is_nested", False):
+        yield from (((*place, axis), size) for axis, size in enumerate((math.prod(batch.shape), *batch.shape)))
+    elif isinstance(batch, list | tuple) and batch and isinstance(batch[0], str):
+        longest = max(len(text) for text in batch if isinstance(text, str))
+        yield from (((*place, "longest"), longest), ((*place, "padded"), longest * len(batch)))
+    elif isinstance(batch, Mapping):
+        for name, part in batch.items():
+            yield from _sizes(part, (*place, name))
+    elif isinstance(batch, list | tuple):
+        for number, part in enumerate(batch):
+            yield from _sizes(part, (*place, number))
+    elif dataclasses.is_dataclass(batch):
+        yield from _sizes([getattr(batch, field.name, None) for field in dataclasses.fields(batch)], place)

@@ -57,6 +57,7 @@ class Trace:
         self.growth: dict[str, Growth] = {}
         self.traced: Counter[str] = Counter()
         self.skipped = False  # whether any round went untraced
+        self.later_steps = 0  # traced after that
         self.weights_made = 0
         self.detector = PhaseDetector(self)
         self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}

@@ -90,8 +90,10 @@ def _explain(
 
 
 def _coverage(trace: Trace) -> str:
-    steps, batches = trace.traced[STEP], trace.traced[VALIDATION]
+    steps, batches = trace.traced[STEP] - trace.later_steps, trace.traced[VALIDATION]
     parts = [f"{'the first ' * trace.skipped}{steps:,} training step{'s' * (steps != 1)}"]
+    if trace.later_steps:
+        parts[0] += f", {trace.later_steps:,} more with larger batches or a new optimizer,"
     parts.append(f"{batches:,} validation batch{'es' * (batches != 1)}" if batches else "no validation")
     return "the set-up, " + " and ".join(parts)
 
