@@ -15,10 +15,12 @@ from oomkit.memory.batch_size import largest_fitting
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP, VALIDATION
 from oomkit.memory.machine import free_memory
+from oomkit.memory.operators import dense_parts, tensors_in
 from oomkit.training.fit import make_trainer
-from oomkit.units import format_bytes
+from oomkit.units import MiB, format_bytes
 
 _LARGEST_TRIED = 16_384  # a batch's ids and lengths are real even in a plan, so the search has to end somewhere
+_LARGE_BATCH = 64 * MiB
 # Long samples get the same batches in every epoch, so the epochs past these differ only by chance.
 _EPOCHS_SEARCHED, _SAMPLES_SEARCHED = 100, 2**21
 _KEPT = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches")
@@ -27,7 +29,7 @@ _KEPT = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "accumulat
 def plan(config: Config, data: DataModule) -> Report:
     report = _plan_once(config, data, ROUNDS_TO_SEE_GROWTH)
     budget, given = report.budget_bytes or free_memory(), data.batch_size
-    ceiling = min(len(data.splits["train"]), max(_LARGEST_TRIED, given))
+    ceiling = _affordable(data, min(len(data.splits["train"]), max(_LARGEST_TRIED, given)))
     grows = any(finding.kind == "graph_growth" for finding in report.findings)
 
     def peak_at(batch_size: int) -> int:
@@ -44,6 +46,17 @@ def plan(config: Config, data: DataModule) -> Report:
     elif not any(note.startswith("No batch size") for note in report.notes):
         report.notes.append(f"No batch size fits {where}: even data.batch_size=1 needs more.")
     return report
+
+
+def _affordable(data: DataModule, ceiling: int) -> int:
+    """A lower end for the search where the batch itself grows as a square, as a heavy user's hits in it do."""
+    data, before = copy.copy(data), math.inf
+    while data.batch_size < ceiling:
+        held = sum(tensor.nbytes for tensor in dense_parts(tensors_in(next(iter(data.train_dataloader())))))
+        if held > max(3 * before, _LARGE_BATCH):
+            return data.batch_size
+        data.batch_size, before = 2 * data.batch_size, held
+    return ceiling
 
 
 def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:

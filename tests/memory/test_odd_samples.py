@@ -175,6 +175,8 @@ def test_a_user_with_very_many_clicks_and_a_huge_k_need_no_users_times_items(tmp
     (tmp_path / "clicks.csv").write_text("\n".join(["user,item", *clicks]))
     with numpy_stays_under(100 * MiB):
         train(tmp_path / "run", f"data.train={tmp_path / 'clicks.csv'}", "model.width=8", "trainer.max_steps=2")
+    with numpy_stays_under(GiB // 2):
+        train(tmp_path / "plan", f"data.train={tmp_path / 'clicks.csv'}", "model.width=8", "plan=true")
     users = pa.table({"user": ["nobody", *(f"u{n}" for n in range(200))]})
     with numpy_stays_under(100 * MiB):
         sizes = [len(block) for block in oomkit.load(tmp_path / "run").predict_blocks(users, k=1_000_000)]
