@@ -12,6 +12,7 @@ out: null           # the run's folder; runs/CASE-TIME if unset
 resume: null        # a run's folder to go on with
 init_from: null     # a run's folder to fine-tune from
 patience: 5         # stop after this many validations without a better score; null never stops
+save_every: 600     # seconds between saves within an epoch; null saves only at its end
 refit: 0.0          # then train on train and validation together, for this share of the epochs that it took
 
 memory:
@@ -64,6 +65,7 @@ paths: {out: true, resume: true, init_from: true, data.train: true, data.val: tr
 limits:
   seed: int [0, 4294967295]
   patience: int [1, inf) or null
+  save_every: float [0, inf) or null
   refit: float [0, 10]
   data.columns: list or null
   data.encoding: str or null

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from oomkit.config.catalog import describe_cases
 from oomkit.messages import InputError
+from oomkit.trust import vouch_for
 from oomkit.units import parse_bytes
 
 _TRAIN_HELP = """\
@@ -89,7 +90,7 @@ def _train(argv: list[str]) -> int:
         print(parser.format_help(), _TRAIN_HELP + describe_cases(options.config_dir), "", _EXIT_HELP, sep="\n")
         return 0
     if options.config_dir:
-        sys.path.append(str(options.config_dir.resolve()))  # a case's code may lie beside its config
+        vouch_for(options.config_dir)  # a case's code may lie beside its config
 
     from oomkit.commands.sweep import new_folder, run_sweep
     from oomkit.config.compose import sweep, train_config
@@ -127,7 +128,7 @@ def _predict(argv: list[str]) -> int:
         print(parser.format_help(), _PREDICT_HELP, _EXIT_HELP, sep="\n")
         return 0
     if options.config_dir:
-        sys.path.append(str(options.config_dir.resolve()))
+        vouch_for(options.config_dir)
 
     from oomkit.config.compose import predict_config
 

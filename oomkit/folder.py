@@ -1,15 +1,20 @@
-"""A run's folder: where each of its files is, and the version of their formats."""
+"""A run's folder: where each of its files is, who may write to it, and the version of their formats."""
 
 import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from oomkit.config.catalog import read_yaml
-from oomkit.files import write_text
+from oomkit.files import strict_json, write_text
 from oomkit.messages import InputError
+from oomkit.trust import judge
 
 FORMAT = 1
 
@@ -33,10 +38,37 @@ class RunFolder:
         self.report = self.path / "report.html"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
+        self._result = self.path / "result.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system holds the lock for the process, so a killed run leaves none."""
+        if any(path.is_file() for path in (self.path, *self.path.parents)):
+            raise InputError(f"out={self.path} cannot be a folder, as a file is in the way. Choose another.")
+        is_new, file = not self.path.exists(), self.path / ".lock"
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(file).acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another run is writing to {self.path}. Let it end, or choose another out=.") from None
+        try:
+            with lock:
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):  # Windows removes it on release instead
+                        file.unlink()
+        finally:
+            if is_new and not any(self.path.iterdir()):  # a run that was refused leaves nothing
+                self.path.rmdir()
 
     def weights(self) -> Path:
         """The checkpoint to predict with. A run that was interrupted in its first epoch has only the last."""
-        for path in (self.refit, self.best, self.last):
+        from oomkit.training.checkpoint import refit_is_current
+
+        if refit_is_current(self):
+            return self.refit
+        for path in (self.best, self.last):
             if path.exists():
                 return path
         raise InputError(f"{self.path} holds no trained weights. Its result.json says how the run ended.")
@@ -44,28 +76,57 @@ class RunFolder:
     def check_unused(self) -> None:
         if self._config.exists():
             raise InputError(f"{self.path} already holds a run. Choose another out=, or use resume={self.path}.")
-        if any(path.is_file() for path in (self.path, *self.path.parents)):
-            raise InputError(f"out={self.path} cannot be a folder, as a file is in the way. Choose another.")
+        for path in (self.best, self.last, self.refit, self.refit_last, self.report, self._metrics, self._result):
+            if path.exists():
+                raise InputError(f"{path} exists, and a run would write over it. Choose another out=.")
+
+    def check_resumable(self) -> None:
+        if self.fingerprint() is None:
+            raise InputError(f"{self.path} never began to train, so there is nothing to resume. Start a new run.")
+        # A kill or a full disk can come between the first epoch's two saves. Starting again then loses nothing.
+        barely_began = len(self.rows()) <= 1 and self.result().get("status") in (None, "failed")
+        if not self.last.exists() and (self.refit.exists() or (self.best.exists() and not barely_began)):
+            raise InputError(
+                f"{self.last} is gone, so the run cannot be resumed. "
+                f"To train on from its weights, use init_from={self.path}."
+            )
 
     def config(self) -> dict[str, Any]:
+        """The one way to a stored config: as plain data, and naming no code but a case's."""
         if not self._config.is_file():
             raise InputError(f"{self.path} is no run's folder: it has no config.yaml.")
-        config = read_yaml(self._config)
+        try:
+            config = json.loads(json.dumps(read_yaml(self._config)))
+        except (TypeError, ValueError) as error:  # such as a date, or an anchor that contains itself
+            raise InputError(f"{self._config} cannot be read: {error}") from None
         check_format(config, self._config)
-        if not {"case", "data", "task"} <= config.keys():
+        if "case" not in config or not all(isinstance(config.get(key), dict) for key in ("data", "task")):
             raise InputError(f"{self._config} is incomplete. Restore it from a copy.")
+        judge(config, self.path)
         return {key: value for key, value in config.items() if key not in ("format", "data_fingerprint")}
 
     def fingerprint(self) -> str | None:
         """Of the data that the run was trained on."""
         return read_yaml(self._config).get("data_fingerprint")
 
+    def rows(self) -> list[dict[str, Any]]:
+        """Of metrics.jsonl. It is only a record, so a run goes on without one that is missing or damaged."""
+        with suppress(OSError, ValueError):
+            rows = map(json.loads, self._metrics.read_bytes().splitlines())
+            return [{name: math.nan if v is None else v for name, v in row.items() if name != "format"} for row in rows]
+        return []
+
+    def result(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            return json.loads(self._result.read_bytes())
+        return {}
+
     def write_config(self, config: dict[str, Any], fingerprint: str | None) -> None:
         content = {"format": FORMAT} | config | {"data_fingerprint": fingerprint}
         write_text(self._config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        write_text(self._metrics, "".join(json.dumps({"format": FORMAT} | row) + "\n" for row in rows))
+        write_text(self._metrics, "".join(strict_json({"format": FORMAT} | row) + "\n" for row in rows))
 
     def write_result(self, result: dict[str, Any]) -> None:
-        write_text(self.path / "result.json", json.dumps({"format": FORMAT} | result, indent=2) + "\n")
+        write_text(self._result, strict_json({"format": FORMAT} | result, indent=2) + "\n")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from rich.table import Table
 
 from oomkit.commands.plan import plan
-from oomkit.config.build import build, build_data, build_task, check_targets, own_packages
+from oomkit.config.build import build, build_data, build_task, own_packages
 from oomkit.config.tree import Config
 from oomkit.console import console, is_first_process
 from oomkit.data import DataModule
@@ -25,7 +25,6 @@ from oomkit.training.assets import load_assets, save_assets
 from oomkit.training.checkpoint import inherit_weights
 from oomkit.training.fit import Fit, make_trainer
 from oomkit.training.guard import Diverged
-from oomkit.training.history import History
 
 _EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}
 
@@ -33,19 +32,24 @@ _EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}
 def train(config: Config) -> int:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    return Run(config).execute()
+    run = Run(config)
+    with run.folder.locked() if run.writes else nullcontext():
+        return run.execute()
 
 
 class Run:
     def __init__(self, config: Config) -> None:
         self.config, self.folder = config, RunFolder(config["out"])
         self.is_first = is_first_process()
+        self.writes = self.is_first and not (config["plan"] and config["resume"])
         self.fit: Fit | None = None
         self.began = perf_counter()
 
     def execute(self) -> int:
         config = self.config
-        if self.is_first and not config["resume"]:
+        if config["resume"]:
+            self.folder.check_resumable()
+        elif self.is_first:
             self.folder.check_unused()
         trace = Trace(config["memory"]["budget"], own_packages=own_packages(config))
         try:
@@ -74,8 +78,6 @@ class Run:
 
     def _read_data(self) -> DataModule:
         config = self.config
-        if config["resume"]:
-            check_targets(self.folder.config(), self.folder)
         data = build_data(config)
         if config["init_from"]:
             earlier = RunFolder(config["init_from"])
@@ -83,10 +85,6 @@ class Run:
                 raise InputError(f"init_from={earlier.path} is a run of {case}, and this is {config['case']}.")
             data.assets = load_assets(earlier.assets)
         data.setup()
-        if config["resume"] and self.folder.fingerprint() is None:
-            raise InputError(
-                f"{self.folder.path} never began to train, so there is nothing to resume. Start a new run."
-            )
         if config["resume"] and data.fingerprint != self.folder.fingerprint():
             raise InputError(
                 f"The data has changed since {self.folder.path} was trained, so it cannot be resumed. "
@@ -108,7 +106,7 @@ class Run:
                 save_assets(data.assets, folder.assets)
             folder.write_config(config, data.fingerprint)
         callbacks = [*build(config["callbacks"], "callbacks").values(), watch]
-        return Fit(task, data, folder, History(folder, config["patience"]), options, callbacks, config["refit"])
+        return Fit(task, data, folder, options, callbacks, config["refit"], config["patience"], config["save_every"])
 
     def _start_weights(self, task: Task, data: DataModule) -> None:
         task.initialise(data)
@@ -130,8 +128,13 @@ class Run:
         draws = self.fit and self.fit.task.records and status == "ok"
         chosen = " ".join(f"{key}={self.config[key]}" for key in ("case", "recipe"))
         title = chosen + (f" bug=[{','.join(self.config['bug'])}]" if self.config["bug"] else "")
-        if not (self.config["plan"] and self.config["resume"]):
-            rows = self.fit.history.rows if self.fit else []
+        earlier = self.folder.result()
+        idle = self.fit and not self.fit.history.steps_run and status == earlier.get("status") == "ok"
+        if idle and earlier["metrics"] == result["metrics"] and self.folder.report.exists():
+            log.info("Nothing was left to train, so the run's report stands. To go on, raise its trainer.max_* limit.")
+            return 0
+        if self.writes:
+            rows = self.fit.history.rows if self.fit else self.folder.rows()
             write_page(self.folder.report, title, report, result, rows, self._draw if draws else None)
             report.peak_rss_bytes = peak_rss()
             self.folder.write_result(report.to_dict() | result)
@@ -146,12 +149,12 @@ class Run:
 
     def _metrics(self) -> dict[str, float | None]:
         if not self.fit or not self.fit.history.rows:
-            return {}
-        history = self.fit.history
-        trained = [row for row in history.rows if row["stage"] == "train"]
-        metrics = {name: value for name, value in (history.best or {}).items() if name.startswith("val_")}
+            return self.folder.result().get("metrics", {})  # a resumed run that ended before it got going
+        best = self.fit.best.row
+        trained = [row for row in self.fit.history.rows if row["stage"] == "train"]
+        metrics = {name: value for name, value in (best or {}).items() if name.startswith("val_")}
         metrics |= {f"test_{name}": value for name, value in self.fit.test_scores.items()}
-        metrics |= {"best_epoch": history.best["epoch"]} if history.best else {}
+        metrics |= {"best_epoch": best["epoch"]} if best else {}
         metrics |= {"steps": trained[-1]["step"]}
         metrics |= {name: trained[-1][name] for name in ("train_loss", "epoch_seconds", "data_share")}
         return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

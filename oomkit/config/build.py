@@ -8,12 +8,9 @@ from os import PathLike
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import get_object, instantiate
-from pytorch_lightning import Callback
-from pytorch_lightning.loggers import Logger
-from torch.optim import Optimizer
+from hydra.utils import instantiate
 
-from oomkit.config.tree import Config, leaves
+from oomkit.config.tree import Config
 from oomkit.data import DataModule
 from oomkit.folder import RunFolder
 from oomkit.messages import InputError
@@ -22,8 +19,6 @@ from oomkit.training.assets import load_assets
 from oomkit.training.checkpoint import load_weights
 
 _PARTS = ("model", "loss", "optimizer", "schedule")
-_SHARED = ("oomkit.training.optim.", "torch.nn.modules.", "pytorch_lightning.")
-_PLUGINS = (Optimizer, Callback, Logger)
 
 
 @contextmanager
@@ -31,10 +26,12 @@ def _blaming(section: str) -> Iterator[None]:
     """Report a wrong `_target_` or an unknown argument as the config error that it is."""
     try:
         yield
-    except (InstantiationException, TypeError) as error:
+    except (InstantiationException, TypeError, ImportError) as error:
         cause = error.__cause__ or error
         if isinstance(error, TypeError) and "keyword argument" not in str(error):
             raise
+        if isinstance(cause, ImportError):
+            cause = InputError(f"{section} cannot be imported: {str(cause).splitlines()[0]} Install its package.")
         raise cause if isinstance(cause, InputError) else InputError(f"{section} cannot be built: {cause}") from None
 
 
@@ -73,26 +70,6 @@ def load_task(run: str | PathLike[str]) -> Task:
     folder = RunFolder(run)
     config = folder.config()
     weights = folder.weights()
-    check_targets({key: config[key] for key in ("task", *_PARTS) if key in config}, folder)
     task = build_task(config, load_assets(folder.assets))
     load_weights(task, weights)
     return task.eval()
-
-
-def check_targets(config: Config, folder: RunFolder) -> None:
-    """A folder may come from anyone, so its config may name only the case's code, torch's layers, and plug-ins."""
-    targets = {key: str(value) for key, value in leaves(config) if key.endswith("_target_")}
-    task = targets.get("task._target_", "")
-    case = task.split(".")[0] + "."
-    for key, name in targets.items():
-        try:
-            target = get_object(name)
-        except (ImportError, ValueError):
-            raise InputError(f"{folder.path} needs {name}, which cannot be imported. Install its package.") from None
-        is_task = isinstance(target, type) and issubclass(target, Task)
-        home = f"{getattr(target, '__module__', '')}."
-        allowed = home.startswith(case) or (
-            isinstance(target, type) and (home.startswith(_SHARED) or issubclass(target, _PLUGINS))
-        )
-        if not allowed or (name == task and not is_task):
-            raise InputError(f"{folder.path}: {key} is {name}, which is no part of a case. Refusing to run it.")

@@ -27,7 +27,7 @@ from oomkit.units import parse_bytes
 _SELECTORS = ("case", "recipe", "size", "bug")
 _NOT_SETTINGS = ("about", "cures", "recipes", "sizes", "bugs", "original", "paths", "limits")
 # What may differ when a run is resumed. Files may have moved, as their content is checked instead.
-_FREE_ON_RESUME = re.compile(r"(memory|trainer)\.(?!accumulate_grad_batches).*|data\.workers|patience|plan")
+_FREE_ON_RESUME = re.compile(r"(memory|trainer)\.(?!accumulate_grad_batches).*|data\.workers|patience|plan|save_every")
 
 
 def train_config(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -43,7 +43,8 @@ def train_config(arguments: Sequence[str], config_dir: Path | None = None) -> Co
             log.info("size=%s has no effect: it sets the generated data, and data.train is given.", chosen["size"])
         defaults = _apply_variants(declared, generated=not own_files)
         if stored:
-            defaults = overlay(defaults, {key: value for key, value in stored.items() if key not in _SELECTORS})
+            known = {key: value for key, value in stored.items() if key in defaults and key not in _SELECTORS}
+            defaults = overlay(defaults, _escaped(known))
         config = _apply_overrides(defaults, typed, declared)
     if config["memory"]["budget"] is not None and parse_bytes(config["memory"]["budget"]) < 1024:
         raise InputError(f"memory.budget={config['memory']['budget']} is a few bytes. Add a unit, such as GiB.")
@@ -164,7 +165,7 @@ def _apply_variants(declared: Config, generated: bool) -> Config:
 
 def _apply_overrides(defaults: Config, typed: dict[str, str], declared: Config) -> Config:
     known = dict(leaves(defaults))
-    paths = {key: known[key] for key in declared["paths"]}
+    paths = {key: known[key] and known[key].replace("\\${", "${") for key in declared["paths"]}
     base = _without(defaults, paths)
     overrides = []
     for key, argument in typed.items():
@@ -216,6 +217,15 @@ def _without(config: Config, keys: Mapping[str, Any], prefix: str = "") -> Confi
         else (None if prefix + name in keys else value)
         for name, value in config.items()
     }
+
+
+def _escaped(value: Any) -> Any:
+    """Stored values are plain data: `${` in them is text."""
+    if isinstance(value, dict):
+        return {name: _escaped(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _column_list(argument: str) -> list[str | int] | None:

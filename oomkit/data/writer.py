@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
-from oomkit.files import atomic_write
+from oomkit.files import atomic_write, strict_json
 from oomkit.messages import InputError
 
 
@@ -66,7 +66,14 @@ def _for_spreadsheets(block: pa.Table) -> pa.Table:
 def _write_json_lines(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:
     for block in blocks:
         for rows in block.to_batches(4096):  # as Python objects, a whole block would be ten times its size
-            file.writelines((json.dumps(row, ensure_ascii=False) + "\n").encode() for row in rows.to_pylist())
+            file.writelines((_json(row) + "\n").encode() for row in rows.to_pylist())
+
+
+def _json(row: dict[str, object]) -> str:
+    try:
+        return json.dumps(row, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # three times as slow, so only for the rows that need it
+        return strict_json(row, ensure_ascii=False)
 
 
 def _write_parquet(blocks: Iterator[pa.Table], file: IO[bytes]) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy import sparse
 
-from oomkit.files import write_text
+from oomkit.files import atomic_write, write_text
 from oomkit.folder import FORMAT, check_format
 from oomkit.messages import InputError
 
@@ -23,19 +23,28 @@ def save_assets(assets: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     files, values = [], {}
     for name, asset in assets.items():
-        if isinstance(asset, pa.Array):
-            pq.write_table(pa.table({name: asset}), path := folder / f"{name}.parquet")
-        elif isinstance(asset, np.ndarray):
-            np.save(path := folder / f"{name}.npy", asset, allow_pickle=False)
-        elif sparse.issparse(asset):
-            sparse.save_npz(path := folder / f"{name}.npz", asset, compressed=False)
-        elif isinstance(asset, Path):
-            shutil.copytree(asset, path := folder / name, copy_function=_link_or_copy, dirs_exist_ok=True)
+        if path := _save(asset, name, folder):
+            files.append(path.name)
         else:
             values[name] = asset
-            continue
-        files.append(path.name)
     write_text(folder / _INDEX, json.dumps({"format": FORMAT, "files": files, "values": values}))
+
+
+def _save(asset: Any, name: str, folder: Path) -> Path | None:
+    if isinstance(asset, pa.Array):
+        with atomic_write(path := folder / f"{name}.parquet") as file:
+            pq.write_table(pa.table({name: asset}), file)
+    elif isinstance(asset, np.ndarray):
+        with atomic_write(path := folder / f"{name}.npy") as file:
+            np.save(file, asset, allow_pickle=False)
+    elif sparse.issparse(asset):
+        with atomic_write(path := folder / f"{name}.npz") as file:
+            sparse.save_npz(file, asset, compressed=False)
+    elif isinstance(asset, Path):
+        shutil.copytree(asset, path := folder / name, copy_function=_link_or_copy, dirs_exist_ok=True)
+    else:
+        return None
+    return path
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -53,12 +62,17 @@ def load_assets(folder: Path) -> dict[str, Any]:
         ".npz": sparse.load_npz,
         "": lambda path: path.resolve(strict=True),
     }
+    path = folder / _INDEX
     try:
-        index = json.loads((folder / _INDEX).read_bytes())
-        check_format(index, folder / _INDEX)
-        paths = [folder / Path(name).name for name in index["files"]]
-        return index["values"] | {path.stem: readers[path.suffix](path) for path in paths}
+        index = json.loads(path.read_bytes())
+        check_format(index, path)
+        assets = dict(index["values"])
+        for name in index["files"]:
+            path = folder / Path(name).name
+            assets[path.stem] = readers[path.suffix](path)
+        return assets
     except InputError:
         raise
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, pa.ArrowException) as error:
-        raise InputError(f"{folder} is incomplete or damaged ({error}). Copy the whole run's folder again.") from None
+        reason = " ".join(str(error).split())
+        raise InputError(f"{path} is missing or damaged ({reason}). Copy the whole run's folder again.") from None

@@ -9,7 +9,7 @@ from pytorch_lightning.plugins.io import CheckpointIO
 from torch import Tensor, nn
 
 from oomkit.files import atomic_write
-from oomkit.folder import FORMAT, check_format
+from oomkit.folder import FORMAT, RunFolder, check_format
 from oomkit.messages import InputError
 
 
@@ -31,6 +31,14 @@ def load(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is no readable checkpoint ({reason}). Restore it from a copy.") from None
     check_format(content, path)
     return content
+
+
+def refit_is_current(folder: RunFolder) -> bool:
+    """A folder can hold a refit from before its run was extended, if an earlier release was interrupted in that."""
+    if not folder.refit.exists() or not folder.best.exists():
+        return folder.refit.exists()
+    refit_after = max(row["step"] for row in load(folder.refit)["rows"] if row["stage"] == "train")
+    return load(folder.best)["row"]["step"] <= refit_after
 
 
 def adopt(module: nn.Module, state: dict[str, Tensor]) -> None:

@@ -16,9 +16,11 @@ from oomkit.folder import RunFolder
 from oomkit.messages import InputError, log
 from oomkit.signals import on_signals
 from oomkit.training import checkpoint
-from oomkit.training.guard import Guard
+from oomkit.training.best import BestWeights, Patience
+from oomkit.training.guard import SeedEachStep, StopOnDivergence
 from oomkit.training.history import History
-from oomkit.training.progress import ProgressBar
+from oomkit.training.progress import EpochLines, ProgressBar
+from oomkit.training.saver import Saver, StopRequest
 from oomkit.training.task import Task
 
 
@@ -49,25 +51,26 @@ class Fit:
     task: Task
     data: DataModule
     folder: RunFolder
-    history: History
     options: dict[str, Any]
     callbacks: Sequence[Callback] = ()
     refit: float = 0.0
+    patience: int | None = None
+    save_every: float | None = None
     test_scores: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.history = History(self.folder)
+        self.best = BestWeights(self.history)
+        self._patience = Patience(self.best, self.patience)
 
     def run(self) -> None:
         if "val" not in self.data.splits:
             self.options["limit_val_batches"] = 0
         trainer = self._train(self.folder.last)
-        if self.history.epochs_run and trainer.is_global_zero:  # a refit of earlier weights is now out of date
-            self.folder.refit_last.unlink(missing_ok=True)
-            self.folder.refit.unlink(missing_ok=True)
         self._load(trainer, self.folder.best)
-        if trainer.strategy.broadcast(not self.task.records or self.history.best != self.history.rows[-1]):
+        if trainer.strategy.broadcast(not self.task.records or self.best.row != self.history.rows[-1]):
             make_trainer(self.options, self.callbacks).validate(self.task, self.data, verbose=False)  # for the report
-        cut_short = trainer.global_step == trainer.max_steps or (
-            trainer.should_stop and not self.history.out_of_patience
-        )
+        cut_short = trainer.global_step == trainer.max_steps or (trainer.should_stop and not self._patience.exhausted)
         if self.refit and "refit" not in self.data.splits:
             log.info("There is no refit: this case has none, or nothing was held out.")
         elif self.refit and not cut_short:
@@ -77,21 +80,25 @@ class Fit:
             self.test_scores = self.task.scores
 
     def _train(self, last: Path, **fixed: Any) -> Trainer:
-        guard = Guard(last, self.data.seed)
+        stop = StopRequest()
+        # In the order in which they act: a step is checked before it is recorded, and recorded before it is saved.
+        checks = [stop, SeedEachStep(self.data.seed), StopOnDivergence()]
+        records = [self.history, self.best, EpochLines(self.best), self._patience]
+        callbacks = [*self.callbacks, *checks, *records, Saver(last, self.save_every, stop)]
         plugins = [checkpoint.AtomicCheckpointIO(self.task)]
-        trainer = make_trainer(self.options, [*self.callbacks, self.history, guard], plugins=plugins, **fixed)
+        trainer = make_trainer(self.options, callbacks, plugins=plugins, **fixed)
         _check_backend(trainer, self.task)
-        with on_signals(guard.request_stop):
+        with on_signals(stop):
             trainer.fit(self.task.train(), self.data, ckpt_path=last if last.exists() else None)
         self.task.zero_grad()
         trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = [], []  # frees the optimizer's state
         return trainer
 
     def _refit(self, trainer: Trainer) -> None:
-        if trainer.strategy.broadcast(self.folder.refit.exists()):
+        if trainer.strategy.broadcast(checkpoint.refit_is_current(self.folder)):
             self.history.rows = checkpoint.load(self.folder.refit)["rows"] if trainer.is_global_zero else []
             return self._load(trainer, self.folder.refit)
-        epochs = math.ceil(self.refit * (self.history.best or {})["epoch"])
+        epochs = math.ceil(self.refit * (self.best.row or {})["epoch"])
         log.info("Refitting the best weights on train and validation together, for %d epoch(s).", epochs)
         self.data.training_split = self.history.stage = "refit"
         self._train(self.folder.refit_last, max_epochs=epochs, max_steps=-1, max_time=None, limit_val_batches=0)

@@ -1,27 +1,25 @@
-"""The record of a run's epochs, and what follows from it: the best weights and early stopping."""
+"""The record of a run's epochs."""
 
-import math
 from time import perf_counter
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
 from oomkit.folder import RunFolder
-from oomkit.messages import log
-from oomkit.training import checkpoint
-from oomkit.training.task import Task
+
+Row = dict[str, Any]
 
 
 class History(Callback):
-    """One row an epoch: the mean loss, the time it took, and the validation scores."""
+    """One row an epoch: the mean loss, the time it took, and the validation scores. Other callbacks act on `new`."""
 
-    def __init__(self, folder: RunFolder, patience: int | None) -> None:
-        self.folder, self.patience = folder, patience
-        self.rows: list[dict[str, Any]] = []
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.rows: list[Row] = []
         self.stage = "train"
-        self.epochs_run = 0  # by this process, as against those of the run that it resumed
-        # From the file and not from the checkpoint, so that it always describes the weights on disk.
-        self.best: dict[str, Any] | None = checkpoint.load(folder.best)["row"] if folder.best.exists() else None
+        self.new: Row | None = None  # of the epoch that is ending, unless a resumed run had no batch left in it
+        self.seconds = 0.0  # that this process spent on it
+        self.steps_run = 0  # by this process, as against those of the run that it resumed
         self._start_epoch()
 
     def _start_epoch(self) -> None:
@@ -29,19 +27,11 @@ class History(Callback):
         self._seconds = self._waiting = 0.0
         self._scores: dict[str, float] = {}
 
-    @property
-    def out_of_patience(self) -> bool:
-        if self.patience is None or self.best is None or self.stage != "train":
-            return False
-        later = [row for row in self.rows if row["step"] > self.best["step"] and row.keys() >= self.best.keys()]
-        return len(later) >= self.patience
-
-    def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        trainer.should_stop = self.out_of_patience
-        self._clock = perf_counter()
-
     def on_train_epoch_start(self, trainer: Trainer, task: Any) -> None:
         self._clock = perf_counter()
+
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        self._clock = perf_counter()  # an epoch that is resumed has no start of its own
 
     def on_train_batch_start(self, trainer: Trainer, task: Any, batch: Any, batch_idx: int) -> None:
         self._waiting += perf_counter() - self._clock
@@ -50,6 +40,7 @@ class History(Callback):
         self._losses.append(float(outputs["loss"]) * trainer.accumulate_grad_batches)
         if trainer.loggers:
             task.log("train_loss", self._losses[-1], batch_size=1)
+        self.steps_run += 1
         self._seconds += perf_counter() - self._clock
         self._clock = perf_counter()
 
@@ -57,9 +48,10 @@ class History(Callback):
         self._scores = {f"val_{name}": value for name, value in task.scores.items()}
 
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
+        self.new, self.seconds = None, self._seconds
         if not self._losses:
             return
-        row = {
+        self.new = {
             "stage": self.stage,
             "epoch": trainer.current_epoch + 1,
             "step": trainer.global_step,
@@ -68,32 +60,16 @@ class History(Callback):
             "epoch_seconds": self._seconds * len(trainer.train_dataloader or ()) / len(self._losses),
             "data_share": self._waiting / self._seconds,
         } | self._scores
-        self.rows.append(row)
-        self.epochs_run += 1
-        improved = self._is_best(row, task) if self._scores else self.stage == "train" and not trainer.enable_validation
-        if improved:
-            self.best = row
+        self.rows.append(self.new)
         if trainer.is_global_zero:
-            if improved:
-                checkpoint.save({"state_dict": task.state_dict(), "row": row}, self.folder.best)
             self.folder.write_metrics(self.rows)
-        key = f"val_{task.monitor}"
-        score = f"  {key} {row[key]:.4f}" + "  (best)" * (improved and task.keeps_best_epoch) if self._scores else ""
-        stage = "epoch" if self.stage == "train" else "refit"
-        log.info("%s %3d  loss %.4f  %.1f s%s", stage, row["epoch"], row["train_loss"], self._seconds, score)
         self._start_epoch()
-        if self.out_of_patience:
-            log.info("No better %s in %d validations: stopping.", key, self.patience)
-            trainer.should_stop = True
-
-    def _is_best(self, row: dict[str, Any], task: Task) -> bool:
-        if self.best is None or not task.keeps_best_epoch:
-            return True
-        new, old = (entry.get(f"val_{task.monitor}", math.nan) for entry in (row, self.best))
-        return math.isnan(old) or (new > old if task.higher_is_better else new < old)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.rows = list(state_dict["rows"])
+    def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
+        self.rows = list(checkpoint["callbacks"][self.state_key]["rows"])
+        # A run that a limit ends within an epoch saves first, and validates after. That row is in the file alone.
+        later = self.folder.rows()[len(self.rows) :]
+        self.rows += [row for row in later if (row["stage"], row["step"]) == (self.stage, checkpoint["global_step"])]

@@ -1,10 +1,38 @@
 """One bar for the pass that is running. Finished epochs are left behind as plain lines, which suit logs too."""
 
+import math
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
 from oomkit.console import progress_bar
+from oomkit.messages import log
+from oomkit.training.best import BestWeights
+
+
+class EpochLines(Callback):
+    def __init__(self, best: BestWeights) -> None:
+        self.best, self.history = best, best.history
+        self._warned = False
+
+    def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
+        if not (row := self.history.new):
+            return
+        stage, key = "epoch" if row["stage"] == "train" else "refit", f"val_{task.monitor}"
+        line = f"{stage} {row['epoch']:3d}  loss {row['train_loss']:.4f}  {self.history.seconds:.1f} s"
+        undefined = math.isnan(row.get(key, 0))
+        if key in row:
+            line += f"  {key} {row[key]:.4f}"
+        if key in row and row is self.best.row and task.keeps_best_epoch and not undefined:
+            line += "  (best)"
+        log.info("%s", line)
+        if undefined and not self._warned:
+            self._warned = True
+            log.warning(
+                "%s is undefined, as it is when the validation data has one class or one value, or the model gives "
+                "one answer to all. Until an epoch has a score, the latest weights are kept.",
+                key,
+            )
 
 
 class ProgressBar(Callback):

@@ -1,0 +1,88 @@
+"""What a dotted name stands for, read from the source files. Nothing is imported, so none of their code runs."""
+
+import ast
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Definition(NamedTuple):
+    module: ModuleSpec
+    node: ast.ClassDef | ast.FunctionDef
+
+    @property
+    def name(self) -> str:
+        return f"{self.module.name}.{self.node.name}"
+
+    def ancestry(self) -> set[str]:
+        """The full names of a class and of all its bases. A function has none."""
+        names, waiting = set(), [self]
+        while waiting:
+            module, node = definition = waiting.pop()
+            if isinstance(node, ast.ClassDef) and definition.name not in names:
+                names.add(definition.name)
+                bases = (ast.unparse(base).partition("[")[0] for base in node.bases)
+                waiting += filter(None, (_look_up(module, base.split("."), set()) for base in bases))
+        return names
+
+
+def define(name: str, seen: set[str] | None = None) -> Definition | None:
+    """The class or function of this name, through any re-exports. None if no source file shows one."""
+    seen = set() if seen is None else seen
+    package, *parts = name.split(".")
+    if name in seen or not (module := find_package(package)):
+        return None
+    seen.add(name)
+    while len(parts) > 1 and (inner := PathFinder.find_spec(parts[0], list(module.submodule_search_locations or ()))):
+        inner.name = f"{module.name}.{parts.pop(0)}"
+        module = inner
+    return _look_up(module, parts, seen) if parts else None
+
+
+def find_package(name: str) -> ModuleSpec | None:
+    return find_spec(name) if name.isidentifier() and name != "__main__" else None
+
+
+def _look_up(module: ModuleSpec, parts: list[str], seen: set[str]) -> Definition | None:
+    first, *attributes = parts
+    for node in reversed(_statements(module.origin)):  # the last binding of a name is the one that holds
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == first:
+            for attribute in attributes:  # such as a class method
+                members = (n for n in node.body if isinstance(n, ast.ClassDef | ast.FunctionDef))
+                if not (member := next((n for n in members if n.name == attribute), None)):
+                    return None
+                node = member
+            return Definition(module, node)
+        for origin in _origins(node, first, module):
+            if found := define(".".join([origin, *attributes]), seen):
+                return found
+    return None
+
+
+def _origins(node: ast.AST, name: str, module: ModuleSpec) -> Iterator[str]:
+    """Where an import or an alias takes this name from, if it may bind it."""
+    match node:
+        case ast.Import(aliases):
+            yield from (alias.name for alias in aliases if alias.asname == name)
+            yield from (name for alias in aliases if not alias.asname and alias.name.partition(".")[0] == name)
+        case ast.ImportFrom(source, aliases, level):
+            parents = (module.parent or "").split(".")
+            source = ".".join(filter(None, [*parents[: len(parents) + 1 - level if level else 0], source]))
+            yield from (f"{source}.{alias.name}" for alias in aliases if (alias.asname or alias.name) == name)
+            yield from (f"{source}.{name}" for alias in aliases if alias.name == "*")
+        case ast.Assign([ast.Name(target)], ast.Name() | ast.Attribute() as value) if target == name:
+            yield f"{module.name}.{ast.unparse(value)}"
+
+
+@cache
+def _statements(file: str | None) -> list[ast.AST]:
+    """Those that run when the file is imported, inside `if` and `try` too."""
+
+    def flatten(parent: ast.AST) -> Iterator[ast.AST]:
+        for node in ast.iter_child_nodes(parent):
+            yield from flatten(node) if isinstance(node, ast.If | ast.Try | ast.ExceptHandler) else [node]
+
+    return list(flatten(ast.parse(Path(file).read_bytes()))) if file and file.endswith(".py") else []

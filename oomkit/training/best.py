@@ -1,0 +1,61 @@
+"""What follows from the validation scores: which weights to keep, and when to stop early."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from oomkit.messages import log
+from oomkit.training import checkpoint
+from oomkit.training.history import History, Row
+from oomkit.training.task import Task
+
+
+class BestWeights(Callback):
+    """Saves the weights of the best epoch. Until an epoch has a score, and in cases that ask for it, of the latest."""
+
+    def __init__(self, history: History) -> None:
+        self.history, self.folder = history, history.folder
+        # From the file and not from last.ckpt, so that it always describes the weights on disk.
+        self.row: Row | None = checkpoint.load(self.folder.best)["row"] if self.folder.best.exists() else None
+
+    def score(self, task: Task) -> float:
+        return (self.row or {}).get(f"val_{task.monitor}", math.nan)
+
+    def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
+        row = self.history.new
+        if not row or row["stage"] != "train":
+            return
+        if trainer.is_global_zero:  # the run has been extended, so a refit of its earlier weights is out of date
+            self.folder.refit_last.unlink(missing_ok=True)
+            self.folder.refit.unlink(missing_ok=True)
+        if trainer.enable_validation and f"val_{task.monitor}" not in row:
+            return  # an epoch between two validations
+        old, new = self.score(task), row.get(f"val_{task.monitor}", math.nan)
+        if not task.keeps_best_epoch or math.isnan(old) or (new > old if task.higher_is_better else new < old):
+            self.row = row
+            if trainer.is_global_zero:
+                checkpoint.save({"state_dict": task.state_dict(), "row": row}, self.folder.best)
+
+
+class Patience(Callback):
+    """Stops training after this many validations without a better score."""
+
+    def __init__(self, best: BestWeights, validations: int | None) -> None:
+        self.best, self.validations = best, validations
+
+    @property
+    def exhausted(self) -> bool:
+        history, best = self.best.history, self.best.row
+        if self.validations is None or best is None or history.stage != "train":
+            return False
+        later = [row for row in history.rows if row["step"] > best["step"] and row.keys() >= best.keys()]
+        return len(later) >= self.validations
+
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        trainer.should_stop = self.exhausted
+
+    def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
+        if self.best.history.new and self.exhausted:
+            log.info("No better val_%s in %d validations: stopping.", task.monitor, self.validations)
+            trainer.should_stop = True

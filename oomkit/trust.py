@@ -1,0 +1,69 @@
+"""What a stored config may name. A run's folder can come from anyone, so it is judged before anything is imported."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oomkit.config.catalog import case_files
+from oomkit.messages import InputError, quoted
+from oomkit.sources import Definition, define, find_package
+
+_TASK = "oomkit.training.task.Task"
+_PARTS = {"torch.optim.optimizer.Optimizer", "torch.optim.lr_scheduler.LRScheduler"}
+_PART_MODULES = ("torch.nn.modules.", "oomkit.training.optim.")
+# These may write files or call out, so they are taken only where a Trainer would get them.
+_PLUGINS = {"pytorch_lightning.callbacks.callback.Callback", "lightning_fabric.loggers.logger.Logger"}
+_PLUGIN_MODULES = tuple(f"pytorch_lightning.{name}." for name in ("accelerators", "plugins", "profilers", "strategies"))
+_PLUGIN_KEYS = ("trainer.", "callbacks.", "logger.")
+_ARITHMETIC = ("model", "fix", "kernels", "bugs")  # the modules of our own cases whose functions touch no file
+
+_vouched: set[Path] = set()
+
+
+def vouch_for(folder: Path) -> None:
+    """Make the code in a folder importable, on the user's word."""
+    _vouched.add(folder.resolve())
+    sys.path.append(str(folder.resolve()))
+
+
+def judge(config: dict[str, Any], folder: Path) -> None:
+    """Each `_target_`, at any depth, must be the case's own code, a layer, an optimizer, or a Trainer's plug-in."""
+    case = str(config["task"].get("_target_")).partition(".")[0]
+    for key, node in _nodes_with_a_target(config):
+        name = node["_target_"]
+        if isinstance(name, str) and all(part.isidentifier() for part in name.split(".")):
+            package = name.partition(".")[0]
+            if package not in sys.modules and not find_package(package):
+                continue  # it cannot run, and predicting does not need a logger's package
+            if not _came_along(package, folder) and (found := define(name)) and _allowed(found, key, node, case):
+                continue
+        raise InputError(f"{folder}: {key}_target_ is {quoted(name)}, which is no part of a case. Refusing to run it.")
+
+
+def _nodes_with_a_target(value: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(value, dict) and "_target_" in value:
+        yield key, value
+    for name, child in value.items() if isinstance(value, dict) else enumerate(value) if type(value) is list else ():
+        yield from _nodes_with_a_target(child, f"{key}{name}.")
+
+
+def _came_along(package: str, folder: Path) -> bool:
+    """Whether the code lies in the run's folder itself, as Python finds it when it is started there."""
+    spec = find_package(package)
+    if not spec or package in case_files(None) or package == "oomkit":
+        return False
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return folder.resolve() in {Path(place).resolve().parent for place in places} - _vouched
+
+
+def _allowed(found: Definition, key: str, node: dict[str, Any], case: str) -> bool:
+    ancestry, (package, _, module) = found.ancestry(), found.module.name.partition(".")
+    if key == "task.":
+        return _TASK in ancestry
+    if not ancestry:  # a function
+        harmless = module in _ARITHMETIC and bool(node.get("_partial_"))
+        return package == case and (harmless or case not in (*case_files(None), "oomkit"))
+    if package == case != "oomkit" or ancestry & _PARTS or found.name.startswith(_PART_MODULES):
+        return True
+    return key.startswith(_PLUGIN_KEYS) and bool(ancestry & _PLUGINS or found.name.startswith(_PLUGIN_MODULES))
