@@ -1,21 +1,23 @@
-"""A script's Lightning Trainer: on the pretended GPU, and in a plan with short loops and no checkpoints."""
+"""A script's Lightning Trainer: on the pretended GPU, and in a plan with short loops and stand-ins for checkpoints."""
 
 from contextlib import suppress
 from functools import wraps
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from oomkit.check.device import CUDA
 from oomkit.check.loops import ROUNDS, Loops
 from oomkit.check.patching import Patches
-from oomkit.check.saving import HeldBackSaves
 from oomkit.memory.ledger import STEP, VALIDATION
 
 MODULES = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
 
 
-def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, saves: HeldBackSaves, pretend: bool) -> None:
+def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, pretend: bool) -> None:
     trainer_class = module.Trainer
     build, run = trainer_class.__init__, trainer_class._run
 
@@ -46,13 +48,13 @@ def patch_trainer(module: ModuleType, patches: Patches, loops: Loops, saves: Hel
                 _count_skipped(trainer, asked, loops)
 
     def save(trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        saves.save(trainer._checkpoint_connector.dump_checkpoint(weights_only=True), filepath)
+        Path(filepath).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(trainer._checkpoint_connector.dump_checkpoint(weights_only=True), filepath)
 
     patches.set(trainer_class, "__init__", built)
     patches.set(trainer_class, "_run", ran)
     if loops.cut:
         patches.set(trainer_class, "save_checkpoint", save)
-        patches.set(import_module(module.__name__.replace("trainer.trainer", "core.saving")), "pl_load", saves.load)
         patches.set(module._CheckpointConnector, "_parse_ckpt_path", lambda *_, **__: None)  # "best" was never saved
         patches.set(module.Strategy, "remove_checkpoint", lambda *_: None)
         checkpoints = import_module(module.__name__.replace("trainer.trainer", "callbacks")).ModelCheckpoint

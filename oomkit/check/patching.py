@@ -1,6 +1,10 @@
 """Replacing attributes for the length of a check."""
 
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 
@@ -9,3 +13,27 @@ class Patches(ExitStack):
         """Replace an attribute until the block ends."""
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
+
+
+def after_import(patches: Patches, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:
+    """Call each hook with its module, before anyone else can take a name from it."""
+    for name in hooks.keys() & sys.modules.keys():
+        hooks[name](sys.modules[name])
+    patches.set(sys, "meta_path", [_Finder(hooks), *sys.meta_path])
+
+
+class _Finder:
+    def __init__(self, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:
+        self.hooks = hooks
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.hooks or not (spec := PathFinder.find_spec(name, path)) or not spec.loader:
+            return None
+        run = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            run(module)
+            self.hooks[name](module)
+
+        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec

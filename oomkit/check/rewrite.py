@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from itertools import repeat
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
@@ -53,6 +53,15 @@ class _Hooks(ast.NodeTransformer):
         """A compiler such as Numba could not call the hooks."""
         compiled = any(word in ast.unparse(mark) for mark in node.decorator_list for word in ("jit", "vectorize"))
         return node if compiled else self.generic_visit(node)
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        """A script that swallows a refused write may go on to skip its training."""
+        self.generic_visit(node)
+        [call] = ast.parse("__import__('oomkit.check.sandbox.held', fromlist=['caught']).caught()").body
+        for part in ast.walk(call):
+            ast.copy_location(part, node.body[0])
+        node.body.insert(0, call)
+        return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self._visit_loop(node)
@@ -102,10 +111,10 @@ class _Loader(SourceFileLoader):
 
 
 class Importer(MetaPathFinder):
-    """Gives the script's own modules the same hooks, and calls `after[name]` once that module is imported."""
+    """Gives the script's own modules the same hooks."""
 
-    def __init__(self, is_users: Callable[[str, str], bool], after: dict[str, Callable[[ModuleType], None]]) -> None:
-        self.is_users, self.after = is_users, after
+    def __init__(self, is_users: Callable[[str, str], bool]) -> None:
+        self.is_users = is_users
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if fullname in sys.builtin_module_names or fullname.partition(".")[0] == "oomkit":
@@ -113,16 +122,7 @@ class Importer(MetaPathFinder):
         spec = PathFinder.find_spec(fullname, path)
         if not spec or not isinstance(spec.loader, SourceFileLoader) or not spec.origin:
             return None
-        if fullname in self.after:
-            run = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                run(module)
-                self.after[fullname](module)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        elif self.is_users(spec.origin, fullname):
-            spec.loader = _Loader(fullname, spec.origin)
-        else:
+        if not self.is_users(spec.origin, fullname):
             return None
+        spec.loader = _Loader(fullname, spec.origin)
         return spec

@@ -1,97 +1,95 @@
-"""A plan's weights mean nothing, so what it saves with `torch.save` stays in this process."""
+"""A plan's weights mean nothing, and written out they would fill the disk with zeros. So stand-ins are saved."""
 
-import builtins
-import io
+import json
 import os
-import shutil
-from contextlib import suppress
+import struct
+from contextlib import nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+from uuid import uuid4
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from oomkit.check.patching import Patches
+from oomkit.check.patching import Patches, after_import
+from oomkit.check.sandbox.held import HeldBack
 
-_SIGNATURES = (b"PK", b"\x80\x02")  # of torch's two formats
+_TOKEN_BYTES = 32
 
 
 class HeldBackSaves:
-    def __init__(self) -> None:
-        self.saved: dict[Any, Any] = {}
-        self._open, self._load = builtins.open, torch.load
+    """`torch.save` keeps its object in this process. The file holds a token, and can be moved and copied."""
+
+    def __init__(self, held: HeldBack) -> None:
+        self._held, self._load = held, torch.load
+        self._saved: dict[bytes, Any] = {}
 
     def install(self, patches: Patches) -> None:
         for owner in (torch, torch.serialization):
             patches.set(owner, "save", self.save)
-        patches.set(torch, "load", self.load)
-        for module in (builtins, io):
-            patches.set(module, "open", self.open)
-        for owner, names in ((os, "replace rename"), (shutil, "move copy copy2 copyfile")):
-            for name in names.split():
-                patches.set(owner, name, self._transfer(getattr(owner, name)))
-        for name in ("remove", "unlink"):  # the checkpoint that would have replaced this one was not written
-            patches.set(os, name, self._answer(getattr(os, name), None, or_real_checkpoint=True))
-        for name, answer in (("exists", True), ("isfile", True), ("getsize", 1)):
-            patches.set(os.path, name, self._answer(getattr(os.path, name), answer))
+            patches.set(owner, "load", self.load)
 
-    def _answer(self, real: Any, answer: Any, or_real_checkpoint: bool = False) -> Any:
-        def pretended(path: Any, **kwargs: Any) -> Any:
-            named = isinstance(path, str | os.PathLike) and not kwargs
-            if named and (_key(path) in self.saved or (or_real_checkpoint and self._is_checkpoint(Path(path)))):
-                return answer
-            return real(path, **kwargs)
+        def patch_safetensors(module: ModuleType) -> None:
+            patches.set(module, "save_file", self.save_safetensors)
 
-        return pretended
+        after_import(patches, {"safetensors.torch": patch_safetensors})
 
     def save(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        token = uuid4().hex.encode()
         with _disable_current_modes():
-            self.saved[_key(f)] = tree_map_only(torch.Tensor, _stand_in, obj)
+            self._saved[token] = tree_map_only(torch.Tensor, _stand_in, obj)
+        with self._open(f, "w") as file:
+            file.write(token)
 
     def load(self, f: Any, *args: Any, **kwargs: Any) -> Any:
-        if _key(f) not in self.saved:
-            return self._load(f, *args, **kwargs)
-        return tree_map_only(torch.Tensor, _restored, self.saved[_key(f)])
+        with self._open(f, "r") as file:
+            start, token = file.tell(), file.read(_TOKEN_BYTES)
+            if token in self._saved:
+                return tree_map_only(torch.Tensor, _restored, self._saved[token])
+            file.seek(start)
+        return self._load(self._held.place(f, "r"), *args, **kwargs)
 
-    def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """`torch.save(model, open(path, "wb"))` would empty a checkpoint before `torch.save` is even called."""
-        if "w" in mode and "b" in mode and isinstance(file, str | os.PathLike) and self._is_checkpoint(Path(file)):
-            sink = io.BytesIO()
-            sink.name = os.fspath(file)
-            return sink
-        return self._open(file, mode, *args, **kwargs)
+    def save_safetensors(self, tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
+        """A valid file, in which large tensors are holes that take no room."""
+        from safetensors.torch import save
 
-    def _is_checkpoint(self, path: Path) -> bool:
-        with suppress(OSError):
-            if path.is_file() and path.suffix not in (".npz", ".zip", ".xlsx"):
-                with self._open(path, "rb") as file:
-                    return file.read(2) in _SIGNATURES
-        return False
+        header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+        contents, size = {}, 0
+        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps them aligned
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                alone = save({name: torch.empty(0, dtype=tensor.dtype) if _is_large(tensor) else tensor.contiguous()})
+            start = 8 + struct.unpack_from("<Q", alone)[0]
+            place = {"shape": list(tensor.shape), "data_offsets": [size, size + tensor.nbytes]}
+            header[name] = json.loads(alone[8:start])[name] | place
+            contents[name], size = alone[start:], size + tensor.nbytes
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with self._open(filename, "w") as file:
+            start = file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(start + size)
+            for name, content in contents.items():
+                file.seek(start + header[name]["data_offsets"][0])
+                file.write(content)
 
-    def _transfer(self, real: Any) -> Any:
-        """Saving beside a checkpoint and renaming must not replace it either."""
+    def _open(self, f: Any, mode: str) -> Any:
+        if not isinstance(f, str | os.PathLike):
+            return nullcontext(f)
+        self._held.place(f, mode, cacheable=False)  # a real run must not find a stand-in in its cache
+        return Path(f).open(f"{mode}b")
 
-        def transfer(src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-            if _key(src) not in self.saved:
-                return real(src, dst, *args, **kwargs)
-            self.saved[_key(dst)] = self.saved[_key(src)]
-            return dst
 
-        return transfer
+def _is_large(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 2**16
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """Keeping the tensor itself would keep its memory counted."""
-    if tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 2**16:
+    if _is_large(tensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return tensor.detach().clone()
 
 
 def _restored(tensor: torch.Tensor) -> torch.Tensor:
     return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.clone()
-
-
-def _key(target: Any) -> Any:
-    name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-    return Path(name).absolute() if isinstance(name, str | os.PathLike) else id(target)

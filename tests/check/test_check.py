@@ -93,21 +93,18 @@ torch.save(model.state_dict(), "c.tmp")
 os.replace("c.tmp", "c.pt")
 model.load_state_dict(torch.load("c.pt"))
 os.remove("a.pt")
-open("log.txt", "w").write("other effects happen")
 """
     report = check(tmp_path, script, budget="20MiB")
     assert report["status"] == "ok", report["output"]
     assert report["memory"]["by_owner"]["weights"] == 4 * 2**20
     assert all(torch.load(tmp_path / name).tolist() == [1, 1, 1] for name in ("a.pt", "b.pt", "c.pt"))
-    assert (tmp_path / "log.txt").exists()
 
 
 @pytest.mark.slow
 def test_a_plan_under_lightning_writes_no_checkpoint(tmp_path):
-    script = (
-        PRELUDE + SCRIPTS["a Lightning module that keeps its outputs"].body + "trainer.save_checkpoint('last.ckpt')"
-    )
-    report = check(tmp_path, script, 30, "fixed")
+    saving = "trainer.save_checkpoint('new/last.ckpt'); type(trainer.model).load_from_checkpoint('new/last.ckpt')"
+    report = check(tmp_path, PRELUDE + SCRIPTS["a Lightning module that keeps its outputs"].body + saving, 30, "fixed")
+    assert report["status"] == "ok", report["output"]
     assert {"forward", "backward", "optimizer", "validation"} <= report["memory"]["by_phase"].keys()
     assert not list(tmp_path.rglob("*.ckpt"))
 

@@ -1,0 +1,93 @@
+"""The parent's side. A mount namespace and Landlock cannot be left again, so a plan gets a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Any
+
+from oomkit.check.sandbox import landlock
+from oomkit.signals import interrupt_now, on_signals
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from oomkit.check.sandbox.child import main; main(sys.argv[1])"
+_NO_BARRIER = (
+    "Warning: this system has no write barrier (Linux's Landlock). Writes made through Python are held back, but "
+    "native code and child processes may change your files."
+)
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+}
+_TRACKER_SERVERS = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
+_CACHE_SETTINGS = (
+    "HF_HOME HF_HUB_CACHE HF_XET_CACHE HF_ASSETS_CACHE HF_DATASETS_CACHE HF_MODULES_CACHE TORCH_HOME "
+    "TORCH_EXTENSIONS_DIR SENTENCE_TRANSFORMERS_HOME"
+)
+
+
+def call(function: str, arguments: dict[str, Any], folders: Iterable[Path]) -> Any:
+    """Call `module:function` with `held`, a `HeldBack`, and these arguments. They and the result travel as JSON.
+
+    `folders` are where it is likely to write.
+    """
+    folders = {folder.resolve() for folder in folders}
+    if not (barrier := landlock.version()):
+        print(_NO_BARRIER, file=sys.stderr)
+    with on_signals(interrupt_now), TemporaryDirectory(prefix="oomkit-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name).resolve()
+        job = {
+            "function": function,
+            "arguments": arguments,
+            "overlays": _outermost(folders),
+            "caches": _caches(folders),
+            "barrier": barrier,
+        }
+        (scratch / "job.json").write_text(json.dumps(job))
+        (scratch / "tmp").mkdir()
+        status = _run(scratch)
+        if not (scratch / "result.json").exists():
+            raise OSError(f"The plan's process ended with status {status} before it had a report.")
+        return json.loads((scratch / "result.json").read_text())
+
+
+def _run(scratch: Path) -> int:
+    """Its stderr goes through a file, in which it can look for what its own children were refused."""
+    environment = {name: value for name, value in os.environ.items() if name not in _TRACKER_SERVERS} | _TRACKERS_OFF
+    environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "tmp")) | {"PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, "-P", "-c", _START, str(scratch), *(str(Path(entry).absolute()) for entry in sys.path)]
+    sys.stdout.flush()
+    with (scratch / "stderr").open("ab") as sink, (scratch / "stderr").open(errors="replace", newline="") as errors:
+        child = subprocess.Popen(command, env=environment, stderr=sink)
+        try:
+            while child.poll() is None:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(0.05)
+                _relay(errors)
+        finally:
+            child.kill()
+            child.wait()
+        _relay(errors)
+    return child.returncode
+
+
+def _relay(errors: IO[str]) -> None:
+    print(errors.read(), end="", file=sys.stderr, flush=True)
+
+
+def _outermost(folders: set[Path]) -> list[str]:
+    return sorted(str(folder) for folder in folders if folders.isdisjoint(folder.parents))
+
+
+def _caches(folders: set[Path]) -> list[str]:
+    """The download caches. A folder that holds the script or its files is none, whatever the settings say."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    named = {Path(os.environ[name]).expanduser() for name in _CACHE_SETTINGS.split() if os.environ.get(name)}
+    caches = {path.resolve() for path in (home, home / "huggingface", home / "torch", *named)}  # some are links
+    return _outermost({cache for cache in caches if not any(folder.is_relative_to(cache) for folder in folders)})

@@ -1,0 +1,70 @@
+import os
+import shutil
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oomkit.check.patching import Patches
+from oomkit.check.sandbox import redirect
+from oomkit.check.sandbox.shadow import Shadow
+
+
+def append(path, _):
+    with path.open("a") as file:
+        file.write("+")
+
+
+OPERATIONS = {
+    "write": lambda a, b: a.write_text(b.name),
+    "append": append,
+    "create": lambda a, b: a.touch(exist_ok=False),
+    "truncate": lambda a, b: os.truncate(a, 1),
+    "unlink": lambda a, b: a.unlink(),
+    "mkdir": lambda a, b: a.mkdir(parents=True),
+    "rmdir": lambda a, b: a.rmdir(),
+    "rmtree": lambda a, b: shutil.rmtree(a),
+    "replace": lambda a, b: a.replace(b),
+    "copy": lambda a, b: shutil.copy2(a, b),
+    "symlink": lambda a, b: a.symlink_to(b.name),
+}
+paths = st.sampled_from(["file", "link", "new", "empty", "full", "full/file", "full/new", "new/new", "link/file"])
+
+
+def make(root):
+    (root / "empty").mkdir(parents=True)
+    (root / "full").mkdir()
+    (root / "link").symlink_to("full")
+    for name in ("file", "full/file"):
+        (root / name).write_text(name)
+    return root
+
+
+def listing(root):
+    found = [Path(folder, name) for folder, folders, files in os.walk(root) for name in folders + files]
+    return {str(path.relative_to(root)): (path.is_symlink(), path.is_file() and path.read_text()) for path in found}
+
+
+def play(root, steps):
+    """What a script could observe."""
+    seen = []
+    for name, a, b in steps:
+        try:
+            OPERATIONS[name](root / a, root / b)
+        except OSError:
+            seen.append("refused")
+        seen.append(listing(root))
+    return seen
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), paths, paths), max_size=8))
+def test_any_operations_look_as_they_would_on_the_real_files_and_change_none(tmp_path_factory, steps):
+    base = tmp_path_factory.mktemp("files")
+    real, users = make(base / "real"), make(base / "users")
+    before = listing(users)
+    with Patches() as patches:
+        redirect.install(patches, Shadow(base / "scratch", [], []))
+        seen = play(users, steps)
+    assert seen == play(real, steps)
+    assert listing(users) == before
