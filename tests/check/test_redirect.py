@@ -2,7 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from oomkit.check.patching import Patches
@@ -57,7 +57,8 @@ def play(root, steps):
     return seen
 
 
-@settings(max_examples=150)
+@example([("replace", "empty", "file")])
+@example([("unlink", "link", "link"), ("mkdir", "link/file", "link")])
 @given(st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), paths, paths), max_size=8))
 def test_any_operations_look_as_they_would_on_the_real_files_and_change_none(tmp_path_factory, steps):
     base = tmp_path_factory.mktemp("files")

@@ -48,7 +48,7 @@ class Shadow:
     def find(self, path: str) -> str:
         """Where to read it."""
         copy = self._copy(path)
-        if os.path.exists(self._marker(path)):
+        if self._was_deleted(path):
             return copy
         return copy if os.path.lexists(copy) and not (os.path.isdir(copy) and os.path.isdir(path)) else path
 
@@ -78,8 +78,8 @@ class Shadow:
             raise _error(errno.EEXIST)
         return self.for_writing(path)
 
-    def remove(self, path: str, folder: bool) -> None:
-        if self._is_direct(path) and not os.path.lexists(self._copy(path)):
+    def remove(self, path: str, folder: bool, cacheable: bool = True) -> None:
+        if self._is_direct(path, cacheable) and not os.path.lexists(self._copy(path)):
             return os.rmdir(path) if folder else os.unlink(path)
         if self._is_folder(path) != folder:
             raise _error(errno.ENOTDIR if folder else errno.EISDIR)
@@ -104,10 +104,9 @@ class Shadow:
                 if error.errno != errno.EXDEV:  # which an overlay also says of a folder that was there before it
                     raise
         # Only a download goes into a cache, and not what was held back.
-        place = self.for_writing(target, keep=False, cacheable=found == source)
         if os.path.lexists(self.find(target)):
-            self.remove(target, folder)
-            place = self.for_writing(target, cacheable=found == source)
+            self.remove(target, folder, cacheable=found == source)
+        place = self.for_writing(target, cacheable=found == source)
         if folder:
             os.mkdir(place)
             for name in self.names(source):
@@ -146,6 +145,12 @@ class Shadow:
         if not self._is_folder(parent := os.path.dirname(path)):
             raise _error(errno.ENOTDIR)
         os.makedirs(self._copy(parent), exist_ok=True)
+
+    def _was_deleted(self, path: str) -> bool:
+        if not os.path.exists(self.deleted):
+            return False
+        parent = os.path.dirname(path)
+        return os.path.exists(self._marker(path)) or (parent != path and self._was_deleted(parent))
 
     def _marker(self, path: str) -> str:
         return os.path.join(self.deleted, hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest())
