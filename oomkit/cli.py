@@ -145,7 +145,7 @@ def _check(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "oomkit check",
         description="Say whether a PyTorch script fits a memory budget, which line is to blame, and what to change.",
-        epilog="Exit status: 0 it fits, 3 it does not, 2 the script failed for a reason of its own.",
+        epilog="Exit status: 0 it fits, 3 it does not, 5 incomplete, 2 the script failed for a reason of its own.",
     )
     parser.add_argument("--budget", required=True, help="the card's memory, such as 11GiB")
     parser.add_argument("--measure", action="store_true", help="run the whole script for real, and not as a plan")
