@@ -8,6 +8,11 @@ header: null    # whether the input has one; worked out if unset
 k: null         # recommendations a user (20 if unset)
 device: cpu     # or cuda, cuda:1, mps
 
+help: |
+  Settings are key=value:
+    run=DIR  input=PATH  output=FILE.csv|.jsonl|.parquet
+    export=vectors  k=20  columns=[a,b]  encoding=NAME  header=true|false  device=cpu
+
 paths: {run: true, input: true, output: true}
 
 limits:

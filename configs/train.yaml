@@ -1,11 +1,19 @@
-# What all cases share. A case's file (case/NAME.yaml) adds its model, and its recipes, sizes and bug flags.
+# What all cases share. Later entries of the defaults list overrule earlier ones, and the command line overrules all.
 defaults:
   - _self_
   - case: recsys_dssm
+  # These three belong to a case: once it is known, recipe=tuned stands for recipe/CASE/tuned.yaml.
+  - optional recipe: reference
+  - optional size: demo   # of the generated data, which is used when data.train is unset
+  - optional bug: null    # a flag, a list [a,b], or original
+  - logger: null
+  - experiment: null
+  - override /hydra/job_logging: none
 
-recipe: reference
-size: demo          # of the generated data, which is used when data.train is unset
-bug: null           # a flag, a list [a,b], or original
+case: ${hydra:runtime.choices.case}
+recipe: ${hydra:runtime.choices.recipe}
+size: ${hydra:runtime.choices.size}
+bug: null
 plan: false         # predict the memory and stop
 seed: 0
 out: null           # the run's folder; runs/CASE-TIME if unset
@@ -38,6 +46,7 @@ schedule:
   decay: 0.0        # the share over which it falls to zero at the end
 
 callbacks: {}       # Lightning callbacks, by name
+logger: {}          # Lightning loggers, by name
 
 trainer:            # Lightning's Trainer; add its other arguments with +trainer.NAME=VALUE
   max_epochs: 20
@@ -58,6 +67,19 @@ trainer:            # Lightning's Trainer; add its other arguments with +trainer
   enable_progress_bar: true
   logger: false
 
+hydra:              # `out` names the folder, so Hydra makes none of its own
+  run: {dir: .}
+  sweep: {dir: .}
+  output_subdir: null
+
+help: |
+  Settings are key=value. The main ones (--cfg prints all):
+    case=NAME  recipe=reference|tuned  size=smoke|demo|source  seed=0
+    data.train=PATH  data.val=PATH  data.test=PATH  data.columns=[a,b]  data.encoding=NAME  data.batch_size=N
+    bug=FLAG|[a,b]|original  memory.budget=11GiB  plan=true
+    +experiment=NAME  logger=csv|tensorboard  +key=value adds a setting, and ~key removes one
+    out=DIR  resume=DIR  init_from=DIR  trainer.max_epochs=N  trainer.max_steps=N  trainer.devices=N
+
 # Keys whose values are paths, taken exactly as typed.
 paths: {out: true, resume: true, init_from: true, data.train: true, data.val: true, data.test: true}
 
@@ -67,6 +89,7 @@ limits:
   patience: int [1, inf) or null
   save_every: float [0, inf) or null
   refit: float [0, 10]
+  memory.budget: any
   data.columns: list or null
   data.encoding: str or null
   data.header: bool or null

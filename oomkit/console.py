@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -30,6 +31,8 @@ def show_notes() -> None:
     console.quiet = not is_first_process()
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
+    # Lightning's tips are about choices that oomkit has made on purpose.
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
 
 
 def progress_bar() -> Progress:

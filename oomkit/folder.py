@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -12,6 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from oomkit.config.catalog import read_yaml
+from oomkit.console import is_first_process
 from oomkit.files import strict_json, write_text
 from oomkit.messages import InputError
 from oomkit.trust import judge
@@ -25,6 +28,26 @@ def check_format(content: Any, path: Path) -> None:
         raise InputError(f"{path} was not written by oomkit, or is damaged.")
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this oomkit reads up to {FORMAT}. Upgrade oomkit.")
+
+
+@contextmanager
+def new_folder(given: str | None, name: str) -> Iterator[Path]:
+    """The folder that was asked for, or else runs/NAME-TIME, claimed at once so that no other run chooses it."""
+    if os.environ.get("LOCAL_RANK", "0") != "0":  # Lightning starts this with the first process's command line
+        given = os.environ.get("OOMKIT_OUT", given)
+    while True:
+        path = Path(given or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+        with suppress(FileExistsError):
+            if not given and is_first_process():
+                path.mkdir(parents=True)
+            break
+        time.sleep(0.2)
+    os.environ["OOMKIT_OUT"] = str(path)
+    try:
+        yield path
+    finally:
+        if not given and is_first_process() and not any(path.iterdir()):
+            path.rmdir()
 
 
 class RunFolder:

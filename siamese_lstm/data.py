@@ -56,10 +56,9 @@ def _with_two_labels(
     """The rows of a split, changed as little as gives each side two different labels."""
     values, counts = np.unique(labels, return_counts=True)
     if len(labels) - counts.max() < 2 or len(labels) < 4:
-        raise InputError(
-            f"{source}: {counts.max()} of the {len(labels)} pairs have the label {values[counts.argmax()]:g}. Training "
-            "and validation each need two different labels to score by. Add pairs with other labels."
-        )
+        most = f"{counts.max()} of the {len(labels)} pairs have the label {values[counts.argmax()]:g}"
+        log.warning("%s: %s. Validation needs two different labels to score by, and has one class.", source, most)
+        return train, val
     sides = [train.copy(), val.copy()]
     for own, other in ((1, 0), (0, 1)):
         if len(sides[own]) < 2:
@@ -124,9 +123,7 @@ class SentencePairs(DataModule):
         for name, part in parts.items():
             if not np.ptp(part.labels):
                 cause = f"every label is {part.labels[0]:g}, so neither AUC nor a correlation can be worked out"
-                if name == "val":
-                    raise InputError(f"{self.val}: {cause}. Add pairs with another label, or unset data.val.")
-                log.warning("%s: %s.", self.test, cause)
+                log.warning("%s: %s.", getattr(self, name), cause)
         if "val" in parts:
             drawn = [train, parts["val"]]
         else:

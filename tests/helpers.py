@@ -11,14 +11,14 @@ import torch
 from hypothesis import strategies as st
 
 from oomkit.cli import main
-from oomkit.config.catalog import case_files, read_yaml
+from oomkit.config.catalog import case_files, read_yaml, variants
 from oomkit.folder import RunFolder
 from oomkit.training import fit
 
 ROOT = Path(__file__).parent.parent
 REAL_DATA = Path(os.environ.get("OOMKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
 CASES = {name: read_yaml(path) for name, path in case_files(None).items()}
-RECIPES = [(case, recipe) for case in CASES for recipe in CASES[case]["recipes"]]
+RECIPES = [(case, recipe) for case in CASES for recipe in variants("recipe", case, None)]
 
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="set OOMKIT_TEST_DATA to the real data's folder")
 

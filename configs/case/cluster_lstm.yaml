@@ -27,45 +27,13 @@ trainer: {max_epochs: 25, gradient_clip_val: 1.0}
 patience: null
 refit: 0.4
 
-recipes:
-  reference: {}
-  tuned:
-    task: {label_smoothing: 0.1, input_noise: 0.5}
-    data: {min_epoch: 640}
-    model: {stored_neighbours: true, convolution: 3, pooled: true, dropout: 0.2}
-    trainer: {max_epochs: 20}
-
-sizes:
-  smoke:
-    data: {generated: {count: 200, steps: 8, features: 3, classes: 3, ragged: true}, batch_size: 24, min_epoch: 1}
-    model: {hidden: 16}
-    trainer: {max_epochs: 2}
-  demo:
-    data: {generated: {count: 3000, steps: 28, features: 4, classes: 10, ragged: true}}
-    trainer: {max_epochs: 10}
-  source:
-    data:
-      generated: {count: 1536, steps: 28, features: 28, classes: 10, ragged: false}
-      val_fraction: 0.6667
-      batch_size: 128
-      val_batch_size: 256
-    memory: {budget: 8GiB}
-    trainer: {max_epochs: 5}
-    refit: 0.0
-
-bugs:
+bugs:  # in the order in which they apply; bug/cluster_lstm/ has the parts that each swaps in
   distance_cube:
     about: the full cube of squared differences is formed at every step
-    set:
-      model: {sums: {_target_: cluster_lstm.bugs.sums_from_cube, _partial_: true}}
   val_with_grad:
     about: validation runs with gradients on
-    set:
-      callbacks: {val_with_grad: {_target_: cluster_lstm.bugs.ValidateWithGradients}}
   identity_average:
     about: the average is over the sample's own position, so the cell is a plain LSTM
-    set:
-      model: {average: {_target_: cluster_lstm.bugs.average_as_posted, _partial_: true}}
 
 limits:
   data.usual_length: int [1, inf) or null

@@ -29,37 +29,13 @@ trainer: {max_epochs: 20}
 patience: null
 refit: 0.5
 
-recipes:
-  reference: {}
-  tuned:
-    data: {walk: 0.7}
-    model: {node_bias: true}
-    optimizer: {lr: 0.5}
-
-sizes:
-  smoke:
-    data: {generated: {nodes: 300, degree: 10}, group_size: 100}
-    trainer: {max_epochs: 2}
-  demo:
-    data: {generated: {nodes: 8000, degree: 10}}
-  source:
-    data: {generated: {nodes: 25059, degree: 10}}
-    memory: {budget: 11GiB}
-
-bugs:
+bugs:  # in the order in which they apply; bug/latent_space/ has the parts that each swaps in
   all_pairs:
     about: a dense adjacency matrix, and an n × n × dim difference of all positions
-    set:
-      data: {exact: true}
-      loss: {_target_: latent_space.bugs.DenseLoss}
   retain_graph:
     about: the last loss is held with its graph into the next pass
-    set:
-      task: {backward: {_target_: latent_space.bugs.RetainGraph}}
   unstable_loss:
     about: log(sigmoid(x)) underflows for far pairs and gives NaN
-    set:
-      loss: {likelihood: {_target_: latent_space.bugs.LogOfSigmoid}}
 
 paths: {data.test_negatives: true}
 limits:

@@ -22,9 +22,6 @@ model:
   width: 256
   dim: 32                  # null: no second layer
   bag: {_target_: recsys_dssm.SparseBag, _partial_: true}
-loss:
-  _target_: recsys_dssm.CosineLogitLoss
-  negatives: 100.0         # the weight of a click's sampled negatives, all together
 optimizer:
   _target_: oomkit.training.SplitOptimizer
   _partial_: true
@@ -33,53 +30,13 @@ optimizer:
 schedule: {decay: 0.8}
 trainer: {max_epochs: 10}
 
-recipes:
-  reference: {}
-  tuned:
-    data: {non_clicks: false, batch_size: 1024}
-    model:
-      width: null          # 1024, 512 or 256, by the size of the data
-      dim: null
-      bag: {_target_: recsys_dssm.FactoredBag, _partial_: true}
-    loss: {_target_: recsys_dssm.InBatchSoftmaxLoss, temperature: 0.07}
-    optimizer:
-      sparse: {_target_: recsys_dssm.RowwiseAdagrad, _partial_: true, lr: 0.003}
-      dense: {lr: 0.0003}
-    trainer: {max_epochs: 6}
-    refit: 0.5
-
-sizes:
-  smoke:
-    data: {generated: {users: 400, items: 400, clicks: 5000}, batch_size: 128}
-    model: {width: 32}
-    trainer: {max_epochs: 3}
-  demo:
-    data: {generated: {users: 8000, items: 4000, clicks: 100000}}
-    model: {width: 256}
-    trainer: {max_epochs: 8}
-  source:
-    data: {generated: {users: 1300000, items: 127000, clicks: 6000000}}
-    memory: {budget: 7.5GiB}
-    trainer: {max_epochs: 1}
-    refit: 0.0
-
-bugs:
+bugs:  # in the order in which they apply; bug/recsys_dssm/ has the parts that each swaps in
   dense_optimizer:
     about: the bags have dense gradients, so Adam keeps and steps through whole tables
-    set:
-      model: {bag: {_target_: recsys_dssm.bugs.DenseGradientBag, _partial_: true}}
   dense_input:
     about: multi-hot float64 rows go into a Linear layer, which forces a dense optimizer
-    set:
-      model: {bag: {_target_: recsys_dssm.bugs.MultiHotLinear, _partial_: true}}
-      task: {encode_batch_size: 128}
   unstable_loss:
     about: the cosine is clamped to [1e-6, 1] and used as a probability, after a last ReLU
-    set:
-      model: {activation: {_target_: torch.nn.ReLU, _partial_: true}}
-      loss: {_target_: recsys_dssm.bugs.ClampedCosineLoss, negatives: 100.0}
-original:                  # added by size=source bug=original
-  data: {batch_size: 256}
 
 paths: {data.item_keywords: true, data.user_keywords: true}
 limits:

@@ -14,13 +14,6 @@ data:
   subwords: false         # learn subword vectors even beside pretrained ones
   batch_size: 32
   usual_length: null      # samples of more tokens get smaller batches; worked out if unset
-model:
-  _target_: siamese_lstm.Siamese
-  _partial_: true
-  hidden: 300
-  pooling: max
-  margin: 2.0
-  lstm: {_target_: siamese_lstm.kernels.WordwiseBiLSTM, _partial_: true}
 optimizer:
   _target_: oomkit.training.SplitOptimizer
   _partial_: true
@@ -30,44 +23,13 @@ schedule: {warmup: 0.03, decay: 0.8}
 trainer: {max_epochs: 6, gradient_clip_val: 5.0}
 patience: 4
 
-recipes:
-  reference: {}
-  tuned:
-    data: {subwords: true}
-    model: {_target_: siamese_lstm.AlignedSiamese, _partial_: true, hidden: 128, dropout: 0.15}
-    optimizer: {sparse: {lr: 0.003}, dense: {lr: 0.003}}
-    trainer: {max_epochs: 8}
-
-sizes:
-  smoke:
-    task: {subword_buckets: 2048, subword_dim: 16}
-    data: {generated: {pairs: 250, words: 1000, dim: 16, longest: 16}}
-    model: {hidden: 16}
-    trainer: {max_epochs: 2}
-  demo:
-    data: {generated: {pairs: 3000, words: 20000, dim: 50, longest: 30}}
-    model: {hidden: 64}
-  source:
-    data: {generated: {pairs: 2000, words: 1500000, dim: 300, longest: 300}, batch_size: 8, usual_length: 300}
-    memory: {budget: 6GiB}
-    trainer: {max_epochs: 1}
-
-bugs:
+bugs:  # in the order in which they apply; bug/siamese_lstm/ has the parts that each swaps in
   flatten_head:
     about: texts are padded to 300 tokens and flattened into the first Linear layer
-    set:
-      model: {pool: {_target_: siamese_lstm.bugs.Flatten, _partial_: true}}
-      optimizer: {dense: {foreach: false}}
   resident_vectors:
     about: the whole table of vectors is on the device and in the checkpoint
-    set:
-      task: {pretrained: {_target_: siamese_lstm.bugs.ResidentTable, _partial_: true}}
   unmasked_padding:
     about: the LSTM reads the padding, so a sentence's vector depends on how much there is
-    set:
-      model: {lstm: {_target_: siamese_lstm.bugs.UnmaskedBiLSTM, _partial_: true}}
-original:
-  data: {batch_size: 2}
 
 paths: {data.vectors: true}
 limits:

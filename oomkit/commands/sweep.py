@@ -1,46 +1,56 @@
-"""`oomkit train --multirun`. Each job is a process of its own, so that it has its own peak RSS and its own ranks."""
+"""The jobs of a sweep. Each is a process of its own, so that it has its own peak RSS and its own ranks."""
 
+import json
 import signal
 import subprocess
 import sys
-import time
+from collections.abc import Callable
 from pathlib import Path
 
-from oomkit.config.compose import sweep, train_config
-from oomkit.messages import log
-from oomkit.signals import on_signals
+import psutil
+
+from oomkit.comparison import show_table
+from oomkit.files import write_text
+from oomkit.folder import RunFolder
+from oomkit.messages import InputError
+from oomkit.signals import Interrupted, on_signals
 
 
-def new_folder(name: str) -> Path:
-    while (path := Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()).exists():
-        time.sleep(0.2)
-    return path
+def supervise(root: Path, run_jobs: Callable[[], object], searches: bool) -> int:
+    def pass_on(number: int, frame: object) -> None:
+        for worker in psutil.Process().children() if number == signal.SIGTERM else ():  # Ctrl-C reaches them anyway
+            worker.terminate()
+
+    if any(root.glob("*/config.yaml")) or any(root.glob("*/job.json")):
+        raise InputError(f"{root} already holds a sweep. Choose another out=.")
+    try:
+        with on_signals(pass_on):
+            run_jobs()
+    finally:
+        jobs = [json.loads(file.read_bytes()) for file in root.rglob("job.json")]
+        show_table(jobs := sorted(jobs, key=lambda job: job["number"]), root / "sweep.csv")
+    failures = [job["exit_status"] for job in jobs if job["exit_status"]]
+    # A search is meant to try settings that pass the budget or diverge.
+    expected = searches and len(failures) < len(jobs) and set(failures) <= {3, 4}
+    return failures[0] if failures and not expected else 0
 
 
-def run_sweep(settings: list[str], config_dir: Path | None) -> int:
-    jobs = sweep(settings)
-    configs = [train_config(job, config_dir) for job in jobs]  # a bad setting is refused before the first job
-    root, statuses = configs[0]["out"] or new_folder("sweep"), []
-    for number, job in enumerate(jobs):
-        job = [*(setting for setting in job if not setting.startswith("out=")), f"out={Path(root, str(number))}"]
-        log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
-        status, stopped_by = _run_job([*(["--config-dir", str(config_dir)] if config_dir else []), *job])
-        status = 128 + stopped_by if stopped_by else 128 - status if status < 0 else status  # as a shell counts
-        if status - 128 in (signal.SIGINT, signal.SIGTERM):
-            return status
-        statuses.append(status)
-    return next((status for status in statuses if status), 0)
-
-
-def _run_job(arguments: list[str]) -> tuple[int, int]:
-    """The job's exit status, and the signal that this process got meanwhile, or 0."""
-    received = 0
+def run_job(number: int, folder: Path, options: list[str], settings: list[str]) -> float | None:
+    """The job's monitored score, if it ends well."""
+    received = []
 
     def pass_on(number: int, frame: object) -> None:
-        nonlocal received
-        received = number
+        received.append(number)
         if number != signal.SIGINT:  # the terminal has sent Ctrl-C to the job too, and a second would skip its saving
             job.send_signal(number)
 
-    with subprocess.Popen([sys.executable, "-m", "oomkit", "train", *arguments]) as job, on_signals(pass_on):
-        return job.wait(), received
+    command = [sys.executable, "-m", "oomkit", "train", *options, *settings, f"out={folder}", "hydra.mode=RUN"]
+    with subprocess.Popen(command) as job, on_signals(pass_on):
+        status = job.wait()
+    status = 128 + received[0] if received else 128 - status if status < 0 else status  # as a shell counts
+    result = RunFolder(folder).result()
+    record = {"number": number, "settings": settings, "exit_status": status, "result": result}
+    write_text(folder / "job.json", json.dumps(record))
+    if status - 128 in (signal.SIGINT, signal.SIGTERM):
+        raise Interrupted(status - 128)
+    return None if status else result["metrics"].get(result["monitor"])

@@ -1,5 +1,6 @@
 """`oomkit train`: one run from its config to its folder, however it ends."""
 
+import copy
 import logging
 import math
 from contextlib import nullcontext, suppress
@@ -7,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from pytorch_lightning.loggers import Logger
 from rich.table import Table
 
 from oomkit.commands.plan import plan
@@ -95,6 +97,8 @@ class Run:
     def _prepare(self, data: DataModule, trace: Trace) -> Fit:
         config, folder = self.config, self.folder
         options = build(config["trainer"], "trainer") | {"default_root_dir": folder.path}
+        if loggers := self._loggers():
+            options["logger"] = loggers + ([options["logger"]] if isinstance(options["logger"], Logger) else [])
         make_trainer(options, [])  # refuses bad settings while there is no folder yet
         watch = MemoryCallback(within=trace, trace_all=config["memory"]["trace_all"] or bool(config["bug"]))
         torch.manual_seed(config["seed"])
@@ -105,8 +109,18 @@ class Run:
             if not config["resume"]:
                 save_assets(data.assets, folder.assets)
             folder.write_config(config, data.fingerprint)
+        for logger in loggers:
+            logger.log_hyperparams(config)
         callbacks = [*build(config["callbacks"], "callbacks").values(), watch]
         return Fit(task, data, folder, options, callbacks, config["refit"], config["patience"], config["save_every"])
+
+    def _loggers(self) -> list[Logger]:
+        """A relative `save_dir` is inside the run's folder, wherever that has been moved."""
+        nodes = copy.deepcopy(self.config["logger"])
+        for node in nodes.values():
+            if node.get("save_dir"):
+                node["save_dir"] = str(self.folder.path / node["save_dir"])
+        return list(build(nodes, "logger").values())
 
     def _start_weights(self, task: Task, data: DataModule) -> None:
         task.initialise(data)
@@ -121,6 +135,7 @@ class Run:
             "status": status,
             "message": message,
             "metrics": self._metrics(),
+            "monitor": f"val_{self.fit.task.monitor}" if self.fit else None,
             "seconds": round(perf_counter() - self.began, 2),
         }
         if not self.fit and not self.config["resume"]:

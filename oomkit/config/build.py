@@ -1,14 +1,15 @@
 """Turning a config into the datamodule and the task, for a new run or from a run's folder."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
@@ -21,20 +22,6 @@ from oomkit.training.checkpoint import load_weights
 _PARTS = ("model", "loss", "optimizer", "schedule")
 
 
-@contextmanager
-def _blaming(section: str) -> Iterator[None]:
-    """Report a wrong `_target_` or an unknown argument as the config error that it is."""
-    try:
-        yield
-    except (InstantiationException, TypeError, ImportError) as error:
-        cause = error.__cause__ or error
-        if isinstance(error, TypeError) and "keyword argument" not in str(error):
-            raise
-        if isinstance(cause, ImportError):
-            cause = InputError(f"{section} cannot be imported: {str(cause).splitlines()[0]} Install its package.")
-        raise cause if isinstance(cause, InputError) else InputError(f"{section} cannot be built: {cause}") from None
-
-
 def build(node: Any, section: str) -> Any:
     """Instantiate each `_target_` in a value. Plain values do not pass through Hydra, and so stay as they are."""
     if isinstance(node, list):
@@ -44,11 +31,25 @@ def build(node: Any, section: str) -> Any:
     arguments = {name: build(value, f"{section}.{name}") for name, value in node.items() if not name.startswith("_")}
     if "_target_" not in node:
         return arguments
-    with _blaming(section):
-        factory = partial(instantiate({"_target_": node["_target_"], "_partial_": True}).func, **arguments)
+    try:
+        factory = partial(target := get_object(str(node["_target_"])), **arguments)
         with suppress(ValueError):  # no signature to check against
-            inspect.signature(factory.func).bind_partial(**arguments)
-        return factory if node.get("_partial_") else factory()
+            inspect.signature(target).bind_partial(**arguments)
+    except (ImportError, ValueError):
+        raise InputError(f"{section} needs {node['_target_']}, which cannot be imported. Is it installed?") from None
+    except TypeError as error:
+        raise InputError(f"{section} cannot be built: {error}. To remove a setting, add ~{section}.NAME.") from None
+    waits = isinstance(target, type) and issubclass(target, Optimizer | LRScheduler)  # for weights, or an optimizer
+    return factory if node.get("_partial_") or waits else _call(factory, section)
+
+
+def _call(factory: Callable[[], Any], section: str) -> Any:
+    try:
+        return factory()
+    except (TypeError, ImportError) as error:  # such as a logger without its package
+        if isinstance(error, TypeError) and " argument" not in str(error):
+            raise
+        raise InputError(f"{section} cannot be built: {error}") from None
 
 
 def build_data(config: Config) -> DataModule:
@@ -57,8 +58,7 @@ def build_data(config: Config) -> DataModule:
 
 def build_task(config: Config, assets: dict[str, Any]) -> Task:
     parts = {name: build(config[name], name) for name in _PARTS if name in config}
-    with _blaming("The model"):
-        return build(config["task"] | {"_partial_": True}, "task")(assets, **parts)
+    return _call(partial(build(config["task"] | {"_partial_": True}, "task"), assets, **parts), "The model")
 
 
 def own_packages(config: Config) -> tuple[str, ...]:

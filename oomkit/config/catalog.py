@@ -1,4 +1,4 @@
-"""Which cases exist, and what each offers. A case's YAML file is its only registration."""
+"""Which cases exist, and what each offers. This reads the YAML files alone, so that `--help` is quick."""
 
 from pathlib import Path
 
@@ -12,11 +12,19 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def case_files(config_dir: Path | None) -> dict[str, Path]:
-    if config_dir and not (config_dir / "case").is_dir():
-        raise InputError(f"--config-dir {config_dir} has no folder named case. A case's file goes in case/NAME.yaml.")
+def group_files(group: str, config_dir: Path | None) -> dict[str, Path]:
     folders = [CONFIGS, config_dir] if config_dir else [CONFIGS]
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("case/*.yaml"))}
+    return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
+
+
+def case_files(config_dir: Path | None) -> dict[str, Path]:
+    return group_files("case", config_dir)
+
+
+def variants(group: str, case: str, config_dir: Path | None) -> list[str]:
+    """A case's recipes or sizes: in files of their own, or in the case's file."""
+    inline = read_yaml(case_files(config_dir)[case]).get(f"{group}s", ())
+    return [*group_files(f"{group}/{case}", config_dir), *inline] or [{"recipe": "reference", "size": "demo"}[group]]
 
 
 def read_yaml(path: Path) -> Config:
@@ -30,13 +38,13 @@ def read_yaml(path: Path) -> Config:
 
 
 def describe_cases(config_dir: Path | None) -> str:
-    lines = []
+    lines = ["Cases, with their recipes and bug flags:"]
     for name, path in case_files(config_dir).items():
         case = read_yaml(path)
         lines.append(f"  case={name}: {case.get('about', '')}")
-        lines.append(f"    recipes: {', '.join(case.get('recipes', ['reference']))}")
+        lines.append(f"    recipes: {', '.join(variants('recipe', name, config_dir))}")
         lines += [f"    bug={flag}: {bug['about']}" for flag, bug in case.get("bugs", {}).items()]
-    return "\n".join(lines)
+    return "\n".join([*lines, f"\nExperiments: {', '.join(group_files('experiment', config_dir))}"])
 
 
 def pages_by_kind() -> dict[str, str]:

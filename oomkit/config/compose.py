@@ -1,251 +1,179 @@
-"""Composing the config: shared defaults, then case, recipe, size, bug flags, and last the command line."""
+"""From a command line to a checked config. Hydra composes it, once it is known which of the case's files apply."""
 
-import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
-from os.path import exists, expanduser
+from functools import reduce
+from os.path import expanduser
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from hydra import compose, initialize_config_dir
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from oomkit.config.catalog import CONFIGS, case_files, read_yaml
-from oomkit.config.limits import check_values
-from oomkit.config.tree import Config, leaves, overlay, put
+from oomkit.config import checks
+from oomkit.config.catalog import CONFIGS, case_files, read_yaml, variants
+from oomkit.config.literal import as_typed, escaped, key_of, quote
+from oomkit.config.tree import Config, leaves, overlay
 from oomkit.folder import RunFolder
-from oomkit.messages import InputError, log
-from oomkit.units import parse_bytes
+from oomkit.messages import InputError
 
-_SELECTORS = ("case", "recipe", "size", "bug")
-_NOT_SETTINGS = ("about", "cures", "recipes", "sizes", "bugs", "original", "paths", "limits")
-# What may differ when a run is resumed. Files may have moved, as their content is checked instead.
-_FREE_ON_RESUME = re.compile(r"(memory|trainer)\.(?!accumulate_grad_batches).*|data\.workers|patience|plan|save_every")
+SHARED = read_yaml(CONFIGS / "train.yaml")
+_VARIANTS = ("recipe", "size")
+_SELECTORS = ("case", *_VARIANTS, "bug")
+_NOT_SETTINGS = "defaults hydra help about cures recipes sizes bugs original paths limits".split()  # noqa: SIM905
+_SHARED_SETTINGS = {key: value for key, value in SHARED.items() if key not in (*_NOT_SETTINGS, "schedule")}
 
 
 def train_config(arguments: Sequence[str], config_dir: Path | None = None) -> Config:
-    typed = _by_key(arguments)
-    resume = _path(typed["resume"]) if "resume" in typed else None
-    stored = RunFolder(resume).config() if resume else {}
-    with _hydra():
-        chosen = {key: stored[key] for key in _SELECTORS if key in stored}
-        chosen |= {key: _value(typed.pop(key)) for key in _SELECTORS if key in typed}
-        declared = _declared(chosen, config_dir)
-        own_files = stored["data"]["train"] if stored else "data.train" in typed and _path(typed["data.train"])
-        if own_files and "size" in chosen and not stored:
-            log.info("size=%s has no effect: it sets the generated data, and data.train is given.", chosen["size"])
-        defaults = _apply_variants(declared, generated=not own_files)
-        if stored:
-            known = {key: value for key, value in stored.items() if key in defaults and key not in _SELECTORS}
-            defaults = overlay(defaults, _escaped(known))
-        config = _apply_overrides(defaults, typed, declared)
-    if config["memory"]["budget"] is not None and parse_bytes(config["memory"]["budget"]) < 1024:
-        raise InputError(f"memory.budget={config['memory']['budget']} is a few bytes. Add a unit, such as GiB.")
-    if config["trainer"]["max_steps"] == 0:
-        raise InputError("trainer.max_steps=0 would train nothing. Give at least 1, or -1 for no limit.")
-    if resume:
-        _check_resumable(config, stored, declared["paths"], typed)
-        config["out"] = resume
-    return config
+    loader = Loader(config_dir)
+    return plain(loader.load_configuration("train", loader.overrides(arguments), RunMode.RUN))
 
 
 def predict_config(arguments: Sequence[str]) -> Config:
     declared = read_yaml(CONFIGS / "predict.yaml")
-    with _hydra():
-        config = _apply_overrides(_settings(declared), _by_key(arguments), declared)
-    for key, example in (("run", "runs/my-run"), ("output", "predictions.csv")):
-        if config[key] is None:
-            raise InputError(f"predict needs {key}=, such as {key}={example}.")
+    with explained(declared):
+        config = plain(Loader().compose("predict", [as_typed(word, declared["paths"]) for word in arguments]))
+    checks.check_settings(config, declared, declared["limits"])
+    if not (config.get("run") and config.get("output")):
+        raise InputError("predict needs run= and output=, such as run=runs/my-run output=predictions.csv.")
     return config
 
 
-def sweep(arguments: Sequence[str]) -> list[list[str]]:
-    """The command lines that `--multirun` stands for, in Hydra's sweep grammar."""
-    choices = []
-    for key, argument in _by_key(arguments).items():
-        name, text = argument.split("=", 1)
-        if key in ("out", "resume") or (key.endswith("columns") and text.count("[") < 2) or exists(expanduser(text)):
-            choices.append([argument])
-        elif ("/" in text or not text.isascii()) and not re.search(r"[\[{(]", text):
-            choices.append([f"{name}={path}" for path in text.split(",")])
-        else:
-            with _hydra():
-                parsed = OverridesParser.create().parse_override(argument)
-                values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else [text]
-            choices.append([f"{name}={value}" for value in values])
-    return [list(job) for job in product(*choices)]
+class Loader(ConfigLoaderImpl):
+    """Hydra's loader, with our checks. Runs, sweepers, launchers, `--cfg` and `--info` all get their configs here."""
+
+    def __init__(self, config_dir: Path | None = None) -> None:
+        version.setbase("1.3")
+        search_path = create_config_search_path(f"file://{CONFIGS}")
+        if config_dir:
+            search_path.prepend("--config-dir", f"file://{config_dir.resolve()}", SearchPathQuery(provider="schema"))
+        super().__init__(search_path)
+        self.config_dir, self.hydra = config_dir, Hydra("oomkit", self)
+
+    def overrides(self, arguments: Sequence[str], sweeping: bool = False) -> list[str]:
+        """A command line in Hydra's grammar."""
+        cases, named = case_files(self.config_dir), " ".join(word for word in arguments if key_of(word) == "case")
+        paths = [key for case in cases if case in named or not named for key in read_yaml(cases[case]).get("paths", ())]
+        return [as_typed(word, [*SHARED["paths"], *paths], sweeping) for word in arguments]
+
+    def compose(self, name: str | None, overrides: list[str]) -> DictConfig:
+        composed = super().load_configuration(name, overrides, RunMode.RUN)
+        HydraConfig.instance().set_config(composed)  # for ${hydra:…}
+        return composed
+
+    def load_configuration(self, config_name: Any, overrides: list[str], run_mode: RunMode, *_: Any, **__: Any) -> Any:
+        with explained():  # a sweep is set up from its first job
+            job = list(map(_first_value, overrides)) if run_mode is RunMode.MULTIRUN else overrides
+            groups = [_choice(word) for word in job if self.repository.group_exists(key_of(word).partition("@")[0])]
+            values = [word for word in job if _choice(word) not in groups]
+            chosen, selection, stored = self._select(config_name, groups, values)
+            defaults = plain(self.compose("train", selection), chosen)  # without the user's changes
+        self.choices = [word for word in groups if key_of(word) not in _SELECTORS] + selection
+        deleted = [key for key, _ in leaves(defaults) if f"~{key}" in (word.removesuffix("=null") for word in values)]
+        before = [f"++{key}=0" for key in deleted] + ["out=${resume}"] * bool(stored)  # Hydra cannot delete a null
+        with explained(defaults):
+            composed = self.compose(config_name, [*self.choices, *before, *values])
+            config = overlay(_SHARED_SETTINGS, plain(composed, chosen))  # a shared setting cannot go missing
+        checks.check_settings(config, defaults, composed.limits)
+        checks.check_run(config)
+        if stored:
+            checks.check_resumable(config, defaults | {key: stored.get(key) for key in _SELECTORS}, composed.paths)
+        checked = OmegaConf.create(escaped(config) | {"hydra": composed.hydra})
+        OmegaConf.set_readonly(checked.hydra, False)
+        checked.hydra.overrides.task = escaped([word for word in overrides if not re.match(r"\W*hydra[./]", word)])
+        return checked
+
+    def compute_defaults_list(self, config_name: Any, overrides: list[str], run_mode: RunMode) -> Any:
+        self.load_configuration(config_name, overrides, run_mode)
+        return super().compute_defaults_list(config_name, self.choices, run_mode)
+
+    def _select(self, name: str, groups: list[str], values: list[str]) -> tuple[Config, list[str], Config]:
+        """The case, recipe, size and flags; the overrides that load their files; and a resumed run's config."""
+        first = self.compose(name, groups + [word for word in values if key_of(word) in ("resume", "data.train")])
+        if "paths" not in first:
+            raise InputError(f"{name} must build on oomkit's settings: put train in its defaults list.")
+        stored = RunFolder(expanduser(first.resume)).config() if first.resume else {}
+        asked = super().compute_defaults_list(name, groups, RunMode.RUN).overrides.override_choices
+        chosen = {key: asked[key] if key in asked else stored.get(key, first[key]) for key in _SELECTORS}
+        case, cases = chosen["case"], case_files(self.config_dir)
+        file = read_yaml(cases[checks.one_of("case", case, cases)])
+        bugs = file.get("bugs", {})
+        flags = chosen["bug"] = checks.bug_flags(chosen, bugs)
+        if stored:  # it stands for the whole of its case, as plain data
+            known = (*_SHARED_SETTINGS, "task", "model", "loss", "optimizer", "schedule")
+            whole = {key: escaped(stored[key]) for key in stored if key in known}
+            whole |= {key: file.get(key, {}) for key in ("paths", "limits")}
+            return chosen, [_as_case(whole), "recipe=[]", "size=[]", "bug=[]"], stored
+
+        files = {key: [checks.one_of(key, chosen[key], variants(key, case, self.config_dir))] for key in _VARIANTS}
+        if dict(first.data.items_ex(resolve=False))["train"] is not None:  # the size is that of generated data
+            files["size"] = []
+        as_posted = files["size"] == ["source"] and 0 < len(flags) == len(bugs)
+        # A case may keep its recipes, sizes and flags in its one file. There, a new `_target_` drops the old arguments.
+        inline = [file.get(f"{key}s", {}).get(name) for key, names in files.items() for name in names]
+        inline += [*(bugs[flag].get("set") for flag in flags), as_posted and file.get("original")]
+        whole = reduce(overlay, [file, *filter(None, inline)], {"schedule": SHARED["schedule"]})
+        files["bug"] = [*flags, "original"] if as_posted else flags
+        selection = [f"{key}=[{','.join(quote(f'{case}/{name}') for name in names)}]" for key, names in files.items()]
+        return chosen, [_as_case(whole) if any(inline) else f"case={quote(case)}", *selection], {}
+
+
+def _as_case(settings: Config) -> str:
+    """The override that takes these settings for the case. Their schedule replaces the shared one."""
+    store = ConfigStore.instance().store
+    store("_no_schedule", {"schedule": None}, "case", "_global_")
+    store(
+        "_whole", settings | {"defaults": ["_no_schedule", *settings.get("defaults", []), "_self_"]}, "case", "_global_"
+    )
+    return "case=_whole"
+
+
+def _choice(override: str) -> str:
+    """Our groups are all in the defaults list, so a `+` is optional. Hydra writes the choice of nothing as `[]`."""
+    ours = key_of(override) in (*_SELECTORS, "logger", "experiment")
+    return re.sub("=null$", "=[]", override.lstrip("+")) if ours and override[0] != "~" else override
+
+
+def _first_value(override: str) -> str:
+    parsed: Any = OverridesParser.create().parse_override(override)
+    if not parsed.is_sweep_override():
+        return override
+    first = parsed.value().start if parsed.is_interval_sweep() else next(parsed.sweep_string_iterator())
+    return f"{parsed.get_key_element()}={first}"
+
+
+def plain(composed: DictConfig, chosen: Config | None = None) -> Any:
+    """The settings as plain data, with absolute paths."""
+    composed.merge_with(chosen or {})
+    for key in composed.get("paths", ()):
+        if (path := OmegaConf.select(composed, key)) is not None:
+            OmegaConf.update(composed, key, escaped(str(Path(expanduser(str(path))).absolute())))
+    settings = OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in _NOT_SETTINGS])
+    return OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
 
 
 @contextmanager
-def _hydra() -> Iterator[None]:
+def explained(defaults: Config | None = None) -> Iterator[None]:
+    """Turn Hydra's errors into ones that say what to do."""
     try:
-        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            yield
+        yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        if isinstance(error, MissingConfigException) and error.options is not None:
+            group, _, name = str(error.missing_cfg_file).rpartition("/")
+            checks.one_of(group, name, [option for option in error.options if not option.startswith("_")])
+        if defaults and (unknown := re.match(r"Could not (?:override|delete from config\.) '(.*?)'", str(error))):
+            raise checks.unknown_key(unknown[1], defaults) from None
         lines = [line for line in f"{error}\n{error.__cause__ or ''}".splitlines() if line and "https:" not in line]
-        raise InputError(f"The settings cannot be read: {' '.join(lines[:2])}") from None
-
-
-def _by_key(arguments: Sequence[str]) -> dict[str, str]:
-    for argument in arguments:
-        if "=" not in argument and not argument.startswith("~"):
-            raise InputError(f'"{argument}" is not of the form key=value. Quote a path that has spaces; see --help.')
-    return {argument.split("=")[0].lstrip("+~"): argument for argument in arguments}
-
-
-def _value(argument: str) -> Any:
-    parsed = OverridesParser.create().parse_override(argument)
-    if parsed.is_sweep_override():
-        raise InputError(f"{argument} has several values. Write a list as [a,b], or add --multirun to run each.")
-    return parsed.value()
-
-
-def _path(argument: str) -> str | None:
-    """A path as typed. Hydra's grammar would choke on commas and Cyrillic, and turn 2024_01 into a number."""
-    text = argument.partition("=")[2]
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        text = text[1:-1]
-    if not text:
-        raise InputError(f"{argument} names no path.")
-    return None if text == "null" else str(Path(expanduser(text)).absolute())
-
-
-def _declared(chosen: Config, config_dir: Path | None) -> Config:
-    """train.yaml and the case's file together, with `chosen` filled in."""
-    cases = case_files(config_dir)
-    case = chosen.get("case") or read_yaml(CONFIGS / "train.yaml")["defaults"][-1]["case"]
-    _choose("case", case, cases)
-    search = [f"hydra.searchpath=['file://{config_dir.resolve()}']"] if config_dir else []
-    declared = cast(Config, OmegaConf.to_container(compose("train", [f"case={case}", *search])))
-    if "task" not in declared:
-        raise InputError(f"{cases[case]} sets no top-level task. Its first line must be: # @package _global_")
-    return {"case": case} | declared | chosen
-
-
-def _choose(key: str, name: Any, options: Mapping[str, Any]) -> Any:
-    if not isinstance(name, str) or name not in options:
-        raise InputError(f"{key}={name} does not exist. Choose from: {', '.join(options)}.")
-    return options[name] or {}
-
-
-def _settings(declared: Config) -> Config:
-    return {key: value for key, value in declared.items() if key not in _NOT_SETTINGS}
-
-
-def _apply_variants(declared: Config, generated: bool) -> Config:
-    recipe = _choose("recipe", declared["recipe"], declared.get("recipes", {"reference": {}}))
-    size = _choose("size", declared["size"], declared.get("sizes", {"demo": {}}))
-    bugs = declared.get("bugs", {})
-    asked = declared["bug"] if isinstance(declared["bug"], list) else [declared["bug"]] if declared["bug"] else []
-    for flag in asked:
-        if not isinstance(flag, str) or flag not in (*bugs, "original"):
-            known = ", ".join([*bugs, "original"])
-            raise InputError(f"bug={flag} is no flag of {declared['case']}. Its flags are: {known}.")
-    if asked and declared["recipe"] != "reference":
-        raise InputError(f"Bug flags break recipe=reference, and do not go with recipe={declared['recipe']}.")
-    flags = [flag for flag in bugs if flag in asked or "original" in asked]  # in the file's order, however typed
-
-    layers: list[Config] = [recipe, size if generated else {}, *(bugs[flag]["set"] for flag in flags)]
-    if flags and len(flags) == len(bugs) and generated and declared["size"] == "source":
-        layers.append(declared.get("original", {}))
-    config = _settings(declared) | {"bug": flags}
-    for layer in layers:
-        config = overlay(config, layer)
-    for flag in flags:
-        log.warning("bug=%s: %s.", flag, bugs[flag]["about"])
-    return config
-
-
-def _apply_overrides(defaults: Config, typed: dict[str, str], declared: Config) -> Config:
-    known = dict(leaves(defaults))
-    paths = {key: known[key] and known[key].replace("\\${", "${") for key in declared["paths"]}
-    base = _without(defaults, paths)
-    overrides = []
-    for key, argument in typed.items():
-        if key in paths:
-            paths[key] = _path(argument)
-        elif key == "hydra" or key.startswith("hydra."):
-            raise InputError(f"{key} has no effect here. The run's folder is set with out=.")
-        elif argument[0] == "~":
-            raise InputError(f"{argument} would remove a setting that is needed. To unset it, write {key}=null.")
-        elif (
-            any(name.startswith(key + ".") for name in known)
-            and not isinstance(_value(argument), dict)
-            and "trainer." not in key
-        ):
-            raise InputError(
-                f"{key} is a group of settings. Name one, such as {next(n for n in known if n.startswith(key + '.'))}."
-            )
-        elif argument[0] != "+" and not any(name == key or name.startswith(key + ".") for name in known):
-            near = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-            cure = f"Did you mean {near[0]}?" if near else "See --help."
-            raise InputError(f"There is no setting {key}. {cure}" + f" To add it: +{argument}" * ("trainer." in key))
-        elif (
-            argument[0] == "+" and key not in known and not re.match(r"(trainer|callbacks|optimizer|model|loss)\.", key)
-        ):
-            raise InputError(f"There is no setting {key}, and adding it would have no effect.")
-        elif key.endswith("columns"):
-            put(base, key, _column_list(argument))
-        else:
-            if isinstance(value := _value(argument), dict) and key in known:
-                put(base, key, value)  # a logger, where the default is `false`
-                continue
-            overrides.append(argument)
-    ConfigStore.instance().store(name="oomkit_layers", node=base)
-    config = cast(Config, OmegaConf.to_container(compose("oomkit_layers", overrides), resolve=True))
-    check_values(config, cast(Config, OmegaConf.to_container(OmegaConf.create(base), resolve=True)), declared["limits"])
-    if isinstance(config.get("trainer", {}).get("logger"), str):
-        example = "{_target_:pytorch_lightning.loggers.TensorBoardLogger,save_dir:logs}"
-        raise InputError(f'trainer.logger takes a class and its arguments, such as "trainer.logger={example}".')
-    for key, path in paths.items():
-        put(config, key, path)
-    return config
-
-
-def _without(config: Config, keys: Mapping[str, Any], prefix: str = "") -> Config:
-    """A copy with these keys unset, so that `${` in a path is never taken for an interpolation."""
-    return {
-        name: _without(value, keys, f"{prefix}{name}.")
-        if isinstance(value, dict)
-        else (None if prefix + name in keys else value)
-        for name, value in config.items()
-    }
-
-
-def _escaped(value: Any) -> Any:
-    """Stored values are plain data: `${` in them is text."""
-    if isinstance(value, dict):
-        return {name: _escaped(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def _column_list(argument: str) -> list[str | int] | None:
-    """Headers such as `#1 String` or `товар` are outside Hydra's grammar too."""
-    text = argument.partition("=")[2].strip()
-    if text == "null":
-        return None
-    entries = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", text.removeprefix("[").removesuffix("]"))
-    return [int(entry) if re.fullmatch(r"-?\d+\s*", entry) else entry.strip().strip("'\"") for entry in entries]
-
-
-def _check_resumable(config: Config, stored: Config, paths: Mapping[str, Any], typed: Mapping[str, str]) -> None:
-    if "out" in typed and config["out"] and Path(config["out"]).resolve() != Path(config["resume"]).resolve():
-        raise InputError("A resumed run stays in its folder. Drop out=, or use init_from= to start a new run from it.")
-    now = dict(leaves(config))
-    before = dict(leaves(stored))
-    added = [key for key in now if key not in before and key.startswith(tuple(typed))]  # and not by a later release
-    for key in [*_SELECTORS, *before, *added]:
-        if key not in paths and not _FREE_ON_RESUME.fullmatch(key) and now.get(key) != before.get(key):
-            raise InputError(
-                f"The run was trained with {key}={before.get(key)} and cannot be resumed with {now.get(key)}. "
-                "Drop that setting, or use init_from= to start a new run from its weights."
-            )
+        raise InputError(f"The settings cannot be read: {' '.join(lines[:4])}") from None

@@ -15,13 +15,6 @@ def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{name}", value
 
 
-def put(config: Config, key: str, value: Any) -> None:
-    *parents, name = key.split(".")
-    for parent in parents:
-        config = config[parent]
-    config[name] = value
-
-
 def overlay(base: Config, changes: Config) -> Config:
     """`base` with `changes` merged in. A node with another `_target_` replaces the old one, arguments and all."""
     if "_target_" in base and changes.get("_target_", base["_target_"]) != base["_target_"]:

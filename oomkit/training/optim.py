@@ -1,5 +1,6 @@
 """Sparse tables and dense layers under one optimizer, so that Lightning can still clip and accumulate."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from oomkit.messages import InputError
 
 OptimizerFactory = Callable[..., Optimizer]
 
@@ -22,6 +26,21 @@ class Schedule:
         rising = (step + 1) / max(self.warmup * total, 1)
         falling = (total - step) / max(self.decay * total, 1) if self.decay else 1.0
         return max(min(rising, falling, 1.0), 0.0)
+
+
+def make_scheduler(schedule: Any, optimizer: Optimizer, steps: int, higher_is_better: bool) -> LRScheduler:
+    """From a `Schedule`, or from a factory of one of torch's, which is told what it needs to know of the run."""
+    if hasattr(schedule, "factor"):
+        return LambdaLR(optimizer, lambda step: schedule.factor(step, steps))
+    known: dict[str, Any] = {"T_max": steps, "total_steps": steps, "total_iters": steps}
+    if getattr(schedule, "func", schedule) is ReduceLROnPlateau:
+        known["mode"] = "max" if higher_is_better else "min"
+    known["cycle_momentum"] = bool({"momentum", "betas"} & optimizer.defaults.keys())
+    open_arguments = inspect.signature(schedule).parameters.keys() - getattr(schedule, "keywords", {}).keys()
+    try:
+        return schedule(optimizer, **{name: known[name] for name in known.keys() & open_arguments})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"schedule cannot be built: {error}. To add a setting: +schedule.NAME=VALUE.") from None
 
 
 class FusedAdam(torch.optim.Adam):

@@ -12,10 +12,11 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oomkit.data.batching import Loader
 from oomkit.messages import InputError
-from oomkit.training.optim import Schedule, SplitOptimizer, clip_gradients, gradient_values
+from oomkit.training.optim import Schedule, SplitOptimizer, clip_gradients, gradient_values, make_scheduler
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,7 +32,9 @@ class Task(LightningModule):
     higher_is_better = True
     keeps_best_epoch = True  # otherwise the last
 
-    def __init__(self, optimizer: Callable[..., Optimizer], schedule: Schedule | None = None) -> None:
+    def __init__(
+        self, optimizer: Callable[..., Optimizer], schedule: Schedule | Callable[..., Any] | None = None
+    ) -> None:
         super().__init__()
         self.make_optimizer, self.schedule = optimizer, schedule or Schedule()
         self.scores: dict[str, float] = {}  # of the latest validation or test pass
@@ -86,6 +89,8 @@ class Task(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._finish_pass("val", self.trainer.val_dataloaders)
+        if isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau):
+            scheduler.step(self.scores[self.monitor])
 
     def on_test_epoch_end(self) -> None:
         self._finish_pass("test", self.trainer.test_dataloaders)
@@ -105,9 +110,17 @@ class Task(LightningModule):
     def configure_optimizers(self) -> Any:
         splits = getattr(self.make_optimizer, "func", self.make_optimizer) is SplitOptimizer
         optimizer = self.make_optimizer(self if splits else [p for p in self.parameters() if p.requires_grad])
-        total = int(self.trainer.estimated_stepping_batches)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.factor(step, total))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        steps = int(self.trainer.estimated_stepping_batches)
+        scheduler = make_scheduler(self.schedule, optimizer, steps, self.higher_is_better)
+        when: dict[str, Any] = {"interval": "step"}
+        if isinstance(scheduler, ReduceLROnPlateau):  # not strict, since a refit has no validation
+            when = {"interval": "epoch", "monitor": f"val_{self.monitor}", "strict": False}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler} | when}
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        # Lightning would tell a plateau scheduler the score only after the epoch is saved, and a resumed run never.
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["processes"] = self.trainer.world_size

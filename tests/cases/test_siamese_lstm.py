@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 from helpers import REAL_DATA, damaged, damages, needs_real_data, predict, train, weights
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn
@@ -306,19 +306,20 @@ def labelled(path, labels):
 
 
 @pytest.mark.parametrize("labels", [[0, 1] * 5, range(10)], ids=["binary", "graded"])
-def test_validation_data_with_one_label_is_refused(tmp_path, labels):
-    with pytest.raises(oomkit.InputError, match=r"val\.csv: every label is 1"):
-        SentencePairs(labelled(tmp_path / "train.csv", labels), labelled(tmp_path / "val.csv", [1, 1])).setup()
+def test_validation_data_with_one_label_gets_a_warning_that_says_so(tmp_path, labels, notes):
+    SentencePairs(labelled(tmp_path / "train.csv", labels), labelled(tmp_path / "val.csv", [1, 1])).setup()
+    assert any("val.csv: every label is 1" in note for note in notes)
 
 
 @given(st.lists(st.sampled_from([0, 0, 0, 0, 1, 2]), min_size=2, max_size=25), st.floats(0.01, 0.99))
-def test_our_own_split_has_two_labels_on_each_side_and_changes_only_where_it_must(tmp_path, labels, fraction):
+def test_our_own_split_has_two_labels_on_each_side_and_changes_only_where_it_must(tmp_path, notes, labels, fraction):
     data = SentencePairs(labelled(tmp_path / "pairs.csv", labels), val_fraction=fraction)
-    if len(labels) < 4 or len(labels) - max(map(labels.count, labels)) < 2:
-        with pytest.raises(oomkit.InputError, match="label"):
-            data.setup()
-        return
+    assume(len(set(labels)) > 1)
+    notes.clear()
     data.setup()
+    if len(labels) < 4 or len(labels) - max(map(labels.count, labels)) < 2:
+        assert any("one class" in note for note in notes)
+        return
     splits = [data.splits[name] for name in ("train", "val")]
     assert all(np.ptp(split.alike) for split in splits)
     rows = [[int(word[1:]) for word in split.corpus.words.to_pylist() if word[0] == "w"] for split in splits]

@@ -1,17 +1,11 @@
 import ast
 import json
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
-import yaml
-from helpers import CASES, ROOT, command, result_of, train
+from helpers import CASES, ROOT, command, train
 
 from oomkit import InputError
-from oomkit.cli import main
-from oomkit.config.compose import sweep, train_config
+from oomkit.config.compose import train_config
 
 
 @pytest.mark.parametrize(
@@ -29,7 +23,9 @@ from oomkit.config.compose import sweep, train_config
         ("memory.budget=11", "unit"),
         ("memory.budget=lots", "11GiB"),
         ("memory=8GiB", "memory.budget"),
-        ("~memory.budget", "=null"),
+        ("~optimizer.dense.eps", "no setting optimizer.dense.eps"),
+        ("+experiment=nope", "Choose from: .*crash"),
+        ("trainer.logger=csv", "Try logger=csv"),
         ("seed=1,2", "--multirun"),
         ("seed=(", "cannot be read"),
         ("clicks.csv", "key=value"),
@@ -68,42 +64,12 @@ def test_a_swapped_part_drops_the_old_arguments_and_the_command_line_wins():
     assert config["data"]["batch_size"] == 7
 
 
-def test_a_sweep_is_the_product_of_its_values():
-    jobs = sweep(["seed=range(2)", "recipe=reference,tuned", "bug=[a,b]", "out=a,b"])
-    assert len(jobs) == 4
-    assert jobs[-1] == ["seed=1", "recipe=tuned", "bug=[a,b]", "out=a,b"]
-
-
-def test_multirun_gives_each_job_its_folder(tmp_path):
-    done = command("train.py", "--multirun", "size=smoke", "seed=1,2", "trainer.max_steps=3", f"out={tmp_path}")
-    assert done.returncode == 0, done.stderr
-    assert len({result_of(tmp_path / job)["metrics"]["train_loss"] for job in "01"}) == 2
-
-
-def test_a_sweep_takes_names_as_typed_and_cfg_only_prints_its_jobs(capsys):
-    assert main(["train", "-m", "--cfg", "data.train=один.csv,два.csv", "data.columns=[#1 id,товар]"]) == 0
-    jobs = [job["data"] for job in yaml.safe_load_all(capsys.readouterr().out)]
-    assert [Path(job["train"]).name for job in jobs] == ["один.csv", "два.csv"]
-    assert all(job["columns"] == ["#1 id", "товар"] for job in jobs)
-
-
-def test_sigterm_to_a_sweep_saves_the_job_under_way_and_starts_no_other(tmp_path):
-    settings = "size=smoke", "seed=1,2", "trainer.max_epochs=9999", "patience=null", f"out={tmp_path}"
-    with subprocess.Popen([sys.executable, ROOT / "train.py", "--multirun", *settings]) as sweep:
-        while not (tmp_path / "0" / "checkpoints" / "last.ckpt").exists() and sweep.poll() is None:
-            time.sleep(0.1)
-        sweep.terminate()
-    assert sweep.returncode == 143
-    assert result_of(tmp_path / "0")["status"] == "interrupted"
-    assert not (tmp_path / "1").exists()
-
-
 def test_help_and_config_errors_come_before_torch_is_imported():
     script = "import sys; from oomkit.cli import main; print(main(['train', '--help']), main(['train', 'seed=x']))\n"
     output = command("-c", script + "print('torch' in sys.modules)").stdout
     assert output.split()[-3:] == ["0", "2", "False"]
     for case, declared in CASES.items():
-        assert all(word in output for word in (case, *declared["recipes"], *declared["bugs"]))
+        assert all(word in output for word in (case, "reference, tuned", *declared["bugs"]))
 
 
 def test_the_memory_package_loads_neither_lightning_nor_hydra():

@@ -1,0 +1,2 @@
+# @package _global_
+model: {average: {_target_: cluster_lstm.bugs.average_as_posted, _partial_: true}}

@@ -1,0 +1,2 @@
+# @package _global_
+callbacks: {val_with_grad: {_target_: cluster_lstm.bugs.ValidateWithGradients}}

@@ -1,0 +1,2 @@
+# @package _global_
+loss: {_target_: ocr_crnn.bugs.PaddedTargetLoss}

@@ -1,0 +1,2 @@
+# @package _global_
+model: {lstm: {_target_: siamese_lstm.bugs.UnmaskedBiLSTM, _partial_: true}}

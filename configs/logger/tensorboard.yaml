@@ -1,0 +1,8 @@
+# @package _global_
+# Needs the tensorboard extra.
+logger:
+  tensorboard:
+    _target_: pytorch_lightning.loggers.TensorBoardLogger
+    save_dir: .  # relative to the run's folder
+    name: tensorboard
+    default_hp_metric: false

@@ -1,0 +1,78 @@
+# @package _global_
+about: a sequence classifier whose LSTM cell clusters activations within a batch
+cures: [activations]
+
+task:
+  _target_: cluster_lstm.SequenceClassifier
+  label_smoothing: 0.0
+  input_noise: 0.0           # in training, in standard deviations
+data:
+  _target_: cluster_lstm.Sequences
+  batch_size: 64
+  min_epoch: 1               # a smaller training set is repeated, up to this many sequences an epoch
+model:
+  _target_: cluster_lstm.ClusterLSTM
+  _partial_: true
+  hidden: 128
+  clustering: true           # false: a plain LSTM
+  stored_neighbours: false   # evaluate against samples kept from training, and not against the batch
+  convolution: 0             # the width of a convolution over time, ahead of the cell
+  pooled: false              # classify from the mean and maximum over time too, and not only the last state
+  dropout: 0.0
+  sums: {_target_: cluster_lstm.compiled_sums, _partial_: true}
+optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.005, weight_decay: 0.05, foreach: false}
+schedule: {warmup: 0.05, decay: 0.7}
+trainer: {max_epochs: 25, gradient_clip_val: 1.0}
+patience: null
+refit: 0.4
+
+recipes:
+  reference: {}
+  tuned:
+    task: {label_smoothing: 0.1, input_noise: 0.5}
+    data: {min_epoch: 640}
+    model: {stored_neighbours: true, convolution: 3, pooled: true, dropout: 0.2}
+    trainer: {max_epochs: 20}
+
+sizes:
+  smoke:
+    data: {generated: {count: 200, steps: 8, features: 3, classes: 3, ragged: true}, batch_size: 24, min_epoch: 1}
+    model: {hidden: 16}
+    trainer: {max_epochs: 2}
+  demo:
+    data: {generated: {count: 3000, steps: 28, features: 4, classes: 10, ragged: true}}
+    trainer: {max_epochs: 10}
+  source:
+    data:
+      generated: {count: 1536, steps: 28, features: 28, classes: 10, ragged: false}
+      val_fraction: 0.6667
+      batch_size: 128
+      val_batch_size: 256
+    memory: {budget: 8GiB}
+    trainer: {max_epochs: 5}
+    refit: 0.0
+
+bugs:
+  distance_cube:
+    about: the full cube of squared differences is formed at every step
+    set:
+      model: {sums: {_target_: cluster_lstm.bugs.sums_from_cube, _partial_: true}}
+  val_with_grad:
+    about: validation runs with gradients on
+    set:
+      callbacks: {val_with_grad: {_target_: cluster_lstm.bugs.ValidateWithGradients}}
+  identity_average:
+    about: the average is over the sample's own position, so the cell is a plain LSTM
+    set:
+      model: {average: {_target_: cluster_lstm.bugs.average_as_posted, _partial_: true}}
+
+limits:
+  data.min_epoch: int [1, inf)
+  task.label_smoothing: float [0, 1)
+  data.generated.count: int [8, inf)
+  data.generated.steps: int [1, inf)
+  data.generated.features: int [1, inf)
+  data.generated.classes: int [2, inf)
+  model.hidden: int [1, inf)
+  model.convolution: [0, 1, 3, 5, 7, 9]
+  model.dropout: float [0, 1)

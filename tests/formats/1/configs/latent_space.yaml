@@ -1,0 +1,71 @@
+# @package _global_
+about: a latent distance model of a graph
+cures: [pairwise_tensor]
+
+task:
+  _target_: latent_space.LinkPredictor
+  position_prior: 1.0   # the weight of the prior that holds the layout together
+  bias_prior: 0.3       # and of the one on the nodes' own biases
+data:
+  _target_: latent_space.Graph
+  test_negatives: null
+  group_size: 1024      # nodes are sampled in groups of this size, and all pairs within a group count
+  exact: false          # true: every step takes all edges and all pairs
+  walk: 0.0             # the chance, three times over, that an end of a training edge moves on to a neighbour
+  batch_size: null      # edges a step; unset, it grows with the graph
+  val_batch_size: 65536
+  val_fraction: 0.05
+model:
+  _target_: latent_space.LatentSpace
+  _partial_: true
+  dim: 2
+  node_bias: false
+loss:
+  _target_: latent_space.GraphLoss
+  likelihood: {_target_: latent_space.CompiledBernoulli}
+optimizer: {_target_: torch.optim.Adam, _partial_: true, lr: 1.5, eps: 1.0e-12}
+schedule: {warmup: 0.05, decay: 0.8}
+trainer: {max_epochs: 20}
+patience: null
+refit: 0.5
+
+recipes:
+  reference: {}
+  tuned:
+    data: {walk: 0.7}
+    model: {node_bias: true}
+    optimizer: {lr: 0.5}
+
+sizes:
+  smoke:
+    data: {generated: {nodes: 300, degree: 10}, group_size: 100}
+    trainer: {max_epochs: 2}
+  demo:
+    data: {generated: {nodes: 8000, degree: 10}}
+  source:
+    data: {generated: {nodes: 25059, degree: 10}}
+    memory: {budget: 11GiB}
+
+bugs:
+  all_pairs:
+    about: a dense adjacency matrix, and an n × n × dim difference of all positions
+    set:
+      data: {exact: true}
+      loss: {_target_: latent_space.bugs.DenseLoss}
+  retain_graph:
+    about: the last loss is held with its graph into the next pass
+    set:
+      task: {backward: {_target_: latent_space.bugs.RetainGraph}}
+  unstable_loss:
+    about: log(sigmoid(x)) underflows for far pairs and gives NaN
+    set:
+      loss: {likelihood: {_target_: latent_space.bugs.LogOfSigmoid}}
+
+paths: {data.test_negatives: true}
+limits:
+  data.batch_size: int [1, inf) or null
+  data.group_size: int [2, inf)
+  data.generated.nodes: int [4, inf)
+  data.generated.degree: int [1, inf)
+  model.dim: int [1, inf)
+  data.walk: float [0, 1]

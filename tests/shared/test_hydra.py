@@ -1,0 +1,219 @@
+"""What someone who knows Hydra does on the first day."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import ROOT, command, matrix, result_of, train
+
+from oomkit import InputError
+from oomkit.cli import main
+from oomkit.config.compose import train_config
+from oomkit.config.tree import leaves, overlay
+
+SMALL = "case=latent_space", "size=smoke", "trainer.max_steps=3"
+MINE = """# @package _global_
+defaults:
+  - override /case: latent_space
+  - override /recipe: tuned
+  - override /size: smoke
+model: {dim: 3}
+out: runs/${case}-${model.dim}
+"""
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    """Writes a file into the user's folder of configs."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, text):
+        (path := tmp_path / "conf" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return tmp_path / "conf"
+
+    return write
+
+
+def table(folder):
+    return list(csv.DictReader((folder / "sweep.csv").read_text().splitlines()))
+
+
+def test_an_experiment_chooses_groups_and_interpolates_its_folder(mine):
+    assert main(["train", "--config-dir", str(mine("experiment/mine.yaml", MINE)), "+experiment=mine"]) == 0
+    stored = yaml.safe_load(Path("runs/latent_space-3/config.yaml").read_text())
+    assert (stored["recipe"], stored["model"]["node_bias"], stored["model"]["dim"]) == ("tuned", True, 3)
+    assert sorted(path.name for path in Path().iterdir()) == ["conf", "runs"]
+
+
+def test_the_command_line_overrules_an_experiment(mine):
+    config = train_config(["experiment=mine", "recipe=reference", "model.dim=5"], mine("experiment/mine.yaml", MINE))
+    assert (config["model"]["node_bias"], Path(config["out"]).name) == (False, "latent_space-5")
+
+
+@pytest.mark.parametrize(
+    "text", ["defaults: [{override /bug: [dense_input, unstable_loss]}]", "bug: [unstable_loss, dense_input]"]
+)
+def test_an_experiment_takes_a_list_of_flags_and_own_files_switch_the_size_off(mine, text):
+    folder = mine("experiment/mine.yaml", f"# @package _global_\n{text}\ndata: {{train: a.csv}}")
+    config = train_config(["+experiment=mine"], folder)
+    assert config == train_config(["bug=[dense_input,unstable_loss]", "data.train=a.csv"])
+    assert "generated" not in config["data"]
+
+
+@pytest.mark.parametrize(("text", "message"), [("data: {batchsize: 3}", "data.batch_size"), ("seed: -1", "at least 0")])
+def test_an_experiment_is_checked_like_the_command_line(mine, text, message):
+    with pytest.raises(InputError, match=message):
+        train_config(["+experiment=mine"], mine("experiment/mine.yaml", f"# @package _global_\n{text}"))
+
+
+def test_a_primary_config_of_ones_own_builds_on_train(mine, capsys):
+    folder = mine("top.yaml", "defaults: [train, _self_, {override case: ocr_crnn}]\nseed: 7")
+    assert main(["train", "-cd", str(folder), "--config-name", "top", "--cfg", "recipe=tuned", "-p", "data"]) == 0
+    data = yaml.safe_load(capsys.readouterr().out)
+    assert (data["seed"], data["channels"]) == (7, 1)
+
+
+def test_info_lists_the_files_that_apply():
+    done = command("train.py", "--info", "defaults", "case=latent_space", "bug=original", "logger=csv")
+    assert all(name in done.stdout for name in ("size/latent_space/demo", "bug/latent_space/all_pairs", "logger/csv"))
+
+
+def test_values_interpolate_and_a_deleted_shared_setting_has_its_default():
+    config = train_config(["size=source", "~memory.budget", "seed=4", "model.dim=${seed}", "out=runs/${case}-${seed}"])
+    assert (config["memory"]["budget"], config["model"]["dim"]) == (None, 4)
+    assert Path(config["out"]).name == "recsys_dssm-4"
+
+
+RELEASED = {path.stem: path for path in (ROOT / "tests" / "formats" / "1" / "configs").glob("*.yaml")}
+
+
+@pytest.mark.parametrize("case", matrix([(case,) for case in RELEASED], ("latent_space",)))
+def test_a_case_in_one_file_composes_as_released_and_ours_have_kept_their_values(mine, case):
+    """The stored files are the released cases, which kept their recipes, sizes and flags inline."""
+    folder, file = mine("case/old.yaml", RELEASED[case].read_text()), yaml.safe_load(RELEASED[case].read_text())
+    choices = [(recipe, size, []) for recipe in file["recipes"] for size in file["sizes"]]
+    choices += [("reference", "demo", [flag]) for flag in file["bugs"]] + [("reference", "source", [*file["bugs"]])]
+    for recipe, size, flags in choices:
+        layers = [file["recipes"][recipe], file["sizes"][size], *(file["bugs"][flag]["set"] for flag in flags)]
+        expected = {key: file[key] for key in ("task", "data", "model", "loss", "optimizer", "trainer") if key in file}
+        for layer in layers + [file.get("original", {})] * (len(flags) > 1):
+            expected = overlay(expected, layer)
+        settings = f"recipe={recipe}", f"size={size}", f"bug=[{','.join(flags)}]"
+        old, new = (train_config([f"case={name}", *settings], folder) for name in ("old", case))
+        assert all(old[part] == expected[part] for part in ("task", "model", "optimizer"))
+        assert old.get("loss") == expected.get("loss")
+        now = dict(leaves(new))
+        changed = {key for key, value in leaves(old) if now.get(key, "gone") != value} - {"case"}
+        assert changed <= CHANGED_ON_PURPOSE.get(case, set()), settings
+
+
+CHANGED_ON_PURPOSE = {}
+
+
+def test_another_optimizer_and_a_logger_survive_a_move_and_a_resume(tmp_path):
+    settings = "optimizer._target_=torch.optim.SGD", "~optimizer.eps", "optimizer.lr=0.01", "logger=csv"
+    train(tmp_path / "run", *SMALL, *settings)
+    moved = Path(shutil.move(tmp_path / "run", tmp_path / "moved"))
+    train(moved, f"resume={moved}", "trainer.max_steps=5")
+    assert torch.load(moved / "checkpoints" / "last.ckpt")["optimizer_states"][0]["param_groups"][0]["momentum"] == 0
+    for version in ("version_0", "version_1"):
+        assert "val_auc" in (moved / "csv" / version / "metrics.csv").read_text()
+        assert yaml.safe_load((moved / "csv" / version / "hparams.yaml").read_text())["optimizer"]["lr"] == 0.01
+    assert not (tmp_path / "run").exists()
+
+
+def test_tensorboard_gets_the_scores_and_the_hyperparameters(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(tmp_path, *SMALL, "logger=tensorboard")
+    folder = tmp_path / "tensorboard" / "version_0"
+    assert "val_auc" in events.EventAccumulator(str(folder)).Reload().Tags()["scalars"]
+    assert yaml.safe_load((folder / "hparams.yaml").read_text())["model"]["dim"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "factor"),
+    [
+        ("CosineAnnealingLR", "", 0),
+        ("OneCycleLR", ",max_lr:0.003", 0),
+        ("StepLR", ",step_size:50", 0.1),
+        ("ReduceLROnPlateau", ",patience:0,threshold:100", 0.1),
+    ],
+)
+def test_any_scheduler_of_torch_is_told_the_length_of_the_run(tmp_path, name, more, factor):
+    schedule = f"+schedule={{_target_:torch.optim.lr_scheduler.{name}{more}}}"
+    train(tmp_path, "~schedule", schedule, "trainer.max_epochs=2")
+    dense = torch.load(tmp_path / "checkpoints" / "last.ckpt")["optimizer_states"][0]["param_groups"][1]
+    assert dense["lr"] == pytest.approx(0.003 * factor, abs=1e-5)
+    assert train_config([f"resume={tmp_path}"])["schedule"].keys().isdisjoint({"warmup", "decay"})
+
+
+def test_a_sweep_takes_names_as_typed_and_cfg_only_prints_its_jobs(capsys):
+    settings = "data.train=один.csv,2024_01", "data.columns=[#1 id,товар]", "bug=null,[dense_input,unstable_loss]"
+    assert main(["train", "-m", "--cfg", *settings, "out=a,b"]) == 0
+    jobs = list(yaml.safe_load_all(capsys.readouterr().out))
+    assert [(Path(job["data"]["train"]).name, len(job["bug"])) for job in jobs] == [
+        (name, flags) for name in ("один.csv", "2024_01") for flags in (0, 2)
+    ]
+    assert all(job["data"]["columns"] == ["#1 id", "товар"] and job["out"].endswith("a,b") for job in jobs)
+
+
+def test_a_bad_setting_of_a_later_job_is_refused_before_the_first(tmp_path):
+    done = command("train.py", "-m", "case=siamese_lstm,cluster_lstm", "model.hidden=8,0", f"out={tmp_path}")
+    assert (done.returncode, "at least 1" in done.stderr, (tmp_path / "0").exists()) == (2, True, False)
+
+
+LAUNCHERS = [("basic",), ("joblib",), ("submitit_local",)]
+
+
+@pytest.mark.parametrize("launcher", matrix(LAUNCHERS, ("joblib",)))
+def test_a_launcher_gives_each_job_its_folder_and_the_sweep_its_table(tmp_path, launcher):
+    out = tmp_path / "a, б"
+    done = command("train.py", "-m", f"hydra/launcher={launcher}", *SMALL, "recipe=reference,tuned", f"out={out}")
+    assert done.returncode == 0, done.stderr
+    rows = table(out)
+    assert [row["recipe"] for row in rows] == ["reference", "tuned"] and "size" not in rows[0]
+    assert [float(row["val_auc"]) for row in rows] == [result_of(out / job)["metrics"]["val_auc"] for job in "01"]
+    assert f"{float(rows[1]['val_auc']):.4f}" in done.stdout.partition("tensors  RSS")[2]
+    assert command("train.py", "-m", *SMALL, f"out={out}").returncode == 2
+
+
+@pytest.mark.slow
+def test_optuna_seeks_the_best_score_and_goes_on_past_a_job_over_its_budget(tmp_path):
+    search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=4", "hydra.sweeper.sampler.seed=0"
+    space = "optimizer.lr=interval(0.1,1)", "memory.budget=2KiB,1GiB"
+    done = command("train.py", "-m", *search, *SMALL, *space, f"out={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    rows = table(tmp_path)
+    assert len(rows) == 4 and {row["status"] for row in rows} == {"ok", "over_budget"}
+    found = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert found["best_value"] == max(float(row["val_auc"] or 0) for row in rows)
+
+
+@pytest.mark.parametrize("launcher", matrix(LAUNCHERS[:2], ("basic",)))
+def test_sigterm_to_a_sweep_saves_the_jobs_under_way_and_starts_no_other(tmp_path, launcher):
+    settings = "size=smoke", "seed=1,2,3", "trainer.max_epochs=9999", "patience=null", f"out={tmp_path}"
+    parallel = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"] if launcher == "joblib" else []
+    jobs = "01" if parallel else "0"
+    with subprocess.Popen([sys.executable, ROOT / "train.py", "--multirun", *parallel, *settings]) as sweep:
+        while not all((tmp_path / job / "checkpoints" / "last.ckpt").exists() for job in jobs) and sweep.poll() is None:
+            time.sleep(0.1)
+        sweep.terminate()
+    assert sweep.returncode == 143
+    assert all(result_of(tmp_path / job)["status"] == "interrupted" for job in jobs)
+    assert not (tmp_path / "2" / "config.yaml").exists()
+
+
+@pytest.mark.slow
+def test_each_job_of_a_sweep_has_ranks_of_its_own(tmp_path):
+    done = command("train.py", "-m", *SMALL, "trainer.devices=1,2", "trainer.accelerator=cpu", f"out={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    assert [torch.load(tmp_path / job / "checkpoints" / "last.ckpt")["processes"] for job in "01"] == [1, 2]
+    assert json.loads((tmp_path / "1" / "job.json").read_text())["exit_status"] == 0
