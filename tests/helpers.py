@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from benchmarks.results import record
 from oomkit.cli import main
 from oomkit.config.catalog import case_files, read_yaml, variants
 from oomkit.folder import RunFolder
@@ -26,6 +27,13 @@ needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="set OOMKIT_
 def matrix(rows, *quick):
     """Parameters of which `make test` runs only the `quick` ones."""
     return [pytest.param(*row, marks=() if row in quick else pytest.mark.slow) for row in rows]
+
+
+def figure(section, row, column, value):
+    """Show a figure of the docs, and store it if `make figures` asks for that."""
+    print(f"FIGURE {section}, {row}, {column}: {value:.4f}")
+    if os.environ.get("OOMKIT_RECORD"):
+        record(section, row, {column: round(float(value), 4)})
 
 
 def train(out, *settings, status=0):
