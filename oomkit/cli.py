@@ -41,7 +41,9 @@ def _parse(name: str, parser: argparse.ArgumentParser, argv: list[str]) -> argpa
     """None if all that was asked for was help."""
     parser.prog = f"oomkit {name}"
     parser.add_argument("settings", nargs="*", metavar="key=value")
-    parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="your own cases, experiments and code")
+    parser.add_argument(
+        "--config-dir", "-cd", "-cp", type=Path, metavar="DIR", help="your own cases, experiments and code"
+    )
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     options = parser.parse_intermixed_args(argv)
     if options.help:

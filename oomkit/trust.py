@@ -23,6 +23,8 @@ _vouched: set[Path] = set()
 
 def vouch_for(folder: Path) -> None:
     """Make the code in a folder importable, on the user's word."""
+    if not folder.is_dir():
+        raise InputError(f"--config-dir {folder} is no folder.")
     _vouched.add(folder.resolve())
     sys.path.append(str(folder.resolve()))
 

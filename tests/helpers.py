@@ -20,6 +20,14 @@ ROOT = Path(__file__).parent.parent
 REAL_DATA = Path(os.environ.get("OOMKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
 CASES = {name: read_yaml(path) for name, path in case_files(None).items()}
 RECIPES = [(case, recipe) for case in CASES for recipe in variants("recipe", case, None)]
+EXPERIMENT = """# @package _global_
+defaults:
+  - override /case: latent_space
+  - override /recipe: tuned
+  - override /size: smoke
+model: {dim: 3}
+out: runs/${case}-${model.dim}
+"""
 
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="set OOMKIT_TEST_DATA to the real data's folder")
 

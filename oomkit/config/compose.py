@@ -107,8 +107,8 @@ class Loader(ConfigLoaderImpl):
         stored = RunFolder(expanduser(first.resume)).config() if first.resume else {}
         asked = super().compute_defaults_list(name, groups, RunMode.RUN).overrides.override_choices
         chosen = {key: asked[key] if key in asked else stored.get(key, first[key]) for key in _SELECTORS}
-        case, cases = chosen["case"], case_files(self.config_dir)
-        file = read_yaml(cases[checks.one_of("case", case, cases)])
+        case = checks.one_of("case", chosen["case"], cases := case_files(self.config_dir))
+        file = read_yaml(cases[case])
         bugs = file.get("bugs", {})
         flags = chosen["bug"] = checks.bug_flags(chosen, bugs)
         if stored:  # it stands for the whole of its case, as plain data
@@ -132,11 +132,9 @@ class Loader(ConfigLoaderImpl):
 
 def _as_case(settings: Config) -> str:
     """The override that takes these settings for the case. Their schedule replaces the shared one."""
-    store = ConfigStore.instance().store
-    store("_no_schedule", {"schedule": None}, "case", "_global_")
-    store(
-        "_whole", settings | {"defaults": ["_no_schedule", *settings.get("defaults", []), "_self_"]}, "case", "_global_"
-    )
+    whole = settings | {"defaults": ["_no_schedule", *settings.get("defaults", []), "_self_"]}
+    for name, node in (("_no_schedule", {"schedule": None}), ("_whole", whole)):
+        ConfigStore.instance().store(name, node, group="case", package="_global_")
     return "case=_whole"
 
 
@@ -156,7 +154,7 @@ def _first_value(override: str) -> str:
 
 def plain(composed: DictConfig, chosen: Config | None = None) -> Any:
     """The settings as plain data, with absolute paths."""
-    composed.merge_with(chosen or {})
+    composed.merge_with(escaped(chosen or {}))
     for key in composed.get("paths", ()):
         if (path := OmegaConf.select(composed, key)) is not None:
             OmegaConf.update(composed, key, escaped(str(Path(expanduser(str(path))).absolute())))

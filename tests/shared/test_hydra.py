@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import ROOT, command, matrix, result_of, train
+from helpers import EXPERIMENT, ROOT, command, matrix, result_of, train
 
 from oomkit import InputError
 from oomkit.cli import main
@@ -19,14 +19,6 @@ from oomkit.config.compose import train_config
 from oomkit.config.tree import leaves, overlay
 
 SMALL = "case=latent_space", "size=smoke", "trainer.max_steps=3"
-MINE = """# @package _global_
-defaults:
-  - override /case: latent_space
-  - override /recipe: tuned
-  - override /size: smoke
-model: {dim: 3}
-out: runs/${case}-${model.dim}
-"""
 
 
 @pytest.fixture
@@ -47,14 +39,16 @@ def table(folder):
 
 
 def test_an_experiment_chooses_groups_and_interpolates_its_folder(mine):
-    assert main(["train", "--config-dir", str(mine("experiment/mine.yaml", MINE)), "+experiment=mine"]) == 0
+    assert main(["train", "--config-dir", str(mine("experiment/mine.yaml", EXPERIMENT)), "+experiment=mine"]) == 0
     stored = yaml.safe_load(Path("runs/latent_space-3/config.yaml").read_text())
     assert (stored["recipe"], stored["model"]["node_bias"], stored["model"]["dim"]) == ("tuned", True, 3)
     assert sorted(path.name for path in Path().iterdir()) == ["conf", "runs"]
 
 
 def test_the_command_line_overrules_an_experiment(mine):
-    config = train_config(["experiment=mine", "recipe=reference", "model.dim=5"], mine("experiment/mine.yaml", MINE))
+    config = train_config(
+        ["experiment=mine", "recipe=reference", "model.dim=5"], mine("experiment/mine.yaml", EXPERIMENT)
+    )
     assert (config["model"]["node_bias"], Path(config["out"]).name) == (False, "latent_space-5")
 
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, train
+from helpers import EXPERIMENT, ROOT, train
 
 import oomkit
 
@@ -41,8 +41,10 @@ def test_the_commands_run_from_a_clean_install(tmp_path, source):
         run(tools / "pip", "wheel", "--no-deps", "./clone")
         (package,) = tmp_path.glob("*.whl")
     run(tools / "pip", "install", "--constraint", ROOT / "constraints.txt", "torch==2.13.0", package)
-    run(tools / "oomkit", "train", "case=latent_space", "size=smoke", "out=run")
-    run(tools / "oomkit", "predict", "run=run", "output=positions.csv")
+    (tmp_path / "conf" / "experiment").mkdir(parents=True)
+    (tmp_path / "conf" / "experiment" / "mine.yaml").write_text(EXPERIMENT)
+    run(tools / "oomkit", "train", "--config-dir", "conf", "+experiment=mine", "logger=csv")
+    run(tools / "oomkit", "predict", "run=runs/latent_space-3", "output=positions.csv")
     assert len(Path(tmp_path, "positions.csv").read_text().splitlines()) == 301
     script = shutil.copy(ROOT / "examples" / "originals" / "latent_space_fixed.py", tmp_path)
     assert "Fits" in run(tools / "oomkit", "check", "--budget", "1GiB", script)

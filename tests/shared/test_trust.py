@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 import yaml
 from helpers import ROOT, train
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
@@ -72,6 +72,10 @@ payloads = st.recursive(
 
 
 @given(st.sampled_from(list(places(yaml.safe_load(CONFIG)))), payloads)
+@example(("size",), "${spy:}")
+@example(("recipe",), "${spy:}")
+@example(("out",), "${spy:}")
+@example(("hydra",), {"searchpath": ["pkg://canary"]})
 def test_a_target_or_resolver_at_any_place_is_neither_imported_nor_called(run, place, payload):
     calls = []
     OmegaConf.register_new_resolver("spy", lambda *_: calls.append(place), replace=True)
