@@ -5,6 +5,7 @@ READY := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 .PHONY: run test test-all lint figures
+.NOTPARALLEL:
 
 run: $(READY)  ## train the default case on generated data; add settings with ARGS="case=ocr_crnn"
 	$(BIN)/python train.py $(ARGS)
@@ -15,13 +16,21 @@ test: lint  ## one example of each slow matrix
 test-all: lint
 	$(PYTEST)
 
-figures: $(READY)  ## measure docs/results.md anew, and draw docs/memory.png; takes up to an hour
+# Each section is measured into benchmarks/results.json, from which the docs' tables are written. All take two hours.
+SECTIONS ?= memory growth speed accuracy
+figures: $(addprefix measure-,$(SECTIONS))  ## or one of them: make figures SECTIONS=speed
+	$(BIN)/python benchmarks/tables.py
+
+measure-memory measure-growth: measure-%: $(READY)
+	$(BIN)/python benchmarks/$*.py
+
+measure-speed: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/growth.py
-	for file in benchmarks/time_*.py; do $(BIN)/python benchmarks/run.py $$(basename $$file .py | cut -c6-) || exit 1; done
-	$(PYTEST) -rPf -k "on_real or citeulike or peaks_agree or twin_fits or rss_is_flat or clustering_helps" > .venv/figures.log; \
-		status=$$?; grep -E '^(FIGURE|FAILED)|passed|failed' .venv/figures.log; exit $$status
+	for name in $(patsubst benchmarks/time_%.py,%,$(wildcard benchmarks/time_*.py)); do \
+		$(BIN)/python benchmarks/run.py $$name --record || exit 1; done
+
+measure-accuracy: $(READY)
+	OOMKIT_RECORD=1 $(PYTEST) -m slow tests/cases
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -17,10 +17,10 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[0] = str(ROOT)
 
+from benchmarks.results import record  # noqa: E402
 from cluster_lstm.data import generate_series  # noqa: E402
 from latent_space.generate import generate_pairs as generate_edges  # noqa: E402
 from ocr_crnn.generate import draw_text, generate_texts  # noqa: E402
-from oomkit.units import format_bytes  # noqa: E402
 from recsys_dssm.generate import generate_clicks  # noqa: E402
 from siamese_lstm.generate import generate_pairs  # noqa: E402
 
@@ -82,7 +82,7 @@ def run(*arguments: object) -> str:
     return done.stdout
 
 
-def measure(case: str, times: int) -> str:
+def measure(case: str, times: int) -> dict[str, Any]:
     write, count, setting = CASES[case]
     with tempfile.TemporaryDirectory() as folder:
         data, out = write(Path(folder), times * count), Path(folder, "run")
@@ -90,14 +90,17 @@ def measure(case: str, times: int) -> str:
         run(ROOT / "train.py", f"out={out}", *settings)
         result = json.loads((out / "result.json").read_text())
         seconds, rss = map(float, run("-c", _PREDICT, out, "" if write is clicks else data).split())
-    return (
-        f"{case:14}{times * count:>10,} {write.__name__:10} run {result['seconds']:6.1f} s, "
-        f"its epoch {result['metrics']['epoch_seconds']:6.1f} s, {format_bytes(result['memory']['peak_rss_bytes'])}; "
-        f"predict {seconds:6.1f} s, {format_bytes(int(rss))}"
-    )
+    return {
+        "count": times * count,
+        "unit": write.__name__,
+        "run": result["seconds"],
+        "rss": result["memory"]["peak_rss_bytes"],
+        "predict": round(seconds, 2),
+        "predict_rss": int(rss),
+    }
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
-        for factor in (1, 10):
-            print(measure(name, factor), flush=True)
+        record("growth", name, sizes := {"usual": measure(name, 1), "tenfold": measure(name, 10)})
+        print(name, sizes, flush=True)

@@ -15,6 +15,7 @@ HERE = Path(__file__).resolve().parent
 sys.path[0] = str(HERE.parent)
 
 from benchmarks.contest import Contest  # noqa: E402
+from benchmarks.results import record  # noqa: E402
 
 
 def measure(contest: Contest) -> dict[str, float]:
@@ -29,19 +30,35 @@ def measure(contest: Contest) -> dict[str, float]:
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+def run(name: str, small: bool = False) -> dict[str, dict[str, float]]:
+    """For each contest, by its title, the median seconds of its entries."""
+    results = {}
+    for contest in importlib.import_module(f"benchmarks.time_{name}").contests(small):
+        print(contest.title)
+        results[contest.title] = measure(contest)
+        for entry, median in results[contest.title].items():
+            print(f"  {entry:20} {1000 * median:10.1f} ms")
+    return results
+
+
+def speedups(results: dict[str, dict[str, float]]) -> dict[str, float]:
+    ratios = {}
+    for seconds in results.values():
+        (_, ours), *baselines = seconds.items()
+        ratios |= {name: round(median / ours, 3) for name, median in baselines}
+    return ratios
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=sorted(path.stem.removeprefix("time_") for path in HERE.glob("time_*.py")))
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that the benchmark runs")
+    parser.add_argument("--record", action="store_true", help="store the times in results.json")
     options = parser.parse_args()
-    speedups: dict[str, float] = {}
-    for contest in importlib.import_module(f"benchmarks.time_{options.name}").contests(options.small):
-        print(contest.title)
-        (_, ours), *baselines = (seconds := measure(contest)).items()
-        for name, median in seconds.items():
-            print(f"  {name:20} {1000 * median:10.1f} ms")
-        speedups |= {name: round(median / ours, 3) for name, median in baselines}
-    print(json.dumps({"speedup": speedups}))
+    results = run(options.name, options.small)
+    if options.record:
+        record("speed", options.name, {"contests": results})
+    print(json.dumps({"speedup": speedups(results)}))
 
 
 if __name__ == "__main__":

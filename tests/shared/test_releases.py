@@ -12,12 +12,15 @@ from helpers import EXPERIMENT, ROOT, train
 
 import oomkit
 
-STORED = sorted(path.parent for path in (ROOT / "tests" / "formats").glob("*/*/config.yaml"))
+# The networks of a fixed, large size were started from repeating weights, so that their folders pack small.
+STORED = sorted((ROOT / "tests" / "formats").glob("*/*-*"))
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
 def test_a_stored_run_predicts_as_it_did_and_resumes(folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(run := shutil.copytree(folder, tmp_path / "run"))
+    run = tmp_path / "run"
+    (shutil.copytree if folder.is_dir() else shutil.unpack_archive)(folder, run)
+    monkeypatch.chdir(run)
     stored = json.loads((run / "expected.json").read_text())
     rows = oomkit.load(run).predict(stored["input"]).to_pylist()
     for row, expected in zip(rows, stored["output"], strict=True):
