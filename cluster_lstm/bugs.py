@@ -1,4 +1,4 @@
-"""The original's defects, each as a part that replaces its cure in model.py, or undoes Lightning's."""
+"""The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's."""
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer

@@ -1,4 +1,4 @@
-"""The sums over neighbours as compiled loops. `tiled_sums` is their plain-torch twin.
+"""The sums over neighbours as compiled loops. `tiled_sums` in fix.py is their plain-torch twin.
 
 Hidden units are independent, so threads take whole units. With the unit as the first axis, the inner loop runs along
 contiguous neighbours and vectorises.
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cluster_lstm.model import tiled_sums
+from cluster_lstm.fix import tiled_sums
 from oomkit.compiled import FAST, match_threads
 
 _compile = numba.njit(parallel=True, cache=True, **FAST)

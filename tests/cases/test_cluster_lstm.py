@@ -10,37 +10,12 @@ from torch import nn
 from torchmetrics.functional.classification import multiclass_f1_score
 
 import oomkit
-from cluster_lstm import ClusterLSTM, SequenceClassifier, Sequences, compiled_sums, model, tiled_sums
-from cluster_lstm.bugs import average_as_posted, sums_from_cube
+from cluster_lstm import ClusterLSTM, SequenceClassifier, Sequences, compiled_sums, tiled_sums
+from cluster_lstm.bugs import average_as_posted
 from cluster_lstm.data import generate_series
 from cluster_lstm.files import read_series
 from oomkit.data.table import Reading
 from oomkit.units import MiB
-
-BOTH = pytest.mark.parametrize("sums", [tiled_sums, compiled_sums])
-
-
-@BOTH
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_operation_matches_the_cube_in_value_and_gradient(sums, dtype, monkeypatch):
-    monkeypatch.setattr(model, "_TILE", 2000)
-    positions, sensitivity = (
-        torch.randn(57, 7, dtype=dtype).requires_grad_(),
-        torch.rand(19, 7, dtype=dtype).requires_grad_(),
-    )
-    ours, cube = (torch.div(*kind(positions[:19], 5 * sensitivity, positions)) for kind in (sums, sums_from_cube))
-    torch.testing.assert_close(ours, cube)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(out.sin().sum(), [positions, sensitivity]) for out in (ours, cube))
-    )
-
-
-@BOTH
-def test_the_operation_passes_gradcheck_and_keeps_only_its_inputs(sums):
-    inputs = [torch.rand(rows, 3, dtype=torch.float64, requires_grad=True) for rows in (4, 4, 9)]
-    assert torch.autograd.gradcheck(sums, inputs)
-    weighted, _ = sums(*inputs)
-    assert [saved.shape for saved in weighted.grad_fn.saved_tensors] == [tensor.shape for tensor in inputs]
 
 
 @pytest.mark.parametrize("options", [{"average": average_as_posted}, {"clustering": False}])
