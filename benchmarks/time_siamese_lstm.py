@@ -19,7 +19,8 @@ from oomkit.data.batching import shuffled
 from oomkit.training.optim import FusedAdam
 from siamese_lstm import MaskedBiLSTM, Siamese
 from siamese_lstm.corpus import Corpus
-from siamese_lstm.data import TEXTS, PairSamples
+from siamese_lstm.data import PairSamples
+from siamese_lstm.files import TEXTS
 from siamese_lstm.generate import generate_pairs
 from siamese_lstm.kernels import WordwiseBiLSTM
 from siamese_lstm.model import BatchVectors, Texts

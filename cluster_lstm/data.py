@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cluster_lstm.files import Series, from_arrays, read_series
+from cluster_lstm.files import from_arrays, read_series
+from cluster_lstm.series import Series
 from oomkit.data import DataModule, Samples, split_indices
 from oomkit.data.ids import lookup, vocabulary
-from oomkit.messages import InputError, examples, log
+from oomkit.messages import InputError, examples, log, quoted
 
 _GENERATED: dict[str, Any] = {"count": 1000, "steps": 20, "features": 4, "classes": 5, "ragged": True}
 
@@ -56,13 +57,15 @@ class Labelled(Samples):
 
 
 class Sequences(DataModule):
-    def __init__(self, *args: Any, min_epoch: int = 1, **settings: Any) -> None:
+    def __init__(
+        self, *args: Any, min_epoch: int = 1, layout: str | None = None, missing: str | None = None, **settings: Any
+    ) -> None:
         super().__init__(*args, **settings)
-        self.min_epoch = min_epoch
+        self.min_epoch, self.layout, self.missing = min_epoch, layout, missing
 
     def read(self) -> None:
         if self.train:
-            train = self._read(self.train, self.assets.get("features"))
+            train = self._read(self.train, {"features": self.assets.get("features")})
         else:
             train = generate_series(**_GENERATED | self.generated, seed=self.seed)
         rng, everything = np.random.default_rng(self.seed), np.arange(len(train.lengths))
@@ -77,6 +80,7 @@ class Sequences(DataModule):
             values = train.values[np.repeat(np.isin(everything, rows), train.lengths)]
             self.assets = {"mean": values.mean(axis=0, dtype=float).astype(np.float32), "scale": _scale(values)}
         self.assets |= {"classes": classes, "features": train.features, "seed": self.seed}
+        self.assets |= {"wide": train.wide, "missing": self.missing}
         self.assets["batch_size"] = self.val_batch_size or self.batch_size
         check_features(train, self.assets, self.train)
         log.info(
@@ -93,9 +97,10 @@ class Sequences(DataModule):
         if held_out is not None:
             self.splits["val"] = Labelled(train, rng.permutation(held_out), self.assets)
             self.splits["refit"] = Labelled(train, self._epoch(everything), self.assets)
+        lengths = train.lengths
         for name, path in (("val", self.val), ("test", self.test)):
             if path:
-                check_features(series := self._read(path, train.features), self.assets, path)
+                check_features(series := self._read(path, self.assets), self.assets, path)
                 self.splits[name] = split = Labelled(series, rng.permutation(len(series.lengths)), self.assets)
                 if unknown := np.sum(split.classes < 0):
                     log.warning(
@@ -103,15 +108,27 @@ class Sequences(DataModule):
                     )
                 if name == "val":
                     self.remember(series.values, series.lengths, series.labels)
+                    lengths = np.concatenate([lengths, series.lengths])
+        self.counts = {"sequences": len(lengths), "steps": int(lengths.max())}
+        self.counts |= {"features": train.values.shape[1], "classes": len(classes)}
+        self.examples = [_described(train, row) for row in everything[:: -(-len(everything) // 3)]]
 
     def _epoch(self, rows: np.ndarray) -> np.ndarray:
         return np.tile(rows, -(-self.min_epoch // len(rows)))
 
-    def _read(self, path: Path, features: list[str] | None) -> Series:
-        series = read_series(path, self.reading, features)
+    def _read(self, path: Path, known: dict[str, Any]) -> Series:
+        series = read_series(path, self.reading, known | {"layout": self.layout, "missing": self.missing})
         if series.labels is None:
-            raise InputError(f"{path} has no labels. Add y to an .npz, or set data.columns=[sequence,label,time].")
+            raise InputError(
+                f"{path} has no labels. Add y to an .npz, or see data.columns and data.layout for a table."
+            )
         return series
+
+
+def _described(series: Series, row: int) -> str:
+    first = ", ".join(f"{value:.3g}" for value in series.padded(np.array([row]))[0, :5, 0])
+    label = quoted(series.labels[row] if series.labels else "")
+    return f"class {label}: {series.lengths[row]} steps, whose first feature begins {first}"
 
 
 def _scale(values: np.ndarray) -> np.ndarray:

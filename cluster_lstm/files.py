@@ -1,68 +1,38 @@
-"""Sequences of any length from `.npz`, `.ts` and long-form tables."""
+"""Sequences from a file of any format: `.npz`, `.ts` and ARFF here, and tables in tables.py."""
 
-import re
-from dataclasses import dataclass, replace
-from functools import cached_property
+import io
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from scipy.io import arff
 
-from oomkit.data import Role, Table, read_table
-from oomkit.data.ids import lookup, vocabulary
+from cluster_lstm.series import Series, joined, unpadded
+from cluster_lstm.tables import is_ucr, read_long, read_wide
+from oomkit.data.damage import leave_out
 from oomkit.data.npz import read_npz
 from oomkit.data.table import Reading
-from oomkit.data.text import extension, text_lines
+from oomkit.data.text import extension, text_blocks, text_lines
 from oomkit.messages import InputError, examples, quoted
 
-_ROW_NUMBERS = re.compile(r"|id|index|row_?id|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)  # are no features
-_ROLES = [
-    Role("sequence", "seq series sample instance case id index"),
-    Role("label", "class target y", optional=True),
-    Role("time", "t step time_step timestep timestamp frame date", optional=True),
-]
 
-
-@dataclass
-class Series:
-    """Sequences laid end to end."""
-
-    values: np.ndarray  # [all steps, features]
-    lengths: np.ndarray  # [sequences]
-    labels: pa.Array | None
-    ids: pa.Array | None = None  # a table's own
-    features: list[str] | None = None  # a table's column names
-
-    @cached_property
-    def starts(self) -> np.ndarray:
-        return np.cumsum(self.lengths) - self.lengths
-
-    def padded(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, longest, features], with NaN past each sequence's end."""
-        steps = np.arange(self.lengths[rows].max())
-        real = steps < self.lengths[rows, None]
-        padded = np.full((*real.shape, self.values.shape[1]), np.nan, dtype=np.float32)
-        padded[real] = self.values[(self.starts[rows, None] + steps)[real]]
-        return padded
-
-
-def read_series(path: Path, reading: Reading, features: list[str] | None = None) -> Series:
-    """`features` names the columns to take from a table, if they are known already."""
+def read_series(path: Path, reading: Reading, known: Mapping[str, Any] | None = None) -> Series:
+    """`known` has the settings `layout` and `missing`, and once there is training data, its `features` or `wide`."""
+    layout, missing, features, wide = map((known or {}).get, ("layout", "missing", "features", "wide"))
     if extension(path) == ".npz":
-        return from_arrays(read_npz(path), str(path))
+        return from_arrays(read_npz(path), str(path), missing)
     if extension(path) == ".ts":
-        return _read_ts(path, reading.encoding)
-    roles = [role for role in _ROLES if reading.prefix or role.name != "label"]  # `predict` has no use for labels
-    roles = [
-        replace(role, aliases=" ".join(a for a in role.aliases.split() if a not in (features or ()))) for role in roles
-    ]
-    if reading.header is None and not reading.columns:
-        reading = reading._replace(header=True)
-    return _from_table(read_table(path, roles, *reading), features)
+        return _read_ts(path, reading, missing)
+    if extension(path) == ".arff":
+        return _read_arff(path, reading.encoding, missing)
+    if layout == "wide" or (not layout and not features and (wide or (is_ucr(path) and not reading.columns))):
+        return read_wide(path, reading, wide, missing)
+    return read_long(path, reading, features, missing, sure=bool(layout or features))
 
 
-def from_arrays(arrays: dict[str, np.ndarray], where: str) -> Series:
+def from_arrays(arrays: dict[str, np.ndarray], where: str, missing: str | None = None) -> Series:
     x, y, lengths = arrays.get("x", arrays.get("X")), arrays.get("y", arrays.get("Y")), arrays.get("lengths")
     if x is None or x.ndim not in (2, 3) or x.dtype.kind not in "biuf" or not x.size:
         raise InputError(
@@ -74,24 +44,24 @@ def from_arrays(arrays: dict[str, np.ndarray], where: str) -> Series:
             raise InputError(
                 f"{where}: {name} is {list(array.shape)}, but needs one value for each of {len(x)} sequences."
             )
-    if lengths is None:  # NaN may pad the end
-        lengths = np.array([max(x.shape[1] - np.isnan(steps).all(axis=1)[::-1].argmin(), 1) for steps in x])
-    elif lengths.dtype.kind not in "iuf" or not ((lengths >= 1) & (lengths <= x.shape[1]) & (lengths % 1 == 0)).all():
+    if lengths is None:
+        sequences = [unpadded(steps) if x.dtype.kind == "f" else steps for steps in x]
+    elif lengths.dtype.kind in "iuf" and ((lengths >= 1) & (lengths <= x.shape[1]) & (lengths % 1 == 0)).all():
+        sequences = [steps[: int(length)] for steps, length in zip(x, lengths.ravel(), strict=True)]
+    else:
         raise InputError(f"{where}: lengths must be whole numbers from 1 to {x.shape[1]}, the steps of x.")
-    lengths = lengths.ravel().astype(np.int64)
-    # A sequence at a time: one long one makes x mostly padding, which is not worth a copy or a mask.
-    values = np.concatenate([steps[:length] for steps, length in zip(x, lengths, strict=True)], dtype=np.float32)
-    if len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
-        row = np.searchsorted(lengths.cumsum(), bad[0], side="right")
-        raise InputError(f"{where}: x[{row}, {bad[0] - lengths[:row].sum()}] is missing or not finite. Fill it in.")
     if y is not None and (y.dtype.kind not in "biufUS" or (y.dtype.kind == "f" and not (y % 1 == 0).all())):
         raise InputError(f"{where}: y must hold classes, as whole numbers or text.")
-    labels = None if y is None else np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
-    return Series(values, lengths, None if labels is None else pa.array(labels.ravel()).cast(pa.large_string()))
+    return joined(sequences, None if y is None else _as_labels(y), missing, lambda row: f"{where}, x[{row}]")
 
 
-def _read_ts(path: Path, encoding: str | None) -> Series:
-    lines, headers = text_lines(path, encoding), {}
+def _as_labels(classes: np.ndarray) -> pa.Array:
+    classes = np.char.decode(classes, errors="replace") if classes.dtype.kind == "S" else classes
+    return pa.array(classes.ravel()).cast(pa.large_string())
+
+
+def _read_ts(path: Path, reading: Reading, missing: str | None) -> Series:
+    lines, headers = text_lines(path, reading.encoding), {}
     for _, line in lines:
         if line.lower() == "@data":
             break
@@ -100,62 +70,53 @@ def _read_ts(path: Path, encoding: str | None) -> Series:
     for header, what in (("@timestamps", "time stamps"), ("@targetlabel", "regression targets")):
         if headers.get(header):
             raise InputError(f"{path} has {what}, which are not read. Use a long-form table with class labels.")
-    sequences: list[np.ndarray] = []
-    labels, labelled = [], headers.get("@classlabel", False)
+    sequences: dict[int, np.ndarray] = {}
+    labels, labelled, bad = [], headers.get("@classlabel", False), {}
     for number, line in lines:
         if line.startswith("#"):
             continue
-        parts = line.replace("?", "nan").split(":")
-        labels += [parts.pop().strip()] if labelled else []
+        parts = line.split(":")
+        label = parts.pop().strip() if labelled else None
         try:
-            steps = np.array([part.split(",") for part in parts], dtype=np.float64).T
-        except ValueError:
+            steps = unpadded(np.array([part.replace("?", "nan").split(",") for part in parts], dtype=np.float64).T)
+        except (ValueError, np.exceptions.AxisError):
             steps = np.empty((0, 0))
-        while steps.size and np.isnan(steps[-1]).all():  # padding
-            steps = steps[:-1]
-        if not steps.size or not (np.abs(steps) < 3e38).all() or (labelled and not labels[-1]):
-            raise InputError(
-                f"{path}, line {number}: {quoted(line)} is not equally long lists of numbers, none missing, joined "
-                "by colons and followed by the label if @classLabel is true."
+        features = next(iter(sequences.values()), steps).shape[1]
+        if not steps.size or label == "" or (label and "," in label):
+            bad[number] = (
+                f"{quoted(line)} is not equally long lists of numbers, joined by colons and followed by the label if "
+                "@classLabel is true."
             )
-        if sequences and steps.shape[1] != sequences[0].shape[1]:
-            raise InputError(f"{path}, line {number}: {steps.shape[1]} series, but {sequences[0].shape[1]} above it.")
-        sequences.append(steps.astype(np.float32))
+        elif steps.shape[1] != features:
+            bad[number] = f"{steps.shape[1]} series, but {features} above it."
+        else:
+            sequences[number] = steps
+            labels.append(label)
+    if bad:
+        leave_out(f"{path}, line {min(bad)}: {bad[min(bad)]}", [*bad], len(bad) + len(sequences), reading.skip_bad)
     if not sequences:
         raise InputError(f"{path} has no sequences after an @data line. Is it a .ts file?")
-    lengths = np.array([len(steps) for steps in sequences])
-    return Series(np.concatenate(sequences), lengths, pa.array(labels, pa.large_string()) if labelled else None)
+    classes = pa.array(labels, pa.large_string()) if labelled else None
+    return joined([*sequences.values()], classes, missing, lambda row: f"{path}, line {[*sequences][row]}")
 
 
-def _from_table(table: Table, features: list[str] | None) -> Series:
-    """One row a step. Every column besides the sequence, the label and the time is a feature."""
-    spare = {name.casefold(): column for name, column in table.spare.items() if not _ROW_NUMBERS.fullmatch(name)}
-    features = features or list(spare)
-    if not features or (missing := [name for name in features if name not in spare]):
-        raise InputError(f"{table.source} has no column for the feature(s) {examples(missing if features else '')}.")
-    table.columns |= {f"feature {name}": spare[name].combine_chunks() for name in features}
-    cure = "Every column besides the sequence, the label and the time is a feature."
-    values = np.stack([table.numbers(f"feature {name}", cure).astype(np.float32) for name in features], axis=1)
-
-    ids = vocabulary(table.ids("sequence"))
-    sequence, time = lookup(table.ids("sequence"), ids), _times(table) if "time" in table else np.arange(len(table))
-    order = np.lexsort((time, sequence))
-    repeated = np.zeros(len(table), dtype=bool)
-    repeated[order[1:]] = (np.diff(sequence[order]) == 0) & (np.diff(time[order]) == 0)
-    if repeated.any():
-        table.refuse("time", repeated, "its sequence already has that step. Give each step one row.")
-    labels = None
-    if "label" in table and pc.any(pc.not_equal(table.columns["label"], "")).as_py():
-        labels = table.ids("label").take(np.unique(sequence, return_index=True)[1])
-        if (differs := pc.not_equal(table.ids("label"), labels.take(sequence)).to_numpy(zero_copy_only=False)).any():
-            table.refuse("label", differs, "its sequence has another one above. A sequence has one label.")
-    return Series(values[order], np.bincount(sequence), labels, ids, features)
-
-
-def _times(table: Table) -> np.ndarray:
-    for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-        try:
-            return table.ids("time").cast(kind).cast(pa.int64()).to_numpy()
-        except pa.ArrowInvalid:
-            continue
-    return table.numbers("time", "Write times as numbers, or as 2026-01-31 12:00:00.")
+def _read_arff(path: Path, encoding: str | None, missing: str | None) -> Series:
+    """As in the UCR and UEA archives: an attribute a step, or a relational one with a row a feature; then the class."""
+    text = "".join(text_blocks(path, encoding))
+    try:
+        rows, header = arff.loadarff(io.StringIO(text))
+    except (arff.ArffError, ValueError, NotImplementedError, IndexError, StopIteration) as error:
+        raise InputError(f"{path} is no ARFF file that SciPy reads ({error!r}). Save it as .ts or CSV.") from None
+    kinds = dict(zip(header.names(), header.types(), strict=True))
+    classes = [name for name in kinds if kinds[name] == "nominal"]
+    names = [name for name in kinds if name not in classes and name.lower() not in ("id", "index")]
+    if len(rows) and len(classes) < 2 and [kinds[name] for name in names] == ["relational"]:
+        sequences = [np.array(features.tolist(), dtype=np.float64).T for features in rows[names[0]]]
+    elif len(rows) and len(classes) < 2 and {kinds[name] for name in names} == {"numeric"}:
+        sequences = list(np.stack([rows[name] for name in names], axis=1)[..., None])
+    else:
+        raise InputError(f"{path} needs rows, with numeric attributes or one relational one, and one nominal class.")
+    if classes and (unknown := np.flatnonzero(rows[classes[0]] == b"?")).size not in (0, len(rows)):
+        raise InputError(f"{path}, instance {unknown[0] + 1}: the class is missing. Fill it in, or remove the row.")
+    labels = _as_labels(rows[classes[0]]) if classes else None
+    return joined(list(map(unpadded, sequences)), labels, missing, lambda row: f"{path}, instance {row + 1}")

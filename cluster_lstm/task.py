@@ -82,9 +82,9 @@ class SequenceClassifier(Task):
         if input is None:
             raise InputError("predict needs input=, a file of sequences.")
         if isinstance(input, str | PathLike):
-            series = read_series(Path(input), Reading(columns, encoding, header, prefix=""), self.assets["features"])
+            series = read_series(Path(input), Reading(columns, encoding, header, prefix=""), self.assets)
         else:
-            series = from_arrays({"x": np.asarray(input)}, "the input")
+            series = from_arrays({"x": np.asarray(input)}, "the input", self.assets.get("missing"))
         check_features(series, self.assets, input if isinstance(input, str | PathLike) else "the input")
         count = len(series.lengths)
         classes, probabilities = np.empty(count, dtype=np.int64), np.empty(count, dtype=np.float32)

@@ -19,7 +19,7 @@ from oomkit.data import DataModule, Samples
 from oomkit.data.batching import Loader
 from oomkit.data.ids import lookup, numbered, vocabulary
 from oomkit.data.module import PathArgument
-from oomkit.messages import InputError, log
+from oomkit.messages import InputError, log, quoted
 
 _STEPS_PER_EPOCH = 32
 _LEAST_BATCH = 65_536  # edges, unless the graph has fewer
@@ -85,6 +85,7 @@ class Graph(DataModule):
         self,
         *args: Any,
         test_negatives: PathArgument = None,
+        layout: str | None = None,
         group_size: int = 1024,
         exact: bool = False,
         walk: float = 0.0,
@@ -96,11 +97,12 @@ class Graph(DataModule):
         if test_negatives and not self.test:
             raise InputError("data.test_negatives are the non-edges that go with data.test. Set that too.")
         self.test_negatives = Path(test_negatives) if test_negatives else None
-        self.group_size, self.exact, self.walk = group_size, exact, walk
+        self.layout, self.group_size, self.exact, self.walk = layout, group_size, exact, walk
 
     def read(self) -> None:
         rng = np.random.default_rng(self.seed)
-        listings = [read_listing(path, self.reading) for path in (self.train, self.val) if path] or [self._generate()]
+        listings = [read_listing(path, self.reading, self.layout) for path in (self.train, self.val) if path]
+        listings = listings or [self._generate()]
         names = vocabulary(self.assets.get("nodes"), *(listing.names for listing in listings))
         nodes = len(names)
         train, *given = (_edge_keys(listing, names) for listing in listings)
@@ -145,6 +147,9 @@ class Graph(DataModule):
             self.splits["test"] = self._read_test(self.test, names, known, rng)
         self.assets = {"nodes": names, "edges": len(known)}
         self.remember(names, train, val)
+        self.counts = {"nodes": nodes, "edges": len(known)}
+        shown = pairs_of(known[:: -(-len(known) // 3)], nodes).T
+        self.examples = [f"an edge between {quoted(names[one])} and {quoted(names[other])}" for one, other in shown]
 
     def train_dataloader(self) -> Loader:
         edges = self.splits[self.training_split]
@@ -165,7 +170,7 @@ class Graph(DataModule):
         return Edges(pairs_of(keys, nodes), nodes, self.batch_size, nodes if self.exact else self.group_size, self.walk)
 
     def _read_test(self, path: Path, names: pa.Array, known: np.ndarray, rng: np.random.Generator) -> Links:
-        listings = [read_listing(file, self.reading) for file in (path, self.test_negatives) if file]
+        listings = [read_listing(file, self.reading, self.layout) for file in (path, self.test_negatives) if file]
         everyone = vocabulary(names, *(listing.names for listing in listings))
         nodes, trained = len(everyone), len(names)
         edges, *given = (_edge_keys(listing, everyone) for listing in listings)

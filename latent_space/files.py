@@ -1,6 +1,7 @@
-"""Edge lists, Matrix Market and SciPy `.npz`, as pairs of node numbers with the nodes' names."""
+"""A graph's file of any format, as pairs of node numbers with the nodes' names."""
 
 import io
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ import pyarrow.compute as pc
 from scipy import io as scipy_io
 from scipy import sparse
 
-from oomkit.data import Role, read_table
+from latent_space.formats import READERS, read_pajek
+from oomkit.data import Role, Table
 from oomkit.data.ids import lookup, vocabulary
+from oomkit.data.lists import looks_like_lists, read_lists
 from oomkit.data.npz import read_npz
 from oomkit.data.table import Reading
 from oomkit.data.text import extension, open_bytes, text_blocks
@@ -25,6 +28,8 @@ ROLES = [
     Role("target", "dst dest to to_node target_node node2 node_b id2 tail end destination"),
     Role("weight", "value count rating label timestamp time date", optional=True),
 ]
+_USER, _ITEM = Role("user", "customer author actor"), Role("item", "product movie film book song track paper article")
+_ROWS_LOOKED_AT = 10_000
 
 
 class Listing(NamedTuple):
@@ -34,28 +39,96 @@ class Listing(NamedTuple):
     pairs: np.ndarray  # [2, rows], as positions in `names`
 
 
-def read_listing(path: Path, reading: Reading) -> Listing:
+def read_listing(path: Path, reading: Reading, layout: str | None = None) -> Listing:
     with open_bytes(path) as file:
-        head = file.read(64).replace(b"\0", b"").lower()
+        head = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lower()
     if extension(path) == ".npz":
         return _from_matrix(_read_npz(path), path, first=0)
-    if extension(path) == ".mtx" or b"%matrixmarket" in head:
+    if extension(path) == ".mtx" or b"%matrixmarket" in head[:64]:
         return _from_matrix(_read_matrix_market(path, reading.encoding), path, first=1)
-    table = read_table(path, ROLES, *reading)
-    if len(table.spare) + len(table.columns) >= len(table) > 4 and table.is_flag("target"):
-        raise InputError(f"{path} looks like an adjacency matrix. List one edge a row, or use scipy.sparse.save_npz.")
+    # Other programs use .net for plain edge lists too.
+    if read := read_pajek if re.search(rb"(?m)^\*vertices\s+\d", head) else READERS.get(extension(path)):
+        nodes, edges = read(path, reading.encoding)
+        sources, targets = ([edge[end] for edge in edges] for end in (0, 1))
+        return _listing(*(pa.array(names, pa.large_string()) for names in (sources, targets, nodes)))
+    if layout == "adjacency" or extension(path) == ".adjlist":
+        lists = read_lists(path, reading)
+        return _listing(lists.sources, lists.targets, lists.owners)
+    try:
+        table = reading.table(path, ROLES)
+    except InputError as error:
+        raise looks_like_lists(error) from None
+    if not reading.columns:
+        _check_is_edge_list(table, reading)
     if "weight" in table:
-        log.info("%s: every row counts as one edge. Weights and further columns are not used.", path)
-        if table.is_flag("weight") and (zeros := np.sum(~table.flags("weight", ""))):
-            log.warning("%s: that includes %d rows marked 0. If those are non-edges, remove them.", path, zeros)
-    ends = table.ids("source"), table.ids("target")
-    names = vocabulary(*ends)
+        table = _without_zeros(table, reading)
+    ends = table.convert(lambda table: [table.ids("source"), table.ids("target")])
+    if sides := ("left", "right") if re.match(rb"%\s*bip\b", head) else _two_kinds(table, ends):
+        log.info("%s has two kinds of node, each with its own ids. They are named %s:ID and %s:ID.", path, *sides)
+        ends = [pc.utf8_replace_slice(end, 0, 0, f"{side}:") for side, end in zip(sides, ends, strict=True)]
+    listing = _listing(ends[0], ends[1])
+    names = listing.names
     whole = pc.utf8_slice_codeunits(names.filter(pc.ends_with(names, ".0")), 0, -2)
     if len(twice := whole.filter(pc.is_in(whole, names))):
         log.warning(
             "%s: ids are text, so %s and %s.0 are two nodes. Save both columns as integers.", path, *[twice[0]] * 2
         )
-    return Listing(names, np.stack([lookup(end, names) for end in ends]))
+    return listing
+
+
+def _listing(sources: pa.Array, targets: pa.Array, nodes: pa.Array | None = None) -> Listing:
+    names = vocabulary(nodes, sources, targets)
+    return Listing(names, np.stack([lookup(sources, names), lookup(targets, names)]))
+
+
+def _check_is_edge_list(table: Table, reading: Reading) -> None:
+    """Refuse the tables that are as regular as an edge list, but are something else."""
+    path, width = table.source, len(table.spare) + len(table.columns)
+    if width >= len(table) > 4 and table.is_flag("target"):
+        raise InputError(f"{path} looks like an adjacency matrix. List one edge a row, or use scipy.sparse.save_npz.")
+    if table.starts_with_counts() and reading.header is None:
+        reading.ambiguous(f"{table.where(0)} may count the nodes and edges. If so set data.header=true, or else false.")
+    if table.headers or width < 3:
+        return
+    first, second, third = (set(column[:_ROWS_LOOKED_AT].to_pylist()) for column in table.columns.values())
+    for odd, nodes, columns in ((second, first, "0,2"), (first, second, "1,2")):  # `a likes b`, and DIMACS's `e a b`
+        if odd.isdisjoint(nodes) and len(odd) < len(third) and len(third & nodes) > len(third) / 3:
+            reading.ambiguous(f"{path}: a column seems to hold relations. Set data.columns=[{columns}], or [0,1].")
+    rows = min(len(table), _ROWS_LOOKED_AT)
+    if len(first) == rows and len(third) > rows / 3 > 2 and len(third & (first | second)) > len(third) / 2:
+        reading.ambiguous(
+            f"{path}: column 2 seems to hold nodes too. If each line is a node and then its neighbours, set "
+            "data.layout=adjacency. Otherwise set data.columns=[0,1]."
+        )
+
+
+def _without_zeros(table: Table, reading: Reading) -> Table:
+    """A weight or label of 0 marks a pair that is no edge. A time of 0 does not."""
+    is_time = Role("time", "timestamp date").find([table.headers.get("weight", "")]) is not None
+    if (
+        not is_time
+        and not reading.settled
+        and table.is_flag("weight")
+        and not (edge := table.flags("weight", "")).all()
+    ):
+        if edge.any() and not table.headers and not reading.columns:
+            raise InputError(
+                f"{table.source}: column 2 is 0 or 1. If 0 marks a pair that is no edge, set data.columns=[0,1,2]. "
+                "If every row is an edge, set data.columns=[0,1]."
+            )
+        if edge.any():  # a file of nothing else lists the non-edges of a test
+            log.info("%s: dropping %s rows marked 0, which are no edges.", table.source, f"{np.sum(~edge):,}")
+            return table.filter(edge)
+    log.info("%s: every row counts as one edge. Weights and further columns are not used.", table.source)
+    return table
+
+
+def _two_kinds(table: Table, ends: list[pa.Array]) -> tuple[str, str] | None:
+    """User 7 and item 7 are two nodes."""
+    headers = [table.headers.get(role, "") for role in ("source", "target")]
+    if {_USER.find(headers), _ITEM.find(headers)} != {0, 1} or not pc.any(pc.is_in(ends[0], ends[1])).as_py():
+        return None
+    return ("user", "item") if _USER.find(headers) == 0 else ("item", "user")
 
 
 def _read_npz(path: Path) -> sparse.coo_array:

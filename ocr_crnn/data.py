@@ -13,9 +13,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ocr_crnn.files import Entry, list_labelled
+from ocr_crnn.files import list_labelled
 from ocr_crnn.generate import draw_text, generate_texts, natural_width
 from ocr_crnn.images import distort, frames_needed, frames_of, prepare, prepared_width, read_image
+from ocr_crnn.lists import Entry
 from oomkit.console import track
 from oomkit.data import DataModule, Samples, split_indices
 from oomkit.data.module import PathArgument
@@ -86,12 +87,11 @@ class TextLines(DataModule):
         height: int = 32,
         channels: int = 3,
         augment: float = 0.0,
-        skip_bad: bool = False,
         batch_size: int = 8,
         **settings: Any,
     ) -> None:
         super().__init__(*args, batch_size=batch_size, **settings)
-        self.labels, self.augment, self.skip_bad = Path(labels) if labels else None, augment, skip_bad
+        self.labels, self.augment = Path(labels) if labels else None, augment
         self.height, self.channels = height, channels
 
     def read(self) -> None:
@@ -112,6 +112,12 @@ class TextLines(DataModule):
             news,
             "".join(added[:200]),
         )
+        images = sum(len(table) for split, table in tables.items() if split != "test")
+        self.counts = {"images": images, "symbols": len(earlier + added)}
+        shown = tables["train"][:: -(-len(tables["train"]) // 3)].to_pylist()
+        self.examples = [
+            f"{quoted(row['name'])}, at {row['width']} × {self.height}: {quoted(row['text'])}" for row in shown
+        ]
         if "val" not in tables:
             rows = split_indices(len(tables["train"]), self.val_fraction, self.seed)
             tables["train"], tables["val"] = map(tables["train"].take, rows)

@@ -5,25 +5,16 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from ocr_crnn.images import EXTENSIONS
-from oomkit.data import Role, read_table
+from ocr_crnn.lists import TABLES, Entry, label_in_name, locate, read_list
 from oomkit.data.table import Reading
-from oomkit.data.text import extension, text_lines
-from oomkit.messages import InputError, log, quoted
+from oomkit.data.text import extension, open_bytes, text_lines
+from oomkit.messages import InputError, examples, log
+from oomkit.units import MiB
 
-_IMAGE = Role("image", "file file_name filename path image_path img image_name name")
-_TEXT = Role("text", "label labels transcription transcript gt ground_truth words caption")
-_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
-_LABEL_LISTS, _SPREADSHEETS = ("labels.txt", "gt.txt"), (".xlsx", ".xls", ".ods")
-_LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, EXTENSIONS))}))(?:[ \t]+(.*))?", re.IGNORECASE)
-
-
-class Entry(NamedTuple):
-    name: str  # as the user wrote it
-    path: Path
-    text: str | None = None
+_LABEL_LISTS = ("labels.txt", "gt.txt")
+_SERIAL = re.compile(r"(img|image|im|word|line|crop|scan|page|sample|photo|frame|dsc|train|test)[\W_]*\d+", re.I)
 
 
 def list_images(source: Path, reading: Reading) -> list[Entry]:
@@ -33,7 +24,7 @@ def list_images(source: Path, reading: Reading) -> list[Entry]:
     elif source.suffix.lower() in EXTENSIONS:
         entries = [Entry(source.name, source)]
     else:
-        entries = _read_list(source, reading) or _read_table(source, source.parent, reading)
+        entries = read_list(source, source.parent, reading)
     if not entries:
         raise InputError(f"{source} has no images. These types are read: {' '.join(EXTENSIONS)}")
     return entries
@@ -47,64 +38,71 @@ def _walk(folder: Path) -> Iterator[Path]:
         )
 
 
-def _locate(name: str, *folders: Path) -> Path:
-    candidates = [folder / spelling for folder in folders for spelling in (name, name.replace("\\", "/"))]
-    return next(filter(os.path.isfile, candidates), candidates[0])
-
-
-def _read_list(path: Path, reading: Reading) -> list[Entry] | None:
-    """One path a line, perhaps followed by its label. None if the file is not of that form."""
-    if extension(path) in _TABLES or reading.columns:
-        return None
-    matches = [_LISTED.fullmatch(line) for _, line in text_lines(path, reading.encoding) if not line.startswith("# ")]
-    if not all(matches):
-        return None
-    return [Entry(match[1], _locate(match[1], path.parent, Path()), match[2]) for match in matches if match]
-
-
-def _read_table(path: Path, images: Path, reading: Reading) -> list[Entry]:
-    table = read_table(path, [_IMAGE, Role(_TEXT.name, _TEXT.aliases, optional=True)], *reading)
-    if "text" not in table and len(table.spare) == 1 and not reading.columns and reading.prefix:
-        ((name, table.columns["text"]),) = table.spare.items()
-        log.info("%s: the other column, %s, is taken for the text.", path, quoted(name))
-    elif "text" not in table and table.spare and reading.prefix:
-        raise InputError(f"{path}: cannot tell which column is the text. Set data.columns=[image,text].")
-    if "confidence" in table.spare and reading.prefix:
-        log.warning("%s looks like the output of predict. Its texts are used as labels, mistakes and all.", path)
-    texts = table.columns["text"].to_pylist() if "text" in table else [None] * len(table)
-    folders = images, path.parent, path.parent / "images", Path()
-    return [
-        Entry(name, _locate(name, *folders), text)
-        for name, text in zip(table.ids("image").to_pylist(), texts, strict=True)
-    ]
-
-
 def list_labelled(source: Path, labels: Path | None, reading: Reading) -> list[Entry]:
     """Labels come from a table, or else from `.gt.txt` files, or else from the file names. None marks a missing one."""
     entries = list_images(source, reading)
     transcripts = [] if labels else [_transcript(entry) for entry in entries]
     if source.is_dir() and not labels and not any(transcripts):
-        labels = _label_table(source)
+        labels = _label_file(source, entries, reading)
     if labels:
         entries = _join(entries, labels, source if source.is_dir() else source.parent, reading)
     elif all(entry.text is None for entry in entries):
         if any(transcripts):
             texts = [_read_transcript(path, reading) for path in transcripts]
         else:
-            log.info("%s: there are no .gt.txt files and no table, so the file names are the labels.", source)
-            texts = [entry.path.stem for entry in entries]
+            texts = [label_in_name(entry.path) for entry in entries]
+            if all(_SERIAL.fullmatch(entry.path.stem) for entry in entries):
+                reading.ambiguous(f"{source}: the file names are serial numbers. Give their texts in data.labels.")
+            log.info("%s: there are no .gt.txt files and no label file, so the file names are the labels.", source)
         entries = [entry._replace(text=text) for entry, text in zip(entries, texts, strict=True)]
     return [entry._replace(text=entry.text and _normalised(entry.text)) for entry in entries]
 
 
-def _label_table(folder: Path) -> Path | None:
-    files = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
-    tables = [path for path in files if extension(path) in _TABLES or path.name.lower() in _LABEL_LISTS]
-    if not tables and (sheets := [path for path in files if extension(path) in _SPREADSHEETS]):
-        raise InputError(f"{sheets[0]} may hold the labels, but cannot be read. Save it as CSV, or move it away.")
-    if len(tables) > 1:
-        raise InputError(f"{folder} has several tables. Name the one with the labels in data.labels.")
-    return tables[0] if tables else None
+def _label_file(folder: Path, entries: list[Entry], reading: Reading) -> Path | None:
+    """The file in the folder, or beside it, that speaks of its images. None must be passed over."""
+    stems, names = (
+        {entry.path.stem for entry in entries},
+        {entry.path.name.encode(errors="ignore") for entry in entries},
+    )
+    inside, beside = (_other_files(place) for place in (folder, folder.resolve().parent))
+    found = [path for path in inside if extension(path) in TABLES or path.name.lower() in _LABEL_LISTS]
+    if not found and (own := [path for path in inside if path.stem.removeprefix("gt_") in stems]):
+        reading.ambiguous(f"{own[0]} may hold a label, in a form that is not read. Give a table in data.labels.")
+    for files in (inside, beside):
+        if not found:
+            mentioning = [path for path in files if not names.isdisjoint(_words(path))]
+            found = [path for path in mentioning if _has_labels(path, folder, reading)]
+    if len(found) > 1:
+        listed = examples(path.name for path in found)
+        raise InputError(
+            f"{folder} has several files that may hold labels: {listed}. Name one as data.train, or in data.labels."
+        )
+    if found:
+        log.info("%s: the labels are in %s.", folder, found[0])
+    return found[0] if found else None
+
+
+def _other_files(folder: Path) -> list[Path]:
+    files = (path for path in folder.glob("*") if not path.name.startswith((".", "~$")))
+    return sorted(path for path in files if not path.name.lower().endswith(EXTENSIONS) and path.is_file())
+
+
+def _words(path: Path) -> list[bytes]:
+    if extension(path) not in (".txt", ".json", ".xml", ".lst", ".list", ".csv", ".tsv", ".jsonl", ".yaml", ""):
+        return []
+    with open_bytes(path) as file:
+        return re.split(rb"""[\s/\\"',;<>|]+""", file.read(4 * MiB).replace(b"\0", b""))
+
+
+def _has_labels(path: Path, folder: Path, reading: Reading) -> bool:
+    """A list of names alone, such as a split, has none. Nor has a list of another folder's images."""
+    try:
+        rows = read_list(path, folder, reading)
+    except InputError as error:
+        raise InputError(
+            f"{path} names these images, but is not read as their labels. {error} See data.labels."
+        ) from None
+    return any(row.text and row.path.resolve().is_relative_to(folder.resolve()) for row in rows)
 
 
 def _normalised(label: str) -> str:
@@ -114,8 +112,8 @@ def _normalised(label: str) -> str:
 
 def _join(entries: list[Entry], labels: Path, images: Path, reading: Reading) -> list[Entry]:
     texts: dict[Path, str | None] = {}
-    for row in _read_list(labels, reading) or _read_table(labels, images, reading):
-        if texts.setdefault(_locate(row.name, images, row.path.parent, labels.parent).resolve(), row.text) != row.text:
+    for row in read_list(labels, images, reading):
+        if texts.setdefault(locate(row.name, images, row.path.parent, labels.parent).resolve(), row.text) != row.text:
             raise InputError(f"{labels} gives {row.name} two different labels. Remove one.")
     if missing := [path.name for path in texts if not path.exists()]:
         log.warning("%s: %d rows name no image in %s, such as %s.", labels, len(missing), images, missing[0])

@@ -15,8 +15,9 @@ from torch.optim import AdamW, Optimizer
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from ocr_crnn.data import Batch, TextLines, stack
-from ocr_crnn.files import Entry, list_images
+from ocr_crnn.files import list_images
 from ocr_crnn.images import prepare, read_image
+from ocr_crnn.lists import Entry
 from ocr_crnn.model import CRNN, CTCLoss, greedy_decode, presence_loss
 from oomkit.console import track
 from oomkit.data.batching import in_order

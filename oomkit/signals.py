@@ -13,6 +13,9 @@ class Interrupted(BaseException):
         super().__init__(f"Interrupted by {signal.Signals(signal_number).name}.")
         self.signal_number = signal_number
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Interrupted, (self.signal_number,)  # a launcher's worker sends it back
+
 
 @contextmanager
 def on_signals(handler: Any) -> Iterator[None]:

@@ -1,33 +1,26 @@
 """From a click log and keyword tables, or the generator, to batches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
 
-from oomkit.data import DataModule, Role, Samples, read_table
+from oomkit.data import DataModule, Samples
+from oomkit.data.columns import Columns
 from oomkit.data.ids import lookup, numbered, vocabulary
 from oomkit.data.module import PathArgument
-from oomkit.messages import InputError, log
+from oomkit.messages import InputError, examples, log, quoted
 from recsys_dssm.catalogue import Catalogue, Sampler
+from recsys_dssm.files import ITEM, USER, Log, LogReader, read_keywords
 from recsys_dssm.generate import generate_clicks
 from recsys_dssm.model import Pairs
 
-USER = Role("user", "uid customer visitor member reader session")
-_ITEM = Role("item", "iid product article movie book track song doc sku keyword")
-_CLICK = Role("click", "clicked is_click is_clicked label target", optional=True)
-_KEYWORD = Role("keyword", "keywords tag tags word term genre category")
 _MAX_VALIDATION_USERS = 10_000
-
-
-class Log(NamedTuple):
-    users: pa.Array
-    items: pa.Array
-    clicked: np.ndarray
 
 
 class Interactions(Samples):
@@ -79,6 +72,12 @@ class Clicks(DataModule):
         *args: Any,
         item_keywords: PathArgument = None,
         user_keywords: PathArgument = None,
+        keyword_columns: Columns | None = None,
+        keyword_separator: str | None = None,
+        layout: str | None = None,
+        min_rating: float | None = None,
+        events: Sequence[object] | None = None,
+        split: str = "random",
         non_clicks: bool = True,
         bag_dropout: float = 0.3,
         max_bag: int = 32,
@@ -86,11 +85,19 @@ class Clicks(DataModule):
     ) -> None:
         super().__init__(*args, **settings)
         self.keyword_files = {"item": item_keywords, "user": user_keywords}
+        self.keyword_format = keyword_columns, keyword_separator
+        self.layout, self.min_rating, self.events, self.split = layout, min_rating, events, split
         self.sampling = non_clicks, bag_dropout, max_bag
 
     def read(self) -> None:
         keywords = {side: self._read_keywords(side) for side in ("user", "item")}
-        logs = [self._read_log(path) for path in (self.train, self.val) if path]
+        if self.split == "time" and (self.val or not self.train):
+            raise InputError(
+                "data.split=time divides the log in data.train, so it goes with that and not with data.val."
+            )
+        logs = [self._read_log(path, timed=self.split == "time") for path in (self.train, self.val) if path]
+        if self.split == "time":
+            logs = _by_time(logs[0], self.val_fraction, self.train)
         if logs:
             earlier = self.assets
             users = vocabulary(earlier.get("users"), *(log.users for log in logs), keywords["user"][0])
@@ -118,30 +125,27 @@ class Clicks(DataModule):
             self.remember(matrix.indptr, matrix.indices)
         if self.test:
             self.splits["test"] = self._read_test(self.test, Catalogue(*(self.assets[name] for name in MATRICES)))
-        counts = (f"{count:,}" for count in (len(users), len(items), self.assets["clicks"].nnz, len(words)))
-        log.info("%s users, %s items, %s clicks, %s keywords.", *counts)
+        self.counts = {"users": len(users), "items": len(items), "clicks": self.assets["clicks"].nnz}
+        self.counts["keywords"] = len(words)
+        log.info("%s.", ", ".join(f"{count:,} {name}" for name, count in self.counts.items()))
+        self.examples = self._examples()
 
-    def _read_log(self, path: Path) -> Log:
-        table = self.table(path, [USER, _ITEM, _CLICK])
-        if "click" not in table and not self.columns and len(table.spare) == 1:
-            ((name, column),) = table.spare.items()
-            table.columns["click"] = column.combine_chunks()
-            if table.is_flag("click"):
-                log.info("%s: taking the 0/1 column %s as the click. If it is not, set data.columns.", path, name)
-            else:
-                del table.columns["click"]
-        cure = "If that column is not the click, set data.columns=[user,item], by name or position ([0,1])."
-        clicked = table.flags("click", cure) if "click" in table else np.ones(len(table), dtype=bool)
-        if not clicked.any():
-            raise InputError(f"{path}: no row is a click, as all are 0. {cure}")
-        return Log(table.ids("user"), table.ids("item"), clicked)
+    def _read_log(self, path: Path, timed: bool = False) -> Log:
+        return LogReader(self.reading, self.layout, self.min_rating, self.events, timed)(path)
 
     def _read_keywords(self, side: str) -> tuple[pa.Array, pa.Array]:
         if not (path := self.keyword_files[side]):
             return vocabulary(), vocabulary()
-        owner = Role("id", f"{side} {(USER if side == 'user' else _ITEM).aliases.removesuffix('keyword')}")
-        table = read_table(path, [owner, _KEYWORD], encoding=self.encoding, prefix=None)
-        return table.ids("id"), table.ids("keyword")
+        return read_keywords(Path(path), USER if side == "user" else ITEM, self.reading, *self.keyword_format)
+
+    def _examples(self) -> list[str]:
+        users, items, clicks, tags = (self.assets[name] for name in ("users", "items", "clicks", "item_keywords"))
+        lines = []
+        for entry in range(0, clicks.nnz, -(-clicks.nnz // 3)):
+            user, item = np.searchsorted(clicks.indptr, entry, side="right") - 1, clicks.indices[entry]
+            words = examples(self.assets["keywords"].take(tags[[item]].indices))
+            lines.append(f"user {quoted(users[user])} clicked item {quoted(items[item])}" + (words and f": {words}"))
+        return lines
 
     def _generate(self) -> tuple[pa.Array, pa.Array, list[tuple[csr_array, csr_array]]]:
         sizes = {"users": 2_000, "items": 1_000, "clicks": 30_000} | self.generated
@@ -159,7 +163,11 @@ class Clicks(DataModule):
             held_out, training = matrices[1][0] > clicks, Catalogue(clicks, seen, *tags)
             clicks, seen = clicks + matrices[1][0], seen + matrices[1][1]
         if not held_out.nnz:
-            where = f"{self.val} has no click that training lacks" if self.val else "No user has two clicks"
+            where = (
+                f"{self.val or 'The late part'} has no click that training lacks"
+                if matrices[1:]
+                else "No user has two clicks"
+            )
             raise InputError(f"{where}, so there is nothing to validate on. Give new clicks as data.val.")
         users = np.sort(rng.permutation(np.flatnonzero(np.diff(held_out.indptr)))[:_MAX_VALIDATION_USERS])
         if "clicks" in self.assets:  # fine-tuning: what users saw before still counts
@@ -200,6 +208,15 @@ def _matrices(
 ) -> tuple[csr_array, csr_array]:
     """What was clicked, and what was seen."""
     return _matrix(users[clicked], items[clicked], shape), _matrix(users, items, shape)
+
+
+def _by_time(log_: Log, fraction: float, source: object) -> list[Log]:
+    """The rows before a moment, and those from it on, so that training sees nothing of what comes later."""
+    times: Any = log_.times
+    late = times >= np.quantile(times[log_.clicked], 1 - fraction, method="higher")
+    if not log_.clicked[~late].any():
+        raise InputError(f"{source}: nearly all clicks have one time, so data.split=time leaves none to train on.")
+    return [Log(log_.users.filter(rows), log_.items.filter(rows), log_.clicked[rows]) for rows in (~late, late)]
 
 
 def _hold_out(clicks: csr_array, fraction: float, rng: np.random.Generator) -> csr_array:

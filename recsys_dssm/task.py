@@ -14,17 +14,17 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer, SparseAdam
 
-from oomkit.data import read_table
 from oomkit.data.batching import within_budget
 from oomkit.data.columns import Columns
 from oomkit.data.ids import lookup
-from oomkit.data.table import Source
+from oomkit.data.table import Reading, Source
 from oomkit.data.writer import vector_column
 from oomkit.messages import InputError, examples, log
 from oomkit.training import Schedule, SplitOptimizer, Task
 from oomkit.training.task import Records
 from recsys_dssm.catalogue import Catalogue, Sampler
-from recsys_dssm.data import MATRICES, USER, Clicks
+from recsys_dssm.data import MATRICES, Clicks
+from recsys_dssm.files import USER, read_ids
 from recsys_dssm.model import CosineLogitLoss, Pairs, TwoTowers
 from recsys_dssm.ranking import most_popular, recall_and_ndcg, top_items
 from recsys_dssm.rowwise import FactoredBag
@@ -123,7 +123,7 @@ class Recommender(Task):
             raise InputError(f"k={k} asks for no items. Give at least 1.")
         names = self.users
         if input is not None:
-            names = read_table(input, [USER], columns, encoding, header, prefix="", known=self.users).ids("user")
+            names = read_ids(input, USER, Reading(columns, encoding, header, prefix=""), self.users)
         users = lookup(names, self.users)
         if len(unknown := names.filter(~self.catalogue.knows(users))):
             fate = "have no vector" if export else "get the most popular items, with a score of 0"

@@ -1,42 +1,22 @@
 """From tables of labelled pairs, or the generator, to batches of similar length."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from oomkit.data import DataModule, Role, Samples, split_indices
+from oomkit.data import DataModule, Samples, split_indices
 from oomkit.data.module import PathArgument
-from oomkit.messages import InputError, log
-from siamese_lstm.corpus import Corpus
+from oomkit.messages import InputError, log, quoted
+from siamese_lstm.corpus import Corpus, tokenize
+from siamese_lstm.files import Labelled, Ranked, read_pairs
 from siamese_lstm.generate import generate_pairs, generate_vectors
 from siamese_lstm.model import Texts
 from siamese_lstm.vectors import WordVectors
-
-TEXTS = [
-    Role("text_a", "text1 sentence1 sentence_a sent1 s1 question1 q1 #1_string string1 premise left first", prose=True),
-    Role(
-        "text_b",
-        "text2 sentence2 sentence_b sent2 s2 question2 q2 #2_string string2 hypothesis right second",
-        prose=True,
-    ),
-]
-LABEL = Role("label", "score similarity similarity_score relatedness relatedness_score quality is_duplicate target y")
-
-_STRAY_SHARE = 0.02  # of labels beside the two usual ones, up to which they look like slips
-
-
-class Labelled(NamedTuple):
-    first: pa.Array
-    second: pa.Array
-    labels: np.ndarray
-
-    def take(self, rows: np.ndarray) -> "Labelled":
-        return Labelled(self.first.take(rows), self.second.take(rows), self.labels[rows])
 
 
 def corpus_of(texts: list[pa.Array], assets: dict[str, Any], source: str) -> Corpus:
@@ -87,49 +67,75 @@ class PairSamples(Samples):
         return self.corpus.batch(np.concatenate([indices, indices + len(self)])), torch.from_numpy(self.alike[indices])
 
 
+def pair_samples(pairs: Labelled, assets: dict[str, Any], source: str) -> PairSamples:
+    unlike, alike = assets["labels"]["unlike"], assets["labels"]["alike"]
+    if assets["labels"].get("ranked") and np.ptp(pairs.labels):  # training had no scale of its own
+        unlike, alike = pairs.labels.min(), pairs.labels.max()
+    corpus = corpus_of([pairs.first, pairs.second], assets, source)
+    return PairSamples(corpus, (pairs.labels - unlike) / (alike - unlike))
+
+
+class RankedSamples(Samples):
+    """The corpus holds all anchors, then all positives, then any negatives."""
+
+    def __init__(self, corpus: Corpus, rows: Ranked) -> None:
+        self.corpus, self.numbers = corpus, np.arange(len(corpus)).reshape(len(rows.sides), -1)
+        self.lengths = corpus.lengths[self.numbers].max(axis=0)
+        self.same = pa.concat_arrays(rows.sides).dictionary_encode().indices.to_numpy()[self.numbers]
+
+    def __len__(self) -> int:
+        return self.numbers.shape[1]
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Texts, Tensor]:
+        """The texts, and [anchors, candidates]: the other rows' texts that are an anchor's own, and no negatives."""
+        anchors, positives, *_ = same = self.same[:, indices]
+        candidates = same[1:].ravel()
+        shares_anchor = np.zeros((len(indices), len(candidates)), dtype=bool)
+        shares_anchor[:, : len(indices)] = anchors[:, None] == anchors
+        own = shares_anchor | (candidates == anchors[:, None]) | (candidates == positives[:, None])
+        np.fill_diagonal(own, False)
+        return self.corpus.batch(self.numbers[:, indices].ravel()), torch.from_numpy(own)
+
+
 class SentencePairs(DataModule):
     def __init__(
         self,
         *args: Any,
         vectors: PathArgument = None,
         higher_is_alike: bool = True,
+        label_scores: Mapping[Any, float] | None = None,
         max_tokens: int = 300,
         subwords: bool = False,
         batch_size: int = 32,
         **settings: Any,
     ) -> None:
         super().__init__(*args, batch_size=batch_size, **settings)
-        self.vectors, self.higher_is_alike = vectors, higher_is_alike
+        self.vectors, self.higher_is_alike, self.label_scores = vectors, higher_is_alike, label_scores
         self.max_tokens, self.subwords = max_tokens, subwords
 
     def read(self) -> None:
         sizes = {"pairs": 2000, "words": 2000, "dim": 32, "longest": 30} | self.generated
+        train: Labelled | Ranked
         if self.train:
-            train = self._read(self.train)
+            train = read_pairs(self.train, self.reading, self.label_scores, None, is_train=True)
         else:
             train = Labelled(*generate_pairs(sizes["pairs"], sizes["words"], sizes["longest"], self.seed))
-        values = np.unique(train.labels)
-        if len(values) < 2:
-            raise InputError(f"{self.train}: every label is {values[0]:g}. Training needs pairs alike and unlike.")
-        unlike, alike = values[[0, -1] if self.higher_is_alike else [-1, 0]].tolist()
-        binary = len(values) == 2
-        log.info("%s labels: %g is unlike and %g is alike.", "Binary" if binary else "Graded", unlike, alike)
+        if isinstance(train, Labelled) and not np.ptp(train.labels):
+            raise InputError(
+                f"{self.train}: every label is {train.labels[0]:g}. Training needs pairs alike and unlike. "
+                "If all are alike, leave the label out of data.columns."
+            )
+        values = np.unique(train.labels) if isinstance(train, Labelled) else np.array([0.0, 1.0])
+        allowed = values if len(values) == 2 and isinstance(train, Labelled) else None
+        given = {name: self._held_out(path, allowed) for name, path in (("val", self.val), ("test", self.test)) if path}
+        if isinstance(train, Ranked) and "val" in given and np.ptp(given["val"].labels):
+            values = np.unique(given["val"].labels)
+        flipped = not self.higher_is_alike and not self.label_scores and isinstance(train, Labelled)
+        unlike, alike = values[[-1, 0] if flipped else [0, -1]].tolist()
+        labels = {"unlike": unlike, "alike": alike, "binary": len(values) == 2, "ranked": isinstance(train, Ranked)}
+        self._describe(train, given.get("val"), labels)
+        train, given["val"], drawn = self._split(train, given.get("val"))
 
-        parts = {
-            name: self._read(path, values if binary else None)
-            for name, path in (("val", self.val), ("test", self.test))
-            if path
-        }
-        for name, part in parts.items():
-            if not np.ptp(part.labels):
-                cause = f"every label is {part.labels[0]:g}, so neither AUC nor a correlation can be worked out"
-                log.warning("%s: %s.", getattr(self, name), cause)
-        if "val" in parts:
-            drawn = [train, parts["val"]]
-        else:
-            rows = split_indices(len(train.labels), self.val_fraction, self.seed)
-            drawn = [train.take(side) for side in rows]
-            train, parts["val"] = map(train.take, _with_two_labels(*rows, train.labels, self.train))
         vectors: WordVectors | None
         if self.vectors:
             vectors = WordVectors.open(self.vectors, self.encoding)
@@ -141,28 +147,44 @@ class SentencePairs(DataModule):
             "vectors": vectors.folder if vectors else None,
             "subwords": self.subwords or not vectors,
             "max_tokens": self.max_tokens,
-            "labels": {"unlike": unlike, "alike": alike, "binary": binary},
+            "labels": labels,
         }
-        self.remember([vectors.digest if vectors else ""], *drawn[0], *drawn[1])
-        for name, part in ({"train": train} | parts).items():
-            corpus = corpus_of([part.first, part.second], self.assets, name)
-            self.splits[name] = PairSamples(corpus, (part.labels - unlike) / (alike - unlike))
+        self.remember([vectors.digest if vectors else ""], *(part for part in drawn if part is not None))
+        if isinstance(train, Ranked):
+            self.splits["train"] = RankedSamples(corpus_of(train.sides, self.assets, "train"), train)
+        for name, part in ({"train": train} | given).items():
+            if isinstance(part, Labelled):
+                self.splits[name] = pair_samples(part, self.assets, name)
 
-    def _read(self, path: Path, allowed: np.ndarray | None = None) -> Labelled:
-        table = self.table(path, [*TEXTS, LABEL])
-        cure = "If that column is not the label, set data.columns=[text_a,text_b,label] with their names or positions."
-        labels = table.flags("label", cure).astype(float) if table.is_flag("label") else table.numbers("label", cure)
-        if allowed is not None and (bad := ~np.isin(labels, allowed)).any():
-            table.refuse("label", bad, f"the training labels are {allowed[0]:g} and {allowed[1]:g}. Use the same here.")
-        values, counts = np.unique(labels, return_counts=True)
-        usual = np.sort(values[np.argsort(counts)[-2:]])
-        if 0 < (stray := ~np.isin(labels, usual)).mean() <= _STRAY_SHARE:
-            where = table.where(int(stray.argmax()))
-            text = "%s: all labels but %d are %g or %g. Mend those, or the labels count as graded and not as binary."
-            log.warning(text, where, stray.sum(), *usual)
-        for role in TEXTS:
-            if len(empty := pc.indices_nonzero(pc.equal(table.columns[role.name], ""))):
-                log.warning(
-                    "%s: the %s is empty, as in %d row(s) in all.", table.where(empty[0].as_py()), role.name, len(empty)
-                )
-        return Labelled(table.columns["text_a"], table.columns["text_b"], labels)
+    def _held_out(self, path: Path, allowed: np.ndarray | None) -> Labelled:
+        part = read_pairs(path, self.reading, self.label_scores, allowed, is_train=False)
+        part = part.as_pairs(np.random.default_rng(self.seed)) if isinstance(part, Ranked) else part
+        if not np.ptp(part.labels):
+            text = "%s: every label is %g, so neither AUC nor a correlation can be worked out."
+            log.warning(text, path, part.labels[0])
+        return part
+
+    def _split(self, train: Labelled | Ranked, val: Labelled | None) -> tuple[Labelled | Ranked, Labelled, list[Any]]:
+        """The two sides, and for the fingerprint their columns as they were drawn."""
+        if val is not None:
+            return train, val, [*train, *val]
+        rows = split_indices(len(train[0]), self.val_fraction, self.seed)
+        drawn = [column for side in rows for column in train.take(side)]
+        if isinstance(train, Ranked):
+            return train.take(rows[0]), train.take(rows[1]).as_pairs(np.random.default_rng(self.seed)), drawn
+        rows = _with_two_labels(*rows, train.labels, self.train)
+        return train.take(rows[0]), train.take(rows[1]), drawn
+
+    def _describe(self, train: Labelled | Ranked, val: Labelled | None, labels: dict[str, Any]) -> None:
+        if isinstance(train, Ranked):
+            sides, values = train.sides, np.array([1.0, 0.0])[: len(train.sides) - 1]
+            pairs = len(values) * len(train.anchors)
+        else:
+            kind = "Binary" if labels["binary"] else "Graded"
+            log.info("%s labels: %g is unlike and %g is alike.", kind, labels["unlike"], labels["alike"])
+            sides, values, pairs = [train.first, train.second], train.labels, len(train.labels)
+        more = np.zeros(0) if val is None else val.labels
+        self.counts = {"pairs": pairs + len(more), "labels": len(np.union1d(values, more))}
+        for row in range(0, len(train[0]), -(-len(train[0]) // 3)):
+            texts = " | ".join(quoted(" ".join(tokenize(side[row : row + 1])[0].as_py())) for side in sides)
+            self.examples.append(texts + (f": {train.labels[row]:g}" if isinstance(train, Labelled) else ""))

@@ -26,7 +26,8 @@ from oomkit.training import Schedule, SplitOptimizer, Task
 from oomkit.training.metrics import auc
 from oomkit.training.task import Records
 from siamese_lstm.aligned import AlignedSiamese
-from siamese_lstm.data import TEXTS, SentencePairs, corpus_of
+from siamese_lstm.data import SentencePairs, corpus_of
+from siamese_lstm.files import TEXTS
 from siamese_lstm.model import BatchVectors, Siamese, Subwords, Texts
 from siamese_lstm.vectors import WordVectors
 

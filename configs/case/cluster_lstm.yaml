@@ -8,6 +8,9 @@ task:
   input_noise: 0.0           # in training, in standard deviations
 data:
   _target_: cluster_lstm.Sequences
+  layout: null               # long: a row a step. wide: a row a sequence. Worked out if unset, where that is sure
+  missing: null              # interpolate: fill the gaps within a sequence
+  skip_bad: false            # go on without the rows that cannot be read, after naming them
   batch_size: 64
   usual_length: null         # samples of more steps get smaller batches; worked out if unset
   min_epoch: 1               # a smaller training set is repeated, up to this many sequences an epoch
@@ -36,6 +39,8 @@ bugs:  # in the order in which they apply; bug/cluster_lstm/ has the parts that 
     about: the average is over the sample's own position, so the cell is a plain LSTM
 
 limits:
+  data.layout: [null, long, wide]
+  data.missing: [null, interpolate]
   data.usual_length: int [1, inf) or null
   data.min_epoch: int [1, inf)
   task.label_smoothing: float [0, 1)

@@ -12,6 +12,8 @@ data:
   group_size: 1024      # nodes are sampled in groups of this size, and all pairs within a group count
   exact: false          # true: every step takes all edges and all pairs
   walk: 0.0             # the chance, three times over, that an end of a training edge moves on to a neighbour
+  layout: null          # adjacency: each line is a node, then its neighbours
+  skip_bad: false       # go on without the rows that cannot be read, after naming them
   batch_size: null      # edges a step; unset, it grows with the graph
   val_batch_size: 65536
   val_fraction: 0.05
@@ -39,6 +41,7 @@ bugs:  # in the order in which they apply; bug/latent_space/ has the parts that 
 
 paths: {data.test_negatives: true}
 limits:
+  data.layout: [null, adjacency]
   data.batch_size: int [1, inf) or null
   data.group_size: int [2, inf)
   data.generated.nodes: int [4, inf)

@@ -13,6 +13,13 @@ data:
   non_clicks: true         # train on the log's rows with click 0, if it has any
   bag_dropout: 0.3
   max_bag: 32              # ids sampled for a bag in training
+  keyword_columns: null    # the id's and the keywords' column in those tables
+  keyword_separator: null  # between the keywords of one cell
+  layout: null             # adjacency: each line is a user, then their items
+  min_rating: null         # a lower rating is seen, but no click
+  events: null             # the kinds of event that are clicks; other rows are dropped
+  split: random            # time: validate on the latest clicks
+  skip_bad: false          # go on without the rows that cannot be read, after naming them
   batch_size: 512
   val_batch_size: 2048
   val_fraction: 0.05
@@ -40,6 +47,12 @@ bugs:  # in the order in which they apply; bug/recsys_dssm/ has the parts that e
 
 paths: {data.item_keywords: true, data.user_keywords: true}
 limits:
+  data.keyword_columns: list or null
+  data.keyword_separator: str or null
+  data.layout: [null, adjacency]
+  data.min_rating: float or null
+  data.events: list or null
+  data.split: [random, time]
   task.k: int [1, inf)
   task.encode_batch_size: int [1, inf)
   data.bag_dropout: float [0, 1)

@@ -12,6 +12,8 @@ data:
   higher_is_alike: true   # false for the original's convention, in which 1 means dissimilar
   max_tokens: 300         # longer texts are cut
   subwords: false         # learn subword vectors even beside pretrained ones
+  label_scores: null      # how alike each label is, such as {entailment:1,neutral:0.5,contradiction:0}
+  skip_bad: false         # go on without the rows that cannot be read, after naming them
   batch_size: 32
   usual_length: null      # samples of more tokens get smaller batches; worked out if unset
 optimizer:
@@ -33,6 +35,7 @@ bugs:  # in the order in which they apply; bug/siamese_lstm/ has the parts that 
 
 paths: {data.vectors: true}
 limits:
+  data.label_scores: dict or null
   data.usual_length: int [1, inf) or null
   task.subword_buckets: int [1, inf)
   task.subword_dim: int [1, inf)

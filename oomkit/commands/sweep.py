@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 from oomkit.comparison import show_table
 from oomkit.files import write_text
@@ -52,5 +53,8 @@ def run_job(number: int, folder: Path, options: list[str], settings: list[str]) 
     record = {"number": number, "settings": settings, "exit_status": status, "result": result}
     write_text(folder / "job.json", json.dumps(record))
     if status - 128 in (signal.SIGINT, signal.SIGTERM):
+        for sibling in folder.parent.glob("*/.lock") if received else ():
+            with FileLock(sibling):  # a launcher kills its other jobs now, so let them finish saving
+                pass
         raise Interrupted(status - 128)
     return None if status else result["metrics"].get(result["monitor"])

@@ -45,6 +45,7 @@ class Run:
         self.is_first = is_first_process()
         self.writes = self.is_first and not (config["plan"] and config["resume"])
         self.fit: Fit | None = None
+        self.counts: dict[str, int] = {}
         self.began = perf_counter()
 
     def execute(self) -> int:
@@ -86,7 +87,11 @@ class Run:
             if (case := earlier.config()["case"]) != config["case"]:
                 raise InputError(f"init_from={earlier.path} is a run of {case}, and this is {config['case']}.")
             data.assets = load_assets(earlier.assets)
+        data.resuming = bool(config["resume"])
         data.setup()
+        self.counts = data.counts
+        for example in data.examples:
+            log.info("  %s", example)
         if config["resume"] and data.fingerprint != self.folder.fingerprint():
             raise InputError(
                 f"The data has changed since {self.folder.path} was trained, so it cannot be resumed. "
@@ -135,6 +140,7 @@ class Run:
             "status": status,
             "message": message,
             "metrics": self._metrics(),
+            "data": self.counts,
             "monitor": f"val_{self.fit.task.monitor}" if self.fit else None,
             "seconds": round(perf_counter() - self.began, 2),
         }

@@ -19,6 +19,7 @@ from oomkit.training import Task
 from oomkit.training.assets import load_assets
 from oomkit.training.checkpoint import load_weights
 
+_SPECIAL = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 _PARTS = ("model", "loss", "optimizer", "schedule")
 
 
@@ -28,7 +29,7 @@ def build(node: Any, section: str) -> Any:
         return [build(entry, section) for entry in node]
     if not isinstance(node, dict):
         return node
-    arguments = {name: build(value, f"{section}.{name}") for name, value in node.items() if not name.startswith("_")}
+    arguments = {name: build(value, f"{section}.{name}") for name, value in node.items() if name not in _SPECIAL}
     if "_target_" not in node:
         return arguments
     try:

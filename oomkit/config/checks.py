@@ -22,6 +22,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "bool": ((bool,), "true or false"),
     "str": ((str,), "text"),
     "list": ((list,), "a list such as [a,b]"),
+    "dict": ((dict,), "a mapping such as {a:1,b:0}"),
 }
 
 
@@ -54,8 +55,9 @@ def unknown_key(key: str, defaults: Config) -> InputError:
 
 def check_settings(config: Config, defaults: Config, limits: Config) -> None:
     known = dict(leaves(defaults))
+    mappings = tuple(f"{key}." for key, rule in limits.items() if str(rule).startswith("dict"))  # with the user's keys
     for key, value in leaves(config):
-        if key not in known and not key.startswith(_OPEN):
+        if key not in known and not key.startswith((*_OPEN, *mappings)):
             raise unknown_key(key, defaults)
         if wanted := _violation(value, limits.get(key) or _rule_like(known.get(key))):
             raise InputError(f"{key}={_typed(value)} is not allowed: it must be {wanted}.")

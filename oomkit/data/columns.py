@@ -22,6 +22,7 @@ class Role:
     aliases: str = ""  # separated by spaces; case, punctuation and a closing `id` do not count
     optional: bool = False
     prose: bool = False  # whether its cells are sentences, which have spaces and may start with #
+    expected: bool = False  # of an optional one: a table with a column to spare must have it
 
     def find(self, header: Sequence[str]) -> int | None:
         keys = [_key(name) for name in header]
@@ -33,7 +34,7 @@ class Role:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.casefold())  # RecBole's headers end in a type
 
 
 def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Columns | None) -> bool:
@@ -93,6 +94,8 @@ def assign(
 ) -> dict[str, int]:
     """The position of each role's column. `key` is the setting that `chosen` came from, if the file has one."""
     required = [role for role in roles if not role.optional]
+    if not chosen and width > len(required):
+        required += [role for role in roles if role.expected]
     wanted = ", ".join(role.name for role in required)
     if chosen and key:
         if not len(required) <= len(chosen) <= len(roles):

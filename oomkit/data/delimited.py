@@ -4,7 +4,8 @@ import csv
 import io
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ _COMMENT = re.compile(r"\s*([#%]|//)")
 _SURE_COMMENT = re.compile(r"\s*([#%]+|//)(\s|$)")  # `#python` may be an id
 _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 5
+_UNCLOSED = """a cell opens with a quote that does not close at the cell's end. \
+Wrap the whole cell in quotes, and write each quote inside it twice ("")."""
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Cells:
     lines: np.ndarray  # [rows], where each row starts in the file
     names: list[str] | None = None  # set by formats that name their columns; otherwise row 0 may be a header
     titles: tuple[tuple[int, str], ...] = ()  # lines above the table that are neither blank nor comments
+    damaged: list[tuple[int, str]] = field(default_factory=list)  # lines that were left out, and what is wrong
 
 
 def read_delimited(path: Path, encoding: str | None, min_columns: int, prose: bool) -> Cells:
@@ -45,17 +49,25 @@ def read_delimited(path: Path, encoding: str | None, min_columns: int, prose: bo
         start += 1
     sample = [line for line in head[start : start + _SAMPLE_LINES] if line.strip() and not _SURE_COMMENT.match(line)]
     separator = hint[1] if hint else _choose_separator(sample, _NAMED.get(extension(path)), min_columns, prose)
+    # MovieLens's. Where another separator fits too, as in `std::map,std::set`, the colons are part of the ids.
+    colons = sum("::" in line for line in sample) > len(sample) / 2 and not prose
+    colons &= extension(path) == ".dat" or (min_columns > 1 and _usual_width(_widths(sample, separator))[0] == 1)
 
     text = "\n".join(head[start:])
-    if separator == " ":
-        body = b"".join(_squeeze(block) for part in ([text], blocks) for block in part)
-    else:
-        body = b"".join(block.encode() for part in ([text], blocks) for block in part)
-    quoting = b'"' in body and _uses_quoting(body, separator, path, start)
+    body = b"".join(map(_squeeze if separator == " " and not colons else str.encode, chain([text], blocks)))
+    if colons:
+        body, separator = body.replace(b"::", b"\x1f"), "\x1f"
+        sample = [line.replace("::", separator) for line in sample]
+    unclosed = _unclosed_quotes(body, separator, path) if b'"' in body and not colons else None
+    if unclosed:
+        body = b"\n".join(b"" if number in unclosed else line for number, line in enumerate(body.split(b"\n")))
+    quoting = unclosed is not None
     if quoting and separator != " ":  # `a, "b, c"`: Arrow takes a quote for one only straight after the separator
         body = _outside_quotes(body, separator)
     width = _usual_width(_widths(sample, separator, quoting))[0]
-    return _parse(body, path, start, separator, quoting, width, prose)
+    cells = parse(body, path, start, separator, quoting, width, prose)
+    cells.damaged += [(start + 1 + number, _UNCLOSED) for number in unclosed or ()]
+    return cells
 
 
 def _squeeze(block: str) -> bytes:
@@ -124,25 +136,20 @@ def _among_sentences(sample: list[str]) -> str:
     return "\t"
 
 
-def _uses_quoting(body: bytes, separator: str, path: Path, start: int) -> bool:
-    """Whether quotes wrap cells as CSV has it. In tab-separated text they are often just characters."""
-    mark = re.escape(separator.encode())
+def _unclosed_quotes(body: bytes, separator: str, path: Path) -> set[int] | None:
+    """The lines, from 0, whose quoting is broken. None if quotes are just characters, as often between tabs."""
+    mark, lines, line, counted = re.escape(separator.encode()), set(), 0, 0
     inside = rb'[^"]' if separator in ",;" or extension(path) != ".txt" else rb'[^"\n]'
     for cell in re.finditer(rb'(?m)(?:^|(?<=%s)) *"((?:%s|"")*+" *(?=%s|$))?' % (mark, inside, mark), body):
-        if cell[1] is None:
-            if separator not in ",;":
-                return False
-            line = start + 1 + body.count(b"\n", 0, cell.start())
-            raise InputError(
-                f"{path}, line {line}: a cell opens with a quote that does not close at the cell's end. "
-                'Wrap the whole cell in quotes, and write each quote inside it twice ("").'
-            )
-        if separator == "\t" and b"\n" in cell[1] and b"\t" in cell[1]:
-            return False  # two stray quotes that would swallow the rows between them
-    return True
+        if cell[1] is None and separator in ",;":
+            line, counted = line + body.count(b"\n", counted, cell.start()), cell.start()
+            lines.add(line)
+        elif cell[1] is None or (separator == "\t" and b"\n" in cell[1] and b"\t" in cell[1]):
+            return None  # the second: two stray quotes that would swallow the rows between them
+    return lines
 
 
-def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, width: int, prose: bool) -> Cells:
+def parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, width: int, prose: bool) -> Cells:
     odd: list[tuple[int, str]] = []  # rows of another width, by record number
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
@@ -191,7 +198,7 @@ def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, w
     if not len(lines):
         raise InputError(f"{path} has no rows. Is it the right file?")
 
-    comments = int(commented.sum())
+    comments, damaged = int(commented.sum()), []
     for line, (_, text) in zip(starts[~regular].tolist(), odd, strict=True):
         if _COMMENT.match(text):
             comments += 1
@@ -200,10 +207,8 @@ def _parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, w
         elif line < lines[0] and len(titles) < _MAX_TITLE_LINES:
             titles.append((line, text))
         else:
-            raise InputError(
-                f"{path}, line {line}: {quoted(text)} does not have the {width} cells of the other rows. "
-                f"Complete the row, or put quotes around a cell that holds {quoted(separator)}."
-            )
+            cure = f"Complete the row, or put quotes around a cell that holds {quoted(separator)}."
+            damaged.append((line, f"{quoted(text)} does not have the {width} cells of the other rows. {cure}"))
     if comments:
         log.info("%s: skipped %d comment line(s) among the rows.", path, comments)
-    return Cells(columns, lines, titles=tuple(sorted(titles)))
+    return Cells(columns, lines, titles=tuple(sorted(titles)), damaged=damaged)

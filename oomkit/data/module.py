@@ -15,7 +15,7 @@ from pytorch_lightning import LightningDataModule
 
 from oomkit.data.batching import Loader, Samples
 from oomkit.data.columns import Columns, Role
-from oomkit.data.table import Reading, Table, read_table
+from oomkit.data.table import Reading, Table
 from oomkit.messages import InputError
 
 PathArgument = str | PathLike[str] | None
@@ -45,6 +45,7 @@ class DataModule(LightningDataModule):
         seed: int = 0,
         generated: Mapping[str, Any] | None = None,
         usual_length: int | None = None,
+        skip_bad: bool = False,
     ) -> None:
         super().__init__()
         if train is None and (val or test):
@@ -53,10 +54,13 @@ class DataModule(LightningDataModule):
         self.columns, self.encoding, self.header = columns, encoding, header
         self.batch_size, self.val_batch_size, self.val_fraction = batch_size, val_batch_size, val_fraction
         self.workers, self.seed, self.generated = workers, seed, dict(generated or {})
-        self.usual_length = usual_length
+        self.usual_length, self.skip_bad = usual_length, skip_bad
+        self.resuming = False
         self._bounded: bool | None = None  # whether long samples get small training batches; None before a run says
         self.splits: dict[str, Samples] = {}
         self.assets: dict[str, Any] = {}
+        self.counts: dict[str, int] = {}  # of what was read, training and validation together
+        self.examples: list[str] = []  # a few samples as the model gets them, for the user to check
         self.training_split = "train"
         self._digest = hashlib.sha256()
 
@@ -70,11 +74,11 @@ class DataModule(LightningDataModule):
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.columns, self.encoding, self.header)
+        return Reading(self.columns, self.encoding, self.header, skip_bad=self.skip_bad, settled=self.resuming)
 
     def table(self, path: Path, roles: Sequence[Role]) -> Table:
         """Read one of the train, validation and test tables with the user's settings."""
-        return read_table(path, roles, *self.reading)
+        return self.reading.table(path, roles)
 
     def remember(self, *contents: np.ndarray | pa.Array | Sequence[str]) -> None:
         """Add what was read to the fingerprint by which a resumed run notices changed data."""

@@ -1,12 +1,12 @@
 """The one table reader. Every cell is read as text, and becomes an id, a number or a flag only on request."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +21,15 @@ from oomkit.data.columns import (
     starts_with_numbered_pair,
     titles_above_header,
 )
+from oomkit.data.damage import Damaged, leave_out
 from oomkit.data.delimited import Cells, read_delimited
-from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet
-from oomkit.data.text import extension, open_bytes, text_lines
+from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet, read_workbook
+from oomkit.data.text import WORKBOOKS, extension, open_bytes, text_lines
 from oomkit.messages import InputError, examples, log, quoted
 
+T = TypeVar("T")
 Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[Any]
-_TRUE, _FALSE = r"^(1([.,]0+)?(e\+?0+)?|true|yes)$", r"^(0([.,]0+)?(e\+?0+)?|false|no)$"
+_TRUE, _FALSE = r"^(1([.,]0+)?(e\+?0+)?|true|yes|y|t)$", r"^(0([.,]0+)?(e\+?0+)?|false|no|n|f)$"
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Table:
     lines: np.ndarray  # [rows], for messages
     spare: dict[str, pa.ChunkedArray]  # the other columns, by name or position
     unit: str = "line"
+    headers: dict[str, str] = field(default_factory=dict)  # of the roles' columns, if the table has a header
+    skip_bad: bool = False
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -49,11 +53,29 @@ class Table:
     def where(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.lines[row]}"
 
+    def adopt(self, role: Role) -> bool:
+        """Give a role the spare column that has its name. Returns whether it has a column now."""
+        if role.name not in self and (position := role.find(names := list(self.spare))) is not None:
+            self.columns[role.name] = self.spare.pop(names[position]).cast(pa.large_string()).combine_chunks()
+        return role.name in self
+
+    def filter(self, keep: np.ndarray) -> "Table":
+        columns, spare = ({name: c.filter(keep) for name, c in part.items()} for part in (self.columns, self.spare))
+        return replace(self, columns=columns, spare=spare, lines=self.lines[keep])
+
+    def convert(self, function: "Callable[[Table], T]") -> T:
+        """`function(self)`. With `skip_bad`, the rows that it refuses are left out, and it is called again."""
+        try:
+            return function(self)
+        except Damaged as error:
+            leave_out(str(error), self.lines[error.rows].tolist(), len(self), self.skip_bad)
+            return self.filter(~error.rows).convert(function)
+
     def refuse(self, role: str, bad: np.ndarray, requirement: str) -> NoReturn:
         """Raise for the first row that `bad` marks."""
         row = int(np.argmax(bad))
         value = self.columns[role][row].as_py()
-        raise InputError(f"{self.where(row)}: the {role} is {quoted(value) if value else 'empty'}, but {requirement}")
+        raise Damaged(f"{self.where(row)}: the {role} is {quoted(value) if value else 'empty'}, but {requirement}", bad)
 
     def ids(self, role: str) -> pa.Array:
         """The column as text, with no cell empty."""
@@ -79,20 +101,49 @@ class Table:
         commas = _matches(column, ",")
         grouped = _matches(column, r"^[-+]?[1-9]\d{0,2},\d{3}$")
         if commas.any() and (_matches(column, r"\.").any() or (grouped == commas).all()):
-            self.refuse(role, commas, "its comma could mark decimals or thousands. Write the numbers as 1234.5.")
+            raise InputError(
+                f"{self.where(row := int(commas.argmax()))}: the {role} is {quoted(column[row])}, but its comma could "
+                "mark decimals or thousands. Write the numbers as 1234.5."
+            )
         values = pc.replace_substring(column, ",", ".").cast(pa.float64()).to_numpy()
         if (bad := np.abs(values) > np.finfo(np.float32).max).any():
             self.refuse(role, bad, f"must fit a 32-bit float. {cure}")
         return values
 
+    def times(self, role: str) -> np.ndarray:
+        for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+            try:
+                return self.ids(role).cast(kind).cast(pa.int64()).to_numpy()
+            except pa.ArrowInvalid:
+                continue
+        return self.numbers(role, "Write times as numbers, or as 2026-01-31 12:00:00.")
+
+    def starts_with_counts(self) -> bool:
+        """Whether the first row may say how many rows and ids follow, as many graph and rating files begin."""
+        first = [column[0].as_py() for column in (*self.columns.values(), *self.spare.values())]
+        if self.headers or len(self) < 8 or not all(map(str.isdecimal, first)) or str(len(self) - 1) not in first[1:]:
+            return False
+        one, two = (column[1:] for column in list(self.columns.values())[:2])
+        return int(first[0]) >= len(pc.unique(one)) and int(first[1]) >= len(pc.unique(two))
+
 
 class Reading(NamedTuple):
-    """The user's settings for a table, in the order of `read_table`'s arguments."""
+    """The user's settings for reading files."""
 
     columns: Columns | None = None
     encoding: str | None = None
     header: bool | None = None
     prefix: str = "data."  # of those keys; `predict` has none
+    skip_bad: bool = False
+    settled: bool = False  # a resumed run has a fingerprint of its data, so that cannot be read in another way
+
+    def table(self, source: Source, roles: Sequence[Role], known: pa.Array | None = None, quiet: bool = False) -> Table:
+        settings = self.columns, self.encoding, self.header, self.prefix
+        return read_table(source, roles, *settings, known, self.skip_bad, quiet)
+
+    def ambiguous(self, message: str) -> None:
+        if not self.settled:
+            raise InputError(message)
 
 
 def _mask(flags: pa.Array) -> np.ndarray:
@@ -111,14 +162,19 @@ def read_table(
     header: bool | None = None,
     prefix: str | None = "data.",
     known: pa.Array | None = None,
+    skip_bad: bool = False,
+    quiet: bool = False,
 ) -> Table:
-    """Read delimited text, JSON Lines or Parquet, or take an Arrow table or a list of rows.
+    """Read delimited text, JSON Lines, Parquet or a workbook, or take an Arrow table or a list of rows.
 
     `columns` gives the roles' names or positions and `header` says whether there is one; both are worked out if
     unset. `prefix` is what messages put before the names of those two settings, or None if the file has neither.
     `known` holds ids that the first column is expected to have, which helps to tell a header from data.
     """
     name, unit, cells = _read_cells(source, encoding, roles, known)
+    if damaged := sorted(cells.damaged):
+        numbers = [line for line, _ in damaged]
+        leave_out(f"{name}, line {numbers[0]}: {damaged[0][1]}", numbers, len(cells.lines) + len(damaged), skip_bad)
     is_delimited = cells.names is None and unit == "line"
     if is_delimited and header is not False:
         cells = _without_titles(cells, roles, columns, known)
@@ -141,15 +197,17 @@ def read_table(
     labels = names or [str(position) for position in range(len(values))]
     chosen = {role: values[position].cast(pa.large_string()).combine_chunks() for role, position in positions.items()}
     spare = {labels[i]: column for i, column in enumerate(values) if i not in positions.values()}
-    table = Table(name, chosen, lines, spare, unit)
+    table = Table(name, chosen, lines, spare, unit, {r: names[i] for r, i in positions.items() if names}, skip_bad)
     for role, column in chosen.items():
         if (nested := _mask(pc.starts_with(column, NESTED))).any():
-            raise InputError(f"{table.where(int(nested.argmax()))}: the {role} is a list or an object. Give one a row.")
+            raise InputError(
+                f"{table.where(int(nested.argmax()))}: the {role} is a list, an object or bytes. Give a text."
+            )
     if names and unit == "line" and len(positions) > 1:
         repeats = np.logical_and.reduce([_mask(pc.equal(chosen[role], names[i])) for role, i in positions.items()])
         if repeats.any():
             raise InputError(f"{table.where(int(repeats.argmax()))}: the header appears again. Remove that line.")
-    if isinstance(source, str | PathLike):
+    if isinstance(source, str | PathLike) and not quiet:
         used = ", ".join(f"{role} = {quoted(labels[i]) if names else f'column {i}'}" for role, i in positions.items())
         unused = f"; other columns: {examples(spare)}" if spare else ""
         log.info("%s: %s rows%s; %s%s.", name, f"{len(table):,}", "" if names else ", no header", used, unused)
@@ -217,6 +275,8 @@ def _read_cells(
         head = file.read(64)
     if head.startswith(b"PAR1") or extension(path) == ".parquet":
         return str(path), "row", read_parquet(path)
+    if extension(path) in WORKBOOKS:
+        return str(path), "line", read_workbook(path, any(role.prose for role in roles))
     if extension(path) in (".jsonl", ".ndjson", ".json") or head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
         return str(path), "line", read_json_lines(path, encoding)
     if known is not None and len(roles) == 1:  # `John Smith` is one id, if the model knows it

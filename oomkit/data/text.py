@@ -1,6 +1,5 @@
 """Opening a text file however it was saved: gzipped or not, with any BOM and any line ending."""
 
-import codecs
 import gzip
 import io
 import re
@@ -10,31 +9,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+from charset_normalizer import from_bytes
+
 from oomkit.messages import InputError
 from oomkit.units import MiB, format_bytes
 
 MAX_LINE = 16 * MiB
-# UTF-32 comes first, since its little-endian BOM begins with UTF-16's.
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def extension(path: Path) -> str:
     """The extension that tells the format: `.csv` for `Clicks.CSV.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(split_sheet(path)[0].name.lower().removesuffix(".gz")).suffix
+
+
+def split_sheet(path: Path) -> tuple[Path, str | None]:
+    """`book.xlsx#Edges` names one sheet of a workbook."""
+    name, _, sheet = path.name.partition("#")
+    return (path.with_name(name), sheet) if sheet and name.lower().endswith(WORKBOOKS) else (path, None)
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, unzipped if need be. Failures to read it become an `InputError`."""
     try:
-        with path.open("rb") as file:
+        with split_sheet(path)[0].open("rb") as file:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path; it is taken from {Path.cwd()}.") from None
@@ -50,12 +50,15 @@ def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The file in blocks of whole lines, each ending in `\\n`. A BOM, or plain UTF-8, overrules `encoding`."""
     with open_bytes(path) as file:
         head = file.read(MiB)
+        while b"\x80" <= (more := file.read(4))[:1] < b"\xc0":  # do not end inside a character
+            head += more
         file.seek(0)
         if head.startswith(b"PK\x03\x04"):
-            raise InputError(f"{path} is a zip archive or a spreadsheet. Unpack it, or save it as CSV.")
-        if encoding and _shows_utf8(head):  # one setting serves all of a run's files, and some may not need it
-            encoding = None
-        encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding or "utf-8")
+            raise InputError(f"{path} is a zip archive. Unpack it.")
+        # One setting serves all of a run's files, and some may not need it.
+        allowed = ["utf_8", "utf_16", "utf_32", encoding or "utf_8"]
+        match = None if head.isascii() else from_bytes(head, cp_isolation=allowed, threshold=1).best()
+        encoding = match.encoding.replace("utf_8", "utf-8-sig") if match else encoding or "utf-8"
         line = 1
         try:
             stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
@@ -75,23 +78,14 @@ def text_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
             raise InputError(f"{path} is not valid {encoding} ({error}). Save it again as UTF-8.") from None
 
 
-def _shows_utf8(head: bytes) -> bool:
-    """Text in another encoding hardly ever has several characters outside ASCII, all of them valid UTF-8."""
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return False
-    return "\0" not in text and len(text) - len(text.encode("ascii", "ignore")) > 1
-
-
 def _check_characters(block: str, path: Path, first_line: int, encoding: str) -> None:
     if (position := block.find("\0")) >= 0:
         problem = "holds a zero byte, so it is binary, or UTF-16 without a BOM. For that, set data.encoding=utf-16-le"
     elif not block.isascii() and (match := _ESCAPED_BYTE.search(block)):
         position = match.start()
         problem = (
-            f"is not {encoding}. Save the file as UTF-8, or name its code page, such as data.encoding=cp1252 "
-            "(Western) or data.encoding=cp1251 (Cyrillic)"
+            f"is not {encoding.removesuffix('-sig')}. Save the file as UTF-8, or name its code page, such as "
+            "data.encoding=cp1252 (Western) or data.encoding=cp1251 (Cyrillic)"
         )
     else:
         return

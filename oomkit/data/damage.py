@@ -1,0 +1,25 @@
+"""Rows that cannot be read. They are refused, or with `skip_bad` left out and named."""
+
+import numpy as np
+
+from oomkit.messages import InputError, log
+
+_MOST_NAMED = 20
+
+
+class Damaged(InputError):
+    """The message is about the first of the `rows`, a mask."""
+
+    def __init__(self, message: str, rows: np.ndarray | None = None) -> None:
+        super().__init__(message)
+        self.rows = np.zeros(0, dtype=bool) if rows is None else rows
+
+
+def leave_out(first: str, lines: list[int], total: int, skip_bad: bool) -> None:
+    """`first` says what is wrong with the first of these lines. Where half are bad, the file is being misread."""
+    if 2 * len(lines) >= total:
+        raise InputError(first)
+    if not skip_bad:
+        raise InputError(f"{first} To go on without {len(lines):,} such row(s), set data.skip_bad=true.")
+    named = ", ".join(map(str, lines[:_MOST_NAMED])) + (", ..." if len(lines) > _MOST_NAMED else "")
+    log.warning("Skipping %s of %s rows, at line %s. The first: %s", f"{len(lines):,}", f"{total:,}", named, first)

@@ -1,0 +1,143 @@
+"""Tables of labelled pairs, of alike pairs alone, and of triplets."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oomkit.data import Role, Table
+from oomkit.data.table import Reading, Source
+from oomkit.messages import InputError, examples, log
+
+_FIRST = "text1 sentence1 sentence_a sent1 s1 question1 q1 #1_string string1 premise left first anchor query question"
+_SECOND = (
+    "text2 sentence2 sentence_b sent2 s2 question2 q2 #2_string string2 hypothesis right second positive pos answer"
+)
+TEXTS = [Role("text_a", _FIRST, prose=True), Role("text_b", _SECOND, prose=True)]
+_GRADE = Role("score", "similarity similarity_score relatedness relatedness_score quality")
+_NEGATIVE = Role("negative", "neg hard_neg hard_negative")
+LABEL = Role("label", f"score {_GRADE.aliases} is_duplicate target y gold_label negative {_NEGATIVE.aliases}")
+
+_STRAY_SHARE = 0.02  # of labels beside the two usual ones, up to which they look like slips
+_BY_COLUMNS = "set data.columns=[text_a,text_b,label] with their names or positions"
+_BY_SCORES = "say how alike each is, as in data.label_scores={entailment:1,neutral:0.5,contradiction:0}"
+
+
+class Labelled(NamedTuple):
+    first: pa.Array
+    second: pa.Array
+    labels: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Labelled":
+        return Labelled(self.first.take(rows), self.second.take(rows), self.labels[rows])
+
+
+class Ranked(NamedTuple):
+    """Each anchor is more like its positive than like its negative, or than the other rows' texts."""
+
+    anchors: pa.Array
+    positives: pa.Array
+    negatives: pa.Array | None = None
+
+    @property
+    def sides(self) -> list[pa.Array]:
+        return [side for side in self if side is not None]
+
+    def take(self, rows: np.ndarray) -> "Ranked":
+        return Ranked(*(side.take(rows) for side in self.sides))
+
+    def as_pairs(self, rng: np.random.Generator) -> Labelled:
+        """For scoring. Without negatives, each anchor also meets another row's positive."""
+        rows, negatives = len(self.anchors), self.negatives
+        if negatives is None:
+            order = rng.permutation(rows)
+            negatives = self.positives.take(np.roll(order, 1)[np.argsort(order)])
+        both = pa.concat_arrays([self.anchors] * 2), pa.concat_arrays([self.positives, negatives])
+        return Labelled(*both, np.repeat([1.0, 0.0], rows))
+
+
+def read_pairs(
+    source: Source, reading: Reading, scores: Mapping[Any, float] | None, allowed: np.ndarray | None, is_train: bool
+) -> Labelled | Ranked:
+    """`allowed` are the two labels of training, if it has only two."""
+    table = _simcse_order(reading.table(source, [*TEXTS, replace(LABEL, optional=True, expected=True)]), reading)
+    if not reading.columns and not table.headers and all(map(str.isdecimal, table.columns["text_a"][:200].to_pylist())):
+        reading.ambiguous(f"{table.source}: the first column holds numbers, and no texts. Please {_BY_COLUMNS}.")
+    for role in TEXTS:
+        if len(empty := pc.indices_nonzero(pc.equal(table.columns[role.name], ""))):
+            where = table.where(empty[0].as_py())
+            log.warning("%s: the %s is empty, as in %d row(s) in all.", where, role.name, len(empty))
+    if "label" not in table:
+        log.info("%s has no labels, so each pair is taken to be alike.", table.source)
+        return Ranked(table.columns["text_a"], table.columns["text_b"])
+    if scores:
+        return _scored(table, scores)
+    if _third_is_text(table):
+        log.info("%s: each row is taken for an anchor, a text like it, and a text unlike it.", table.source)
+        return table.convert(lambda table: Ranked(*map(table.ids, ("text_a", "text_b", "label"))))
+    return table.convert(lambda table: _numbered(table, reading, allowed, is_train))
+
+
+def _simcse_order(table: Table, reading: Reading) -> Table:
+    """In `sent0, sent1`, sent1 is the second text."""
+    if table.headers.get("text_b") == "sent0" and not reading.columns:
+        table.columns["text_a"], table.columns["text_b"] = table.columns["text_b"], table.columns["text_a"]
+    return table
+
+
+def _third_is_text(table: Table) -> bool:
+    if "label" in table.headers and LABEL.find([table.headers["label"]]) is not None:
+        return _NEGATIVE.find([table.headers["label"]]) is not None
+    cells = table.columns["label"][:1000]
+    return len(pc.unique(cells)) > len(cells) / 4 and pc.mean(pc.match_substring_regex(cells, r"\pL \pL")).as_py() > 0.5
+
+
+def _spelling(label: object) -> str:
+    """One for `1` and `1.0`, and one for `Yes` and for the `True` that YAML makes of it."""
+    text = str(label).strip().casefold()
+    with suppress(ValueError):
+        return f"{float(text):g}"
+    return {"true": "yes", "false": "no"}.get(text, text)
+
+
+def _scored(table: Table, scores: Mapping[Any, float]) -> Labelled:
+    if not all(type(score) in (int, float) and np.isfinite(score) for score in scores.values()):
+        raise InputError(f"data.label_scores needs a number for each label: {_BY_SCORES}.")
+    by_spelling = {_spelling(label): score for label, score in scores.items()}
+    encoded = table.columns["label"].dictionary_encode()
+    names = encoded.dictionary.to_pylist()
+    values = np.array([by_spelling.get(_spelling(name), np.nan) for name in names])
+    labels = values[encoded.indices.to_numpy()]
+    if np.isnan(values).all():
+        raise InputError(f"{table.source} has none of the labels of data.label_scores. Its own are {examples(names)}.")
+    if dropped := np.isnan(labels).sum():
+        others = examples(name for name, value in zip(names, values, strict=True) if np.isnan(value))
+        log.warning("%s: dropping %d row(s) whose label has no score: %s", table.source, dropped, others)
+    return Labelled(table.columns["text_a"], table.columns["text_b"], labels).take(np.flatnonzero(~np.isnan(labels)))
+
+
+def _numbered(table: Table, reading: Reading, allowed: np.ndarray | None, is_train: bool) -> Labelled:
+    cure = f"If the labels are classes, {_BY_SCORES}. If that column is not the label, {_BY_COLUMNS}."
+    labels = table.flags("label", cure).astype(float) if table.is_flag("label") else table.numbers("label", cure)
+    if allowed is not None and (bad := ~np.isin(labels, allowed)).any():
+        table.refuse("label", bad, f"the training labels are {allowed[0]:g} and {allowed[1]:g}. Use the same here.")
+    values, counts = np.unique(labels, return_counts=True)
+    usual = np.sort(values[np.argsort(counts)[-2:]])
+    header = [table.headers.get("label", "")]
+    whole = is_train and _GRADE.find(header) is None and not (values % 1).any()
+    if 0 < (stray := ~np.isin(labels, usual)).mean() <= _STRAY_SHARE and values[0] >= usual[0]:
+        text = "%s: all labels but %d are %g or %g. Mend those, or the labels count as graded and not as binary."
+        log.warning(text, table.where(int(stray.argmax())), stray.sum(), *usual)
+    elif whole and len(values[values >= 0]) <= 3 <= len(values):  # -1 often marks a row without a label
+        listed = ",".join(f"{value:g}:?" for value in values)
+        reading.ambiguous(
+            f"{table.source}: the labels may be classes, such as entailment, neutral and contradiction, or grades. "
+            f"Say how alike each is in data.label_scores={{{listed}}}, leaving out any whose rows are to be dropped."
+        )
+    elif whole and len(values) == len(labels) > 10 and LABEL.find(header) is None and not reading.columns:
+        reading.ambiguous(f"{table.source}: the third column numbers the rows. Please {_BY_COLUMNS}, or without label.")
+    return Labelled(table.columns["text_a"], table.columns["text_b"], labels)
