@@ -86,14 +86,14 @@ class LogReader:
         """Without a header, the third and fourth columns are told by what they hold."""
         cure = "Set data.columns=[0,1] with the positions of the user and the item."
         lists = "If each line is a user and then their items, set data.layout=adjacency."
-        further = [
-            *map(table.columns.pop, list(table.columns)[2:]),
-            *(c.combine_chunks() for c in table.spare.values()),
-        ]
         if table.starts_with_counts() and self.reading.header is None:
             self.reading.ambiguous(f"{table.where(0)} may hold counts and no click. Set data.header=true, or false.")
         if _share(table.columns["item"], r"^\d{4}-\d\d-\d\d|^-?\d+\.\d*[1-9]$") == 1:
             self.reading.ambiguous(f"{table.source}: the second column holds no ids, but times or numbers. {cure}")
+        further = [
+            *map(table.columns.pop, list(table.columns)[2:]),
+            *(c.combine_chunks() for c in table.spare.values()),
+        ]
         for position, column in enumerate(further, 2):
             numeric = _share(column, r"^-?\d+([.,]\d+)?$") > 0.5
             middle = np.nanmedian(values := _numbers_among(column)) if numeric else np.nan

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,25 @@ def damaged(content, damage):
     share, cut, junk = damage
     at = int(share * len(content))
     return content[:at] + junk + content[at + cut :]
+
+
+def write_workbook(path, sheets):
+    """The least of ECMA-376 that makes an .xlsx, from a list of rows for each sheet's name."""
+
+    def cell(value):
+        return f'<c t="inlineStr"><is><t>{value}</t></is></c>' if isinstance(value, str) else f"<c><v>{value}</v></c>"
+
+    with zipfile.ZipFile(path, "w") as book:
+        names = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
+        book.writestr("xl/workbook.xml", f'<workbook xmlns:r="r"><sheets>{names}</sheets></workbook>')
+        kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+        links = "".join(f'<Relationship Id="{n}" Type="{kind}/worksheet" Target="worksheets/{n}.xml"/>' for n in sheets)
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        root = f'<Relationship Id="book" Type="{kind}/officeDocument" Target="xl/workbook.xml"/>'
+        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
+        for name, rows in sheets.items():
+            body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>")
 
 
 def inject(monkeypatch, callback):

@@ -22,4 +22,4 @@ def leave_out(first: str, lines: list[int], total: int, skip_bad: bool) -> None:
     if not skip_bad:
         raise InputError(f"{first} To go on without {len(lines):,} such row(s), set data.skip_bad=true.")
     named = ", ".join(map(str, lines[:_MOST_NAMED])) + (", ..." if len(lines) > _MOST_NAMED else "")
-    log.warning("Skipping %s of %s rows, at line %s. The first: %s", f"{len(lines):,}", f"{total:,}", named, first)
+    log.warning("Skipping %s row(s), at line %s. The first: %s", f"{len(lines):,}", named, first)

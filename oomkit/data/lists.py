@@ -20,7 +20,10 @@ class Lists(NamedTuple):
 
 
 def read_lists(path: Path, reading: Reading) -> Lists:
-    lines = [line for _, line in text_lines(path, reading.encoding) if not re.match(r"[#%]+(\s|$)|#\S*\.py|#-c", line)]
+    lines = [line for _, line in text_lines(path, reading.encoding)]
+    if lines[1:] and lines[1].startswith("# GMT"):  # networkx begins with its command line, straight after a #
+        del lines[0]
+    lines = [line for line in lines if not re.match(r"[#%]+(\s|$)", line)]
     sample = lines[1:200]
     words_above_numbers = sample and not re.search(r"\d", lines[0]) and all(re.match(r"\S*\d", line) for line in sample)
     if lines and (reading.header or (reading.header is None and words_above_numbers)):

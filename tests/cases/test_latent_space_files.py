@@ -1,0 +1,82 @@
+"""networkx writes the formats that it knows. The others follow Cytoscape's, Pajek's and KONECT's manuals."""
+
+import networkx as nx
+import pytest
+from helpers import damaged, damages
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latent_space.files import read_listing
+from oomkit import InputError
+from oomkit.data.table import Reading
+
+RING = [(n, n % 12 + 1) for n in range(1, 13)]
+
+
+def read(path, text=None, layout=None, **settings):
+    if text is not None:
+        path.write_text(text)
+    names, pairs = read_listing(path, Reading(**settings), layout)
+    return set(names.to_pylist()), {frozenset(names.take(pair).to_pylist()) for pair in pairs.T}
+
+
+def edges(*pairs):
+    return {frozenset(map(str, pair)) for pair in pairs}
+
+
+WRITERS = {"gml": nx.write_gml, "graphml": nx.write_graphml, "gexf": nx.write_gexf, "net": nx.write_pajek}
+WRITERS["adjlist"] = nx.write_adjlist
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=12), st.booleans())
+def test_what_networkx_writes_is_read_back_with_its_isolated_nodes(tmp_path, suffix, pairs, directed):
+    graph = (nx.DiGraph if directed else nx.Graph)([(f"ё{a}", f"ё{b}") for a, b in pairs])
+    graph.add_node("alone")
+    WRITERS[suffix](graph, tmp_path / f"g.{suffix}")
+    assert read(tmp_path / f"g.{suffix}") == (set(graph), edges(*graph.edges))
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+@given(damages)
+def test_a_damaged_graph_file_is_read_or_refused_and_never_crashes(tmp_path, suffix, damage):
+    WRITERS[suffix](nx.path_graph("abc"), path := tmp_path / f"g.{suffix}")
+    path.write_bytes(damaged(path.read_bytes(), damage))
+    try:
+        read(path)
+    except InputError as error:
+        assert path.name in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "nodes", "pairs"),
+    [
+        ("a.sif", "a pp b c\nd\n", "abcd", ["ab", "ac"]),
+        ("a.sif", "a x\tbinds to\tb\n", ["a x", "b"], [("a x", "b")]),
+        ("a.net", '*Vertices 4\n1 "a x"\n2 b\n*Arcs :1 "likes"\n1 2 1\n*Edgeslist\n3 1 2\n', ["a x", *"b34"], [("a x", "b"), ("3", "a x"), "3b"]),
+        ("a.net", '*vertices 3\n1 "x"\n2 "x"\n*Matrix\n0 1 0\n1 0 0\n0 1 0\n', "123", ["12", "23"]),
+        ("a.gml", "graph [ node [ id 1 ] node [ id 2 ] edge [ source 1 target 2 ] edge [ source 2 target 1 ] ]", "12", ["12"]),
+        ("out.a", "% bip unweighted\n% 2 1 2\n1 1\n1 2\n", ["left:1", "right:1", "right:2"], [("left:1", "right:1"), ("left:1", "right:2")]),
+        ("out.a", "% sym unweighted\n1 2\n", "12", ["12"]),
+        ("a.csv", "userId,movieId\n1,1\n", ["user:1", "item:1"], [("user:1", "item:1")]),
+        ("a.csv", "source,target,label\na,b,1\nb,c,0\n", "ab", ["ab"]),
+    ],
+)  # fmt: skip
+def test_a_format_is_read_as_its_manual_says(tmp_path, name, text, nodes, pairs):
+    assert read(tmp_path / name, text) == (set(nodes), edges(*pairs))
+
+
+@pytest.mark.parametrize(
+    ("text", "setting", "settled"),
+    [
+        ("".join(f"n{a} likes n{b}\n" for a, b in RING), r"columns=\[0,2\]", {"columns": [0, 2]}),
+        ("".join(f"e {a} {b}\n" for a, b in RING), r"columns=\[1,2\]", {"columns": [1, 2]}),
+        ("12 12\n" + "".join(f"{a} {b}\n" for a, b in RING), "data.header", {"header": True}),
+        ("".join(f"{a} {b} {(a - 2) % 12 + 1}\n" for a, b in RING), "data.layout", {"layout": "adjacency"}),
+        ("".join(f"{a} {b} 1\n" for a, b in RING) + "1 5 0\n", r"columns=\[0,1,2\]", {"columns": [0, 1, 2]}),
+    ],
+)
+def test_what_only_looks_like_an_edge_list_is_refused_until_a_setting_settles_it(tmp_path, text, setting, settled):
+    with pytest.raises(InputError, match=setting):
+        read(tmp_path / "g.txt", text)
+    assert read(tmp_path / "g.txt", text.replace("n", ""), **settled)[1] == edges(*RING)

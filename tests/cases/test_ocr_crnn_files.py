@@ -1,0 +1,80 @@
+"""Label files as docTR's and PaddleOCR's manuals, ICDAR's word recognition task and MJSynth describe them."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ocr_crnn.files import list_labelled
+from ocr_crnn.images import read_image
+from oomkit import InputError
+from oomkit.data.table import Reading
+
+TEXTS = ['say "hi", Bo', "007", "a b"]
+
+
+def labels(folder, images, files, source="."):
+    for name in (*images, *files):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    for name in images:
+        Image.new("L", (9, 9)).save(folder / name)
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    entries = list_labelled(folder / source, None, Reading())
+    assert all(entry.path.exists() for entry in entries)
+    return [entry.text for entry in entries]
+
+
+DOCTR = {"labels.json": json.dumps({f"{n}.png": text for n, text in enumerate(TEXTS)})}
+PADDLE = {"rec_gt_train.txt": "".join(f"images/{n}.png\t{text}\n" for n, text in enumerate(TEXTS))}
+ICDAR = {"images/gt.txt": "\ufeff" + "".join(f"{n}.png, {json.dumps(text)}\r\n" for n, text in enumerate(TEXTS))}
+IMAGES = [f"images/{n}.png" for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("files", "source"),
+    [(files, source) for files in (DOCTR, PADDLE) for source in (".", "images", *files)] + [(ICDAR, "images")],
+)
+def test_the_label_file_is_found_from_the_folder_from_its_images_or_by_its_name(tmp_path, files, source):
+    assert labels(tmp_path, IMAGES, files, source) == TEXTS
+
+
+@pytest.mark.parametrize("source", [".", "annotation_train.txt"])
+def test_mjsynth_s_words_are_in_its_file_names(tmp_path, source):
+    images = ["1/2/1_lamp_45.jpg", "1/2/2_River_7.jpg"]
+    assert labels(tmp_path, images, {"annotation_train.txt": f"./{images[0]} 45\n./{images[1]} 7\n"}, source) == [
+        "lamp",
+        "River",
+    ]
+
+
+def test_a_list_of_names_beside_the_images_holds_no_labels(tmp_path):
+    assert labels(tmp_path, ["images/ab.png"], {"train.txt": "images/ab.png\n"}, "images") == ["ab"]
+
+
+@pytest.mark.parametrize(
+    ("images", "files", "cause"),
+    [
+        (["a.png"], {"a.xml": "<text>b</text>"}, "may hold a label"),
+        (["a.png"], {"coco.json": '{"images": [{"file_name": "a.png"}]}'}, "names these images"),
+        (["a.png"], {"gt.txt": "a.png,Latin,word\n"}, r"data\.columns"),
+        (["a.png", "b.png"], {"train.txt": "a.png\tx\n", "test.txt": "b.png\ty\n"}, "several files"),
+        (["img_1.png", "img_2.png"], {}, "serial numbers"),
+    ],
+)
+def test_file_names_are_never_learnt_in_place_of_labels_that_were_not_read(tmp_path, images, files, cause):
+    with pytest.raises(InputError, match=cause):
+        labels(tmp_path, images, files)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_tiff_is_upright_in_each_orientation(tmp_path, mode, compression):
+    upright = np.arange(6 * 20, dtype=np.uint8).reshape(6, 20)
+    turned = upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]
+    for orientation, stored in enumerate([*turned, *(pixels.T for pixels in turned)], 1):
+        Image.fromarray(stored).convert(mode).save(
+            tmp_path / "a.tif", tiffinfo={274: orientation}, compression=compression
+        )
+        assert np.array_equal(read_image(tmp_path / "a.tif").convert("L"), upright), orientation

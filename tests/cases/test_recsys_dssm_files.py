@@ -1,0 +1,167 @@
+"""Each file is written as its makers describe it: GroupLens's READMEs, RecBole's atomic files, LightGCN's lists."""
+
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import train, write_workbook
+from hypothesis import given
+from hypothesis import strategies as st
+
+import oomkit
+from oomkit import InputError
+from oomkit.data.lists import read_lists
+from oomkit.data.table import Reading
+from recsys_dssm import Clicks
+
+# user, item, rating, time
+ROWS = [(user, 100 + (3 * user + n) % 11, 1 + n, 10**9 + 100 * n + user) for user in range(1, 13) for n in range(5)]
+ALL = {(str(user), str(item)) for user, item, *_ in ROWS}
+LIKED = {(str(user), str(item)) for user, item, rating, _ in ROWS if rating >= 4}
+
+
+def lines(form, header=None):
+    return "\n".join([*([header] if header else []), *(form.format(*row) for row in ROWS)]) + "\n"
+
+
+def read(tmp_path, name, text, **settings):
+    (tmp_path / name).write_text(text)
+    data = Clicks(tmp_path / name, **settings)
+    data.setup()
+    return data
+
+
+def pairs(data, matrix="clicks", rows="users", columns="items"):
+    found = data.assets[matrix].nonzero()
+    return set(
+        zip(
+            *(data.assets[key].take(at).to_pylist() for key, at in zip((rows, columns), found, strict=True)),
+            strict=True,
+        )
+    )
+
+
+LISTS = "".join(f"{user} {' '.join(str(row[1]) for row in ROWS if row[0] == user)}\n" for user in range(1, 13))
+RATINGS = {
+    "ratings.dat": lines("{}::{}::{}::{}"),
+    "u.data": lines("{}\t{}\t{}\t{}"),
+    "ratings.csv": lines("{},{},{}.0,{}", "userId,movieId,rating,timestamp"),
+    "shop.inter": lines("{}\t{}\t{}\t{}", "user_id:token\titem_id:token\trating:float\ttimestamp:float"),
+    "books.csv": lines('"{}";"{}";"{}"', '"User-ID";"ISBN";"Book-Rating"'),
+}
+
+
+@pytest.mark.parametrize("name", RATINGS)
+def test_ratings_are_all_clicks_or_those_from_a_minimum(tmp_path, name):
+    assert pairs(read(tmp_path, name, RATINGS[name])) == ALL
+    data = read(tmp_path, name, RATINGS[name], min_rating=4)
+    assert (pairs(data), pairs(data, "seen")) == (LIKED, ALL)
+    assert data.counts == {"users": 12, "items": 11, "clicks": len(LIKED), "keywords": 0}
+
+
+def test_events_and_outcomes_say_which_rows_are_clicks(tmp_path):
+    events = "time,visitorid,event,itemid\n" + "".join(
+        f"{t},{u},{'Buy' if r > 3 else 'view'},{i}\n" for u, i, r, t in ROWS
+    )
+    assert pairs(read(tmp_path, "events.csv", events, events=["buy"])) == LIKED
+    liked = "user,item,time,liked\n" + "".join(f"{u},{i},{t},{int(r > 3)}\n" for u, i, r, t in ROWS)
+    assert pairs(read(tmp_path, "liked.csv", liked)) == LIKED
+    with pytest.raises(InputError, match=r"data\.events"):
+        read(tmp_path, "shown.csv", events.replace("view", "impression"))
+
+
+@pytest.mark.parametrize(
+    ("text", "setting"),
+    [
+        (LISTS, "data.layout"),
+        (LISTS + "13 100\n14 101 102\n", "data.layout"),
+        (lines("{0}\t2020-01-0{2}\t{1}"), "data.columns"),
+        ("12 11 60\n" + lines("{} {} {}"), "data.header"),
+        (lines("{},{},-{}", "user,item,rating"), "data.min_rating"),
+    ],
+)
+def test_a_log_that_could_be_misread_is_refused_with_the_setting_that_settles_it(tmp_path, text, setting):
+    with pytest.raises(InputError, match=setting):
+        read(tmp_path, "log.txt", text)
+
+
+@given(st.lists(st.lists(st.integers(100, 999), max_size=4), min_size=1, max_size=6), st.sampled_from([" ", "\t", ","]))
+def test_lists_are_read_back_whatever_parts_them(tmp_path, lists, mark):
+    (tmp_path / "lists").write_text("".join(mark.join(map(str, [f"u{n}", *ids])) + "\n" for n, ids in enumerate(lists)))
+    found = read_lists(tmp_path / "lists", Reading())
+    expected = [(f"u{n}", str(item)) for n, ids in enumerate(lists) for item in ids]
+    assert list(zip(found.sources.to_pylist(), found.targets.to_pylist(), strict=True)) == expected
+    assert len(found.owners) == len(lists)
+
+
+def test_lists_of_items_are_clicks_also_where_lines_start_with_their_length(tmp_path):
+    assert pairs(read(tmp_path, "train.txt", LISTS, layout="adjacency")) == ALL
+    counted = "".join(f"5 {line.partition(' ')[2]}\n" for line in LISTS.splitlines())
+    assert pairs(read(tmp_path, "users.dat", counted, layout="adjacency")) == {(str(int(u) - 1), i) for u, i in ALL}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "settings"),
+    [
+        ("movies.csv", 'movieId,title,genres\n100,"A, The",Red|Dark\n101,B,Red\n102,C,\n', {"keyword_separator": "|"}),
+        (
+            "movies.dat",
+            "100::A, The (1995)::Red|Dark\n101::B::Red\n",
+            {"keyword_separator": "|", "keyword_columns": [0, 2]},
+        ),
+        ("shop.item", "item_id:token\tclass:token_seq\n100\tRed Dark\n101\tRed\n", {}),
+        ("tags.csv", "item,tags\n100,\"['Red', 'Dark']\"\n101,['Red']\n", {"keyword_separator": ","}),
+    ],
+)
+def test_joined_keywords_are_split_and_never_taken_for_one(tmp_path, name, text, settings):
+    (tmp_path / name).write_text(text)
+    data = read(tmp_path, "log.csv", lines("{},{}"), item_keywords=tmp_path / name, **settings)
+    assert pairs(data, "item_keywords", "items", "keywords") == {("100", "Red"), ("100", "Dark"), ("101", "Red")}
+    if settings:
+        with pytest.raises(InputError, match=r"data\.keyword_"):
+            read(tmp_path, "log.csv", lines("{},{}"), item_keywords=tmp_path / name)
+
+
+def test_damaged_rows_are_refused_unless_they_are_to_be_skipped_and_are_then_named(tmp_path, notes):
+    text = lines("{},{}", "user,item") + '1,2,3\n,7\n"open,8\n'
+    with pytest.raises(InputError, match=r"line 62.*data\.skip_bad=true"):
+        read(tmp_path, "log.csv", text)
+    assert pairs(read(tmp_path, "log.csv", text, skip_bad=True)) == ALL
+    assert [note.partition(". ")[0] for note in notes if "Skipping" in note] == [
+        "Skipping 2 row(s), at line 62, 64",
+        "Skipping 1 row(s), at line 63",
+    ]
+
+
+def test_a_workbook_and_parquet_with_bytes_in_another_column_read_like_text(tmp_path):
+    rows = [("user", "item"), *(row[:2] for row in ROWS)]
+    write_workbook(tmp_path / "log.xlsx", {"Notes": [("made in March",)], "Log": [("Clicks",), (), *rows]})
+    with pytest.raises(InputError, match='"Notes", "Log"'):
+        Clicks(tmp_path / "log.xlsx").setup()
+    users, items, *_ = zip(*ROWS, strict=True)
+    pq.write_table(pa.table({"user": users, "item": items, "raw": [b"\xff"] * len(ROWS)}), tmp_path / "log.parquet")
+    for name in ("log.xlsx#Log", "log.parquet"):
+        (data := Clicks(tmp_path / name)).setup()
+        assert pairs(data) == ALL
+    zipfile.ZipFile(tmp_path / "empty.xlsx", "w").close()
+    with pytest.raises(InputError, match="no readable workbook"):
+        Clicks(tmp_path / "empty.xlsx").setup()
+
+
+def test_a_split_by_time_trains_on_nothing_that_is_later_than_validation(tmp_path):
+    data = read(tmp_path, "u.data", RATINGS["u.data"], split="time", val_fraction=0.2)
+    data.assets["trained"] = data.splits["train"].pairs
+    assert pairs(data, "trained") == {(str(user), str(item)) for user, item, rating, _ in ROWS if rating < 5}
+    assert pairs(data) == ALL
+
+
+def test_a_run_says_what_it_read_and_takes_no_items_for_users(tmp_path, notes):
+    (tmp_path / "log.dat").write_text(RATINGS["ratings.dat"])
+    result = train(tmp_path / "run", f"data.train={tmp_path / 'log.dat'}", "trainer.max_steps=1", "model.width=8")
+    assert result["data"] == {"users": 12, "items": 11, "clicks": 60, "keywords": 0}
+    assert any('user "1" clicked item "103"' in note for note in notes)
+    for text in ("item\n1\n2\n", "item_id\nab\ncd\n"):
+        (tmp_path / "items.csv").write_text(text)
+        with pytest.raises(InputError, match="lists items"):
+            oomkit.load(tmp_path / "run").predict(tmp_path / "items.csv")

@@ -1,0 +1,89 @@
+"""Pairs as SNLI, the Hub's NLI sets, sentence-transformers and SimCSE have them, and the loss for unlabelled ones."""
+
+import json
+
+import pytest
+import torch
+from helpers import train
+
+import oomkit
+from oomkit import InputError
+from oomkit.config.compose import train_config
+from oomkit.data.table import Reading
+from siamese_lstm import SentencePairs
+from siamese_lstm.files import read_pairs
+from siamese_lstm.ranking import in_batch_loss
+
+NAMES = ["entailment", "neutral", "contradiction"]
+
+
+def read(tmp_path, text, scores=None, name="pairs.csv", **settings):
+    (tmp_path / name).write_text(text)
+    return read_pairs(tmp_path / name, Reading(**settings), scores, None, is_train=True)
+
+
+def nli(labels):
+    return "".join(
+        json.dumps({"premise": f"a {n}", "hypothesis": "b c", "label": x}) + "\n" for n, x in enumerate(labels)
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "scores"),
+    [([*NAMES, "-"], "{entailment:1,Neutral:0.5,contradiction:0}"), ([0, 1, 2, -1], "{0:1,1:0.5,2:0}")],
+)
+def test_classes_need_their_scores_and_other_labels_are_dropped_aloud(tmp_path, notes, labels, scores):
+    with pytest.raises(InputError, match=r"data\.label_scores"):
+        read(tmp_path, nli(labels), name="a.jsonl")
+    scores = train_config(["case=siamese_lstm", f"data.label_scores={scores}"])["data"]["label_scores"]
+    assert read(tmp_path, nli(labels), scores, "a.jsonl").labels.tolist() == [1, 0.5, 0]
+    assert any("dropping 1 row(s)" in note for note in notes)
+
+
+def test_yes_and_no_and_three_grades_that_are_named_so_need_no_scores(tmp_path):
+    assert read(tmp_path, "a b,c d,Y\ne f,g h,n\n").labels.tolist() == [1, 0]
+    assert read(tmp_path, "s1,s2,score\na,b,0\nc,d,1\ne,f,2\n").labels.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("header", ["anchor,positive,negative\n", "sent0,sent1,hard_neg\n", ""])
+def test_triplets_keep_their_order(tmp_path, header):
+    found = read(tmp_path, header + "a cat,the cat,a dog\nmy hat,a hat,no car\n")
+    assert [side[0].as_py() for side in found.sides] == ["a cat", "the cat", "a dog"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,anchor,positive\n" + "".join(f"{n},a cat,the cat\n" for n in range(20)),
+        "".join(f"{n},a cat {n},the cat {n}\n" for n in range(20)),
+        "s1,s2,verdict,judge\na,b,1,x\n",
+    ],
+)
+def test_a_column_of_unknown_meaning_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match=r"data\.columns"):
+        read(tmp_path, text)
+
+
+def test_the_in_batch_loss_is_a_softmax_over_cosines_without_an_anchor_s_own_texts(tmp_path):
+    (tmp_path / "a.csv").write_text("anchor,positive\na,b\na,c\nd,c\ne,f\n")
+    (tmp_path / "b.csv").write_text("anchor,positive\na,b\nc,d\n")
+    (data := SentencePairs(tmp_path / "a.csv", tmp_path / "b.csv")).setup()
+    own = data.splits["train"].collate(torch.arange(4).numpy(), None)[1]
+    assert own.nonzero().tolist() == [[0, 1], [1, 0], [1, 2], [2, 1]]
+    vectors = torch.nn.functional.normalize(torch.randn(8, 5))
+    odds = (7 * vectors[:4] @ vectors[4:].T).exp() * ~own
+    torch.testing.assert_close(in_batch_loss(vectors, own, 7), -(odds.diag() / odds.sum(dim=1)).log().mean())
+
+
+@pytest.mark.parametrize(("recipe", "columns"), [("tuned", 2), ("reference", 3)])
+def test_positives_and_triplets_teach_which_words_go_together(tmp_path, recipe, columns):
+    rows = [(f"a{n % 8} x{n}", f"b{n % 8} y{n}", f"b{(n + 1 + n // 8 % 7) % 8} z{n}")[:columns] for n in range(320)]
+    (tmp_path / "a.csv").write_text("\n".join(map(",".join, [("anchor", "positive", "negative")[:columns], *rows])))
+    small = "model.hidden=16", "task.subword_dim=16", "task.subword_buckets=8192", "trainer.max_epochs=6"
+    result = train(
+        tmp_path / "run", "case=siamese_lstm", f"recipe={recipe}", f"data.train={tmp_path / 'a.csv'}", *small
+    )
+    assert result["data"]["pairs"] == 320 * (columns - 1)
+    pairs = [(f"a{n} x", f"b{m} y") for n in range(8) for m in range(8)]
+    scores = torch.tensor(oomkit.load(tmp_path / "run").predict(pairs)["score"].to_pylist()).view(8, 8)
+    assert (scores.argmax(dim=1) == torch.arange(8)).sum() >= 5
