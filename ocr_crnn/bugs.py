@@ -1,4 +1,4 @@
-"""The original's defects, each as a part that replaces its cure in model.py, or undoes Lightning's."""
+"""The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ class KeepValidationGraphs(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.total += outputs["loss"].sum()
+        log_probs, frames = task.model(batch.images, batch.widths)
+        self.total += task.loss(log_probs, frames, batch.targets, batch.lengths).sum()
 
     def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
         self.total = 0

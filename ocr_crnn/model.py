@@ -1,6 +1,6 @@
-"""Two CRNNs for lines of any width, their loss and their decoder. Plain torch.
+"""The original's CRNN (Shi, Bai and Yao, 2017) for lines of any width, its CTC loss and a decoder. Plain torch.
 
-Both take images [batch, channels, height, width], zero past each image's own width, and return log-probabilities
+It takes images [batch, channels, height, width], zero past each image's own width, and returns log-probabilities
 [batch, frames, 1 + symbols] with each image's number of frames. Class 0 is the blank.
 """
 
@@ -12,28 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-BLANK = 0
-
-
-def zero_padding(features: Tensor, widths: Tensor) -> Tensor:
-    """A bias makes the padding nonzero, and the next convolution would carry that into the image's last columns."""
-    if int(widths.min()) >= features.size(3):
-        return features
-    return features * (torch.arange(features.size(3), device=features.device) < widths[:, None, None, None])
-
-
-class AlongText(nn.Module):
-    """A bidirectional RNN over each image's own columns, in which neither direction reads padding first."""
-
-    def __init__(self, cell: type[nn.GRU | nn.LSTM], inputs: int, hidden: int) -> None:
-        super().__init__()
-        self.rightward, self.leftward = (cell(inputs, hidden, batch_first=True) for _ in range(2))
-
-    def forward(self, columns: Tensor, frames: Tensor) -> Tensor:
-        steps = torch.arange(columns.size(1), device=columns.device)
-        mirror = ((frames[:, None] - 1 - steps) % len(steps))[..., None]  # each line reversed within its own width
-        leftward = self.leftward(columns.gather(1, mirror.expand_as(columns)))[0]
-        return torch.cat([self.rightward(columns)[0], leftward.gather(1, mirror.expand_as(leftward))], dim=2)
+from ocr_crnn.fix import BLANK, ctc_loss
+from ocr_crnn.layers import AlongText, zero_padding
+from ocr_crnn.tuned import ResidualCRNN as ResidualCRNN  # stored configs and programs may name it here
 
 
 class ZeroMean(nn.Module):
@@ -96,8 +77,10 @@ class CRNN(nn.Module):
         with parametrize.cached():
             parts = [self._convolve(*part) for part in zip(images.chunk(pieces), widths.chunk(pieces), strict=True)]
         features, widths = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
-        columns = self.project(features.permute(0, 3, 1, 2).flatten(2))  # [batch, frames, 64]
-        return self.classify(self.recurrent(columns, widths)).float().log_softmax(dim=2), widths
+        columns = features.permute(0, 3, 1, 2).flatten(2)  # [batch, frames, 64 * (height // 4)]
+        columns = self.project(columns)  # [batch, frames, 64]
+        logits = self.classify(self.recurrent(columns, widths))  # [batch, frames, 1 + symbols]
+        return logits.float().log_softmax(dim=2), widths
 
     def _convolve(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
         features = images.contiguous(memory_format=torch.channels_last)
@@ -106,43 +89,6 @@ class CRNN(nn.Module):
             # ReLU and max-pooling commute, and after the pooling there is a quarter as much to do.
             features = zero_padding(self.pool(convolution(features)).relu_(), widths)
         return features, widths
-
-
-class ResidualCRNN(nn.Module):
-    """Narrow, normalised convolutions, and a shortcut around the LSTM, so that single glyphs are learnt first."""
-
-    def __init__(
-        self, symbols: int, channels: int = 1, height: int = 32, width: int = 16, hidden: int = 96, dropout: float = 0.1
-    ) -> None:
-        super().__init__()
-        sizes, self.pools = [channels, width, 3 * width, 5 * width], [(2, 2), (2, 2), (2, 1)]
-        self.blocks = nn.ModuleList(
-            nn.Sequential(
-                nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-                nn.MaxPool2d(pool),
-                nn.BatchNorm2d(outputs),
-                nn.ReLU(inplace=True),
-            )
-            for inputs, outputs, pool in zip(sizes, sizes[1:], self.pools, strict=False)
-        )
-        self.blocks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.project = nn.Sequential(
-            nn.Linear(sizes[-1] * (height // 8), 2 * hidden), nn.LayerNorm(2 * hidden), nn.ReLU()
-        )
-        self.recurrent, self.dropout = AlongText(nn.LSTM, 2 * hidden, hidden), nn.Dropout(dropout)
-        self.classify = nn.Linear(2 * hidden, 1 + symbols)
-
-    def forward(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
-        features = images.contiguous(memory_format=torch.channels_last)
-        for block, (_, stride) in zip(self.blocks, self.pools, strict=True):
-            widths = widths // stride
-            features = zero_padding(block(features), widths)
-        columns = self.dropout(self.project(features.permute(0, 3, 2, 1).flatten(2)))  # [batch, frames, 2 * hidden]
-        return self.classify(columns + self.recurrent(columns, widths)).float().log_softmax(dim=2), widths
-
-
-def _ctc(log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
-    return F.ctc_loss(log_probs.transpose(0, 1), targets, frames, lengths, BLANK, reduction="none")
 
 
 class CTCLoss(nn.Module):
@@ -156,12 +102,12 @@ class CTCLoss(nn.Module):
         self, log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor, penalty: float = 0.0
     ) -> Tensor:
         if not penalty:
-            return _ctc(log_probs, frames, targets, lengths)
+            return ctc_loss(log_probs, frames, targets, lengths)
         # torch's gradient is right only for normalised scores. So normalise them, and take out what that added.
         scores = log_probs - penalty * (torch.arange(log_probs.size(2), device=log_probs.device) == BLANK)
         totals = scores.logsumexp(dim=2)  # [batch, frames]
         real = torch.arange(totals.size(1), device=totals.device) < frames[:, None]
-        return _ctc(scores - totals[..., None], frames, targets, lengths) - (totals * real).sum(dim=1)
+        return ctc_loss(scores - totals[..., None], frames, targets, lengths) - (totals * real).sum(dim=1)
 
 
 def presence_loss(log_probs: Tensor, frames: Tensor, targets: Tensor) -> Tensor:
@@ -170,7 +116,8 @@ def presence_loss(log_probs: Tensor, frames: Tensor, targets: Tensor) -> Tensor:
     It needs no alignment, so it teaches the glyphs to a network that even a blank penalty leaves on the plateau.
     """
     padding = torch.arange(log_probs.size(1), device=log_probs.device) >= frames[:, None]
-    odds = (log_probs[..., 1:] - log_probs[..., :1]).masked_fill(padding[..., None], -torch.inf).logsumexp(dim=1)
+    odds = log_probs[..., 1:] - log_probs[..., :1]  # [batch, frames, symbols], each against the blank
+    odds = odds.masked_fill(padding[..., None], -torch.inf).logsumexp(dim=1)  # [batch, symbols]
     present = torch.zeros_like(log_probs[:, 0]).scatter_(1, targets, 1)[:, 1:]
     return F.binary_cross_entropy_with_logits(odds, present, reduction="none").sum(dim=1)
 
@@ -183,4 +130,6 @@ def greedy_decode(log_probs: Tensor, frames: Tensor) -> tuple[list[list[int]], T
         for path, count in zip(best, frames.tolist(), strict=True)
     ]
     targets = nn.utils.rnn.pad_sequence([frames.new_tensor([*text, BLANK]) for text in texts], batch_first=True)
-    return texts, _ctc(log_probs, frames, targets, frames.new_tensor(list(map(len, texts)))).neg().exp().clamp(max=1)
+    lengths = frames.new_tensor([len(text) for text in texts])
+    probabilities = ctc_loss(log_probs, frames, targets, lengths).neg().exp()  # [batch]
+    return texts, probabilities.clamp(max=1)

@@ -16,6 +16,7 @@ from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from ocr_crnn.data import Batch, TextLines, stack
 from ocr_crnn.files import list_images
+from ocr_crnn.fix import validation_step
 from ocr_crnn.images import prepare, read_image
 from ocr_crnn.lists import Entry
 from ocr_crnn.model import CRNN, CTCLoss, greedy_decode, presence_loss
@@ -70,9 +71,11 @@ class LineReader(Task):
         return ["".join(self.alphabet[number - 1] for number in text).strip() for text in decoded], confidence
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:
-        outputs = self.model(batch.images, batch.widths)
-        losses = self.loss(*outputs, batch.targets, batch.lengths) / batch.lengths.clamp(min=1)
-        return {"loss": losses, "read": self.read(*outputs)[0], "text": batch.texts, "index": batch.indices}
+        losses, log_probs, frames = validation_step(
+            self.model, batch.images, batch.widths, batch.targets, batch.lengths, self.loss
+        )
+        read, _ = self.read(log_probs, frames)
+        return {"loss": losses, "read": read, "text": batch.texts, "index": batch.indices}
 
     def score(self, records: Records) -> dict[str, float]:
         read, texts = records["read"].tolist(), records["text"].tolist()

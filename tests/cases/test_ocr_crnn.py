@@ -5,14 +5,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import REAL_DATA, damaged, damages, needs_real_data, predict, train, weights
+from helpers import REAL_DATA, damaged, damages, figure, needs_real_data, predict, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchmetrics.functional.text import char_error_rate
 
 import oomkit
-from benchmarks.time_ocr_crnn import Original
+from benchmarks.time_ocr_crnn import Original, copy_weights
 from ocr_crnn import CRNN, CTCLoss, ResidualCRNN, TextLines, greedy_decode
 from ocr_crnn.data import stack
 from ocr_crnn.files import list_labelled
@@ -37,9 +37,7 @@ def test_an_image_reads_the_same_alone_and_in_any_batch(kind):
 def test_the_reference_has_the_originals_weights_and_columns():
     ours, original, images = CRNN(74).eval(), Original().eval(), torch.randn(2, 3, 50, 200)
     assert sum(map(torch.numel, ours.parameters())) == sum(map(torch.numel, original.parameters()))
-    layers = zip([*ours.convolutions, ours.project[0]], [*original.convolutions[::3], original.project[0]], strict=True)
-    for mine, theirs in layers:
-        theirs.load_state_dict({"weight": mine.weight, "bias": mine.bias})
+    copy_weights(ours, original)
     columns = []
     for model in (ours, original):
         model.project.register_forward_hook(lambda *call: columns.append(call[2]))
@@ -260,11 +258,10 @@ def test_validation_needs_the_same_memory_for_10_batches_and_for_200(tmp_path):
 )
 def test_error_rates_on_real_lines(tmp_path, name, recipe, seed, floor):
     data = REAL_DATA / "ocr" / name
-    result = train(
-        tmp_path / "run", "case=ocr_crnn", f"recipe={recipe}", f"seed={seed}", f"data.train={data / 'train.txt'}"
-    )
+    train(tmp_path / "run", "case=ocr_crnn", f"recipe={recipe}", f"seed={seed}", f"data.train={data / 'train.txt'}")
     read = [row["text"] for row in predict(tmp_path / "run", tmp_path / "text.jsonl", f"input={data / 'test.txt'}")]
     truth = [entry.text for entry in list_labelled(data / "test.txt", None, Reading())]
     exact, cer = np.mean(np.array(read) == truth), char_error_rate(read, truth)
-    print(f"FIGURE {name} {recipe} seed {seed}: exact {exact:.4f}, CER {cer:.4%} in {result['seconds']:.0f} s")
+    if seed == 0:
+        figure("accuracy", name, recipe, exact if floor else cer)
     assert exact >= floor if floor else cer <= 0.0085
