@@ -1,8 +1,15 @@
-"""The reference model's training steps over the same pairs: our LSTM, against a packed `nn.LSTM` on shuffled batches.
+"""The reference model's training steps on the same bucketed batches, with one change a row.
 
+original              `nn.LSTM` over texts padded to the data's longest, and all steps flattened into the head
+packed_lstm_bucketed  max-pooling over a packed `nn.LSTM`, which is torch's own way and the peer
+plain_fix             the dense `MaskedBiLSTM` of fix.py
+ours                  the compiled loop over the real tokens
+
+All but the original compute the same. `packed_lstm` is apart: the packed LSTM on the same pairs without bucketing.
 The lengths are those of SICK's training pairs where the real data is present, and generated ones otherwise.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -47,37 +55,60 @@ def copy_weights(source: nn.LSTM, target: MaskedBiLSTM) -> None:
             )
 
 
+class Original(Siamese):
+    def __init__(self, size: int, steps: int) -> None:
+        super().__init__(BatchVectors(), size, hidden=size)
+        self.lstm = nn.LSTM(size, size, 2, batch_first=True, dropout=0.05, bidirectional=True)
+        self.head[1], self.steps = nn.Linear(steps * 2 * size, 1500), steps
+
+    def encode(self, texts: Texts) -> Tensor:
+        words = texts.vectors[texts.tokens] * texts.real[..., None]
+        states, _ = self.lstm(F.pad(words, (0, 0, 0, self.steps - words.size(1))))
+        return self.head(states.flatten(1))
+
+
+def epoch(model: Siamese, batches: list[tuple[Texts, Tensor]]) -> Callable[[int], None]:
+    optimizer = FusedAdam(model.train().parameters(), lr=1e-4)
+
+    def run(_: int) -> None:
+        for batch in batches:
+            optimizer.zero_grad()
+            model.loss(*batch).backward()
+            optimizer.step()
+
+    return run
+
+
 def contests(small: bool) -> Iterator[Contest]:
     torch.manual_seed(0)
-    count, size, rng = (64, 8, np.random.default_rng(0)) if small else (512, 300, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    count, size = (64, 8) if small else (512, 300)
     sides = list(read_table(_SICK, TEXTS).columns.values()) if _SICK.exists() else generate_pairs(4500, 2000, 30, 0)[:2]
     chosen = rng.choice(len(sides[0]), count, replace=False)
-    samples = PairSamples(
-        Corpus(pa.concat_arrays([side.take(chosen) for side in sides]), 300, None, False), rng.random(count)
-    )
+    corpus = Corpus(pa.concat_arrays([side.take(chosen) for side in sides]), 300, None, False)
+    samples = PairSamples(corpus, rng.random(count))
+    steps = int(corpus.lengths.max())
 
     def batches(lengths: np.ndarray | None) -> list[tuple[Texts, Tensor]]:
         collated = (samples.collate(indices, rng) for indices in shuffled(count, _BATCH, lengths, rng))
         return [(texts._replace(vectors=torch.randn(len(texts.vectors), size)), alike) for texts, alike in collated]
 
-    def epoch(model: Siamese, batches: list[tuple[Texts, Tensor]]) -> Callable[[int], None]:
-        optimizer = FusedAdam(model.train().parameters(), lr=1e-4)
-
-        def run(_: int) -> None:
-            for batch in batches:
-                optimizer.zero_grad()
-                model.loss(*batch).backward()
-                optimizer.step()
-
-        return run
-
-    ours, packed = (
-        Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (WordwiseBiLSTM, PackedLSTM)
+    bucketed, mixed = batches(samples.lengths), batches(None)
+    ours, plain, packed = (
+        Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval()
+        for lstm in (WordwiseBiLSTM, MaskedBiLSTM, PackedLSTM)
     )
-    ours.head.load_state_dict(packed.head.state_dict())
-    copy_weights(packed.lstm.lstm, ours.lstm)  # type: ignore[arg-type]
-    texts = (mixed := batches(None))[0][0]
-    torch.testing.assert_close(ours.encode(texts), packed.encode(texts))
-    entries = {"ours": epoch(ours, batches(samples.lengths)), "packed_lstm": epoch(packed, mixed)}
+    for model in (ours, plain):
+        model.head.load_state_dict(packed.head.state_dict())
+        copy_weights(packed.lstm.lstm, model.lstm)  # type: ignore[arg-type]
+        torch.testing.assert_close(model.encode(bucketed[0][0]), packed.encode(bucketed[0][0]))
+    entries = {
+        "ours": epoch(ours, bucketed),
+        "plain_fix": epoch(plain, bucketed),
+        "packed_lstm_bucketed": epoch(packed, bucketed),
+        "original": epoch(Original(size, steps), bucketed),
+        "packed_lstm": epoch(copy.deepcopy(packed), mixed),
+    }
     source = "SICK" if _SICK.exists() else "generated"
-    yield Contest(f"{count // _BATCH} training steps of {_BATCH} {source} pairs; outputs are equal", entries, 7, 1)
+    title = f"{len(bucketed)} training steps of {_BATCH} {source} pairs; the original pads to {steps} tokens, not 300"
+    yield Contest(title, entries, rounds=4, warm_up=1)

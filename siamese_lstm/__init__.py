@@ -1,10 +1,11 @@
 """Sentence similarity with a shared LSTM over word vectors that stay on disk."""
 
-from siamese_lstm.aligned import AlignedSiamese
 from siamese_lstm.data import SentencePairs
+from siamese_lstm.fix import MaskedBiLSTM
 from siamese_lstm.kernels import RaggedBiLSTM
-from siamese_lstm.model import MaskedBiLSTM, Siamese
+from siamese_lstm.model import Siamese
 from siamese_lstm.task import Similarity
+from siamese_lstm.tuned import AlignedSiamese
 from siamese_lstm.vectors import WordVectors
 
 __all__ = ["AlignedSiamese", "MaskedBiLSTM", "RaggedBiLSTM", "SentencePairs", "Siamese", "Similarity", "WordVectors"]

@@ -1,4 +1,4 @@
-"""The original's defects, each as a part that replaces its cure in model.py."""
+"""The original's defects, each as a part that replaces its cure in fix.py or model.py."""
 
 import numpy as np
 import torch
@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oomkit.messages import InputError
-from siamese_lstm.model import MaskedBiLSTM, Pooling, Texts
+from siamese_lstm.fix import MaskedBiLSTM
+from siamese_lstm.model import Pooling, Texts
 from siamese_lstm.vectors import WordVectors
 
 

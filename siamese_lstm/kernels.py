@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from oomkit.compiled import FAST, decay, f32
-from siamese_lstm.model import MaskedBiLSTM
-from siamese_lstm.products import add_product, linear, outer_sum
+from siamese_lstm.fix import MaskedBiLSTM
+from siamese_lstm.products import add_linear, linear, outer_sum
 
 _compile = numba.njit(cache=True, **FAST)  # the cache notices changes to this file, and not to `decay`
 
@@ -32,20 +32,23 @@ class RaggedBiLSTM(MaskedBiLSTM):
         # The tokens go step by step, longest text first, so the texts still running are the first rows of each step.
         lengths, order = lengths.sort(descending=True, stable=True)
         running = torch.arange(int(lengths[0]))[:, None] < lengths  # [steps, texts]
-        (step, rank), counts = running.nonzero(as_tuple=True), running.sum(dim=1)
-        mirror = (counts.cumsum(dim=0) - counts)[lengths[rank] - 1 - step] + rank  # reverses each text; its own inverse
-        places, sizes = order[rank] * time + step, counts.tolist()
+        step, rank = running.nonzero(as_tuple=True)  # [tokens] each
+        counts = running.sum(dim=1)  # [steps]
+        starts = counts.cumsum(dim=0) - counts
+        mirror = starts[lengths[rank] - 1 - step] + rank  # [tokens]; reverses each text, and is its own inverse
+        places = order[rank] * time + step  # [tokens], in the padded batch
+        sizes = counts.tolist()
 
         used, rows = ids.flatten()[places].unique(return_inverse=True)
         distinct = words.index_select(0, used)  # token i is distinct[rows[i]]
-        onward, against = (
+        from_start, from_end = (
             _run(self.onward[0], distinct, sizes, rows),
             _run(self.backward[0], distinct, sizes, rows[mirror]),
         )
         for one, other in zip(self.onward[1:], self.backward[1:], strict=True):
-            tokens = self.dropout(torch.cat([onward, against.index_select(0, mirror)], dim=1))
-            onward, against = _run(one, tokens, sizes), _run(other, tokens.index_select(0, mirror), sizes)
-        tokens = torch.cat([onward, against.index_select(0, mirror)], dim=1)  # [tokens, 2 * hidden]
+            tokens = self.dropout(torch.cat([from_start, from_end.index_select(0, mirror)], dim=1))
+            from_start, from_end = _run(one, tokens, sizes), _run(other, tokens.index_select(0, mirror), sizes)
+        tokens = torch.cat([from_start, from_end.index_select(0, mirror)], dim=1)  # [tokens, 2 * hidden]
         return tokens.new_zeros(texts * time, tokens.size(1)).index_copy_(0, places, tokens).view(texts, time, -1)
 
 
@@ -118,7 +121,7 @@ def _forward_steps(gates: Tensor, cell: Tensor, hidden: Tensor, weight: Tensor, 
     gate_rows, cells, hiddens = gates.numpy(), cell.numpy(), hidden.numpy()
     for now, before in _steps(sizes):
         if before.stop:
-            add_product(gates[now], hidden[before], weight.T)
+            add_linear(gates[now], hidden[before], weight)
         _cell(gate_rows[now], cells[before], cells[now], hiddens[now])
 
 
@@ -127,10 +130,11 @@ def _backward_steps(
     d_gates: Tensor, d_cell: Tensor, d_hidden: Tensor, gates: Tensor, cell: Tensor, weight: Tensor, sizes: list[int]
 ) -> None:
     gate_rows, cells, d_hiddens, d_gate_rows = gates.numpy(), cell.numpy(), d_hidden.numpy(), d_gates.numpy()
+    transposed = weight.T.contiguous()  # [hidden, 4 * hidden]
     for now, before in reversed(_steps(sizes)):
         _cell_gradient(gate_rows[now], cells[before], cells[now], d_hiddens[now], d_cell.numpy(), d_gate_rows[now])
         if before.stop:
-            add_product(d_hidden[before], d_gates[now], weight)
+            add_linear(d_hidden[before], d_gates[now], transposed)
 
 
 @_compile
@@ -138,19 +142,20 @@ def _cell(gates: np.ndarray, before: np.ndarray, cell: np.ndarray, hidden: np.nd
     """Squashes the gates in place, and fills `cell` and `hidden`."""
     texts, size = cell.shape
     for text in range(texts):
-        admit, forget, candidate, emit = _quarters(gates[text])
+        input_gate, forget_gate, candidate, output_gate = _quarters(gates[text])
         for j in range(size):
-            admit[j] = _sigmoid(admit[j])
+            input_gate[j] = _sigmoid(input_gate[j])
         for j in range(size):
-            forget[j] = _sigmoid(forget[j])
+            forget_gate[j] = _sigmoid(forget_gate[j])
         for j in range(size):
             candidate[j] = _tanh(candidate[j])
         for j in range(size):
-            emit[j] = _sigmoid(emit[j])
+            output_gate[j] = _sigmoid(output_gate[j])
         for j in range(size):
-            cell[text, j] = admit[j] * candidate[j] + (forget[j] * before[text, j] if len(before) else f32(0))
+            kept = forget_gate[j] * before[text, j] if len(before) else f32(0)
+            cell[text, j] = input_gate[j] * candidate[j] + kept
         for j in range(size):
-            hidden[text, j] = emit[j] * _tanh(cell[text, j])
+            hidden[text, j] = output_gate[j] * _tanh(cell[text, j])
 
 
 @_compile
@@ -165,19 +170,19 @@ def _cell_gradient(
     """Fills `d_gates`, and takes `d_cell` back by one step."""
     texts, size = cell.shape
     for text in range(texts):
-        admit, forget, candidate, emit = _quarters(gates[text])
-        d_admit, d_forget, d_candidate, d_emit = _quarters(d_gates[text])
+        input_gate, forget_gate, candidate, output_gate = _quarters(gates[text])
+        d_input_gate, d_forget_gate, d_candidate, d_output_gate = _quarters(d_gates[text])
         for j in range(size):
-            squashed, d_squashed = _tanh(cell[text, j]), d_hidden[text, j] * emit[j]
-            d_emit[j] = d_squashed * squashed * (f32(1) - emit[j])
+            squashed, d_squashed = _tanh(cell[text, j]), d_hidden[text, j] * output_gate[j]
+            d_output_gate[j] = d_squashed * squashed * (f32(1) - output_gate[j])
             d_cell[text, j] += d_squashed * (f32(1) - squashed * squashed)
         for j in range(size):
-            admitted = d_cell[text, j] * admit[j]
-            d_admit[j] = admitted * candidate[j] * (f32(1) - admit[j])
-            d_candidate[j] = admitted * (f32(1) - candidate[j] * candidate[j])
+            d_update = d_cell[text, j] * input_gate[j]
+            d_input_gate[j] = d_update * candidate[j] * (f32(1) - input_gate[j])
+            d_candidate[j] = d_update * (f32(1) - candidate[j] * candidate[j])
         for j in range(size):
-            d_cell[text, j] *= forget[j]
-            d_forget[j] = d_cell[text, j] * before[text, j] * (f32(1) - forget[j]) if len(before) else f32(0)
+            d_cell[text, j] *= forget_gate[j]
+            d_forget_gate[j] = d_cell[text, j] * before[text, j] * (f32(1) - forget_gate[j]) if len(before) else f32(0)
 
 
 @numba.njit(inline="always")

@@ -1,4 +1,7 @@
-"""The original's LSTM, head and contrastive loss, with pooling in place of the flattening. Plain torch."""
+"""The original's LSTM, head and contrastive loss (Hadsell, Chopra and LeCun, 2006), on the pooling of fix.py.
+
+Words without a pretrained vector get fastText's hashed character n-grams (Bojanowski and colleagues, 2017).
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from siamese_lstm.fix import MaskedBiLSTM, masked_max, real_steps
 
 
 class Texts(NamedTuple):
@@ -19,7 +24,7 @@ class Texts(NamedTuple):
 
     @property
     def real(self) -> Tensor:
-        return torch.arange(self.tokens.size(1), device=self.tokens.device) < self.lengths[:, None]  # [texts, time]
+        return real_steps(self.lengths, self.tokens.size(1))  # [texts, time]
 
 
 class BatchVectors(nn.Module):
@@ -44,44 +49,6 @@ class Subwords(nn.EmbeddingBag):
         return F.normalize(super().forward(hashes % self.num_embeddings, offsets))  # [words, dim]
 
 
-class MaskedBiLSTM(nn.Module):
-    """Equals a packed bidirectional `nn.LSTM` at the real steps, but runs dense, which is much faster on the CPU.
-
-    Each text is reversed within its own length, so both directions meet the padding only after the last word.
-    """
-
-    def __init__(self, inputs: int, hidden: int, layers: int = 1, dropout: float = 0.0) -> None:
-        super().__init__()
-        sizes = [inputs] + [2 * hidden] * (layers - 1)
-        self.onward = nn.ModuleList(nn.LSTM(size, hidden, batch_first=True) for size in sizes)
-        self.backward = nn.ModuleList(nn.LSTM(size, hidden, batch_first=True) for size in sizes)
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        for layer, (onward, backward) in enumerate(zip(self.onward, self.backward, strict=True)):
-            states = self.dropout(states) if layer else states
-            if torch.is_autocast_enabled("cpu"):  # given float32, torch picks a kernel that only some CPUs have in bf16
-                states = states.to(torch.get_autocast_dtype("cpu"))
-            against = self.reverse(backward(self.reverse(states, lengths))[0], lengths)
-            states = torch.cat([onward(states)[0], against], dim=2)
-        return states  # [texts, time, 2 * hidden]; meaningless at the padding
-
-    def read(self, words: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
-        """The same, for texts given as [texts, time] rows of `words`."""
-        return self(F.embedding(ids, words), lengths)
-
-    def reverse(self, states: Tensor, lengths: Tensor) -> Tensor:
-        texts, time, _ = states.shape
-        steps, first = torch.arange(time, device=states.device), time * torch.arange(texts, device=states.device)
-        sources = first[:, None] + (lengths[:, None] - 1 - steps) % time
-        return states.flatten(0, 1).index_select(0, sources.flatten()).view_as(states)
-
-
-def masked_max(states: Tensor, real: Tensor) -> Tensor:
-    # Padding left at zero would beat a feature that is negative at every real step.
-    return states.masked_fill(~real[..., None], -torch.inf).max(dim=1).values
-
-
 class Pooling(nn.Module):
     """From [texts, time, features] to [texts, features], over each text's real steps."""
 
@@ -95,8 +62,9 @@ class Pooling(nn.Module):
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         if self.kind == "max":
             return masked_max(states, real)
-        scores = self.attention(states)[..., 0] if self.attention else states.new_zeros(real.shape)
-        return (scores.masked_fill(~real, -torch.inf).softmax(dim=1)[..., None] * states).sum(dim=1)
+        scores = self.attention(states)[..., 0] if self.attention else states.new_zeros(real.shape)  # [texts, time]
+        weights = scores.masked_fill(~real, -torch.inf).softmax(dim=1)
+        return (weights[..., None] * states).sum(dim=1)
 
 
 class Siamese(nn.Module):
@@ -129,14 +97,15 @@ class Siamese(nn.Module):
         )
 
     def encode(self, texts: Texts) -> Tensor:
-        words = self.pretrained(texts)
+        words = self.pretrained(texts)  # [words, dim]
         if self.subwords:
             words = torch.cat([words, 4 * self.subwords(texts)], dim=1)  # about as long as a pretrained vector
         if isinstance(self.lstm, MaskedBiLSTM):
             states = self.lstm.read(words, texts.tokens, texts.lengths)
         else:
             states = self.lstm(F.embedding(texts.tokens, words), texts.lengths)
-        return self.head(self.pool(states, texts.real))
+        pooled = self.pool(states, texts.real)  # [texts, 2 * hidden]
+        return self.head(pooled)  # [texts, 5]
 
     def distance(self, texts: Texts) -> Tensor:
         first, second = self.encode(texts).float().chunk(2)

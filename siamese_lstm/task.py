@@ -25,10 +25,11 @@ from oomkit.messages import InputError
 from oomkit.training import Schedule, SplitOptimizer, Task
 from oomkit.training.metrics import auc
 from oomkit.training.task import Records
-from siamese_lstm.aligned import AlignedSiamese
+from siamese_lstm.calibration import calibrated, fit_weights, straight
 from siamese_lstm.data import SentencePairs, corpus_of
 from siamese_lstm.files import TEXTS
 from siamese_lstm.model import BatchVectors, Siamese, Subwords, Texts
+from siamese_lstm.tuned import AlignedSiamese
 from siamese_lstm.vectors import WordVectors
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Similarity(Task):
     model: Siamese | AlignedSiamese
     threshold: Tensor
     blend: Tensor
+    curves: Tensor | None
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Similarity(Task):
         subword_buckets: int = 65_536,
         subword_dim: int = 128,
         pretrained: Callable[[Any], nn.Module] = BatchVectors,
+        calibrate: bool = False,
     ) -> None:
         super().__init__(optimizer, schedule)
         self.assets, self.labels = assets, assets["labels"]
@@ -61,9 +64,12 @@ class Similarity(Task):
             raise InputError("This model matches words by their spelling, so it needs data.subwords=true.")
         self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
         self.monitor = "auc" if self.labels["binary"] else "pearson"
-        # Both are chosen on validation.
+        # These are chosen on validation.
         self.register_buffer("blend", torch.tensor(0.5))  # the share of the model's last opinion against its first
         self.register_buffer("threshold", torch.tensor(0.5))  # from which a pair counts as alike
+        self.register_buffer("curves", None)  # where there are any, they replace the blend
+        if calibrate and not self.labels["binary"]:
+            self.curves = torch.from_numpy(straight(2 if isinstance(self.model, AlignedSiamese) else 1)).float()
 
     def initialise(self, data: Any) -> None:
         if isinstance(self.model, AlignedSiamese):
@@ -78,10 +84,9 @@ class Similarity(Task):
 
     def score(self, records: Records) -> dict[str, float]:
         opinions, alike = records["opinions"], records["alike"]
-        if not self.trainer.testing and opinions.shape[1] > 1 and alike.std():
-            shares = (0.5, 0.4, 0.6, 0.25, 0.75, 0.1, 0.9)
-            self.blend.fill_(max(shares, key=lambda share: np.corrcoef(_blended(opinions, share), alike)[0, 1]))
-        scores = _blended(opinions, float(self.blend))
+        if not self.trainer.testing and alike.std():
+            self._fit_combination(opinions, alike)
+        scores = self._combined(opinions)
         if not self.labels["binary"]:
             both = torch.from_numpy(scores).double(), torch.from_numpy(alike).double()
             with warnings.catch_warnings(action="ignore"):  # constant scores, as in a plan, give NaN
@@ -92,6 +97,19 @@ class Similarity(Task):
         guess = scores >= float(self.threshold)
         f1 = 2 * np.sum(guess & truth) / max(guess.sum() + truth.sum(), 1)
         return {"auc": auc(scores, truth), "accuracy": np.mean(guess == truth), "f1": f1}
+
+    def _fit_combination(self, opinions: np.ndarray, alike: np.ndarray) -> None:
+        if self.curves is not None:
+            self.curves.copy_(torch.from_numpy(fit_weights(opinions, alike)))
+        elif opinions.shape[1] > 1:
+            shares = (0.5, 0.4, 0.6, 0.25, 0.75, 0.1, 0.9)
+            self.blend.fill_(max(shares, key=lambda share: np.corrcoef(_blended(opinions, share), alike)[0, 1]))
+
+    def _combined(self, opinions: np.ndarray) -> np.ndarray:
+        """From [pairs, opinions] to one score a pair."""
+        if self.curves is not None:
+            return calibrated(opinions, self.curves.cpu().numpy())
+        return _blended(opinions, float(self.blend))
 
     def predictions(
         self,
@@ -133,7 +151,7 @@ class Similarity(Task):
         return torch.cat(results).cpu().numpy()[np.argsort(batches.order)]
 
     def _verdicts(self, opinions: np.ndarray) -> dict[str, np.ndarray]:
-        scores = _blended(opinions, float(self.blend))
+        scores = self._combined(opinions)
         ends = np.array([self.labels["unlike"], self.labels["alike"]])
         if self.labels["binary"]:  # in the user's own convention
             labels = ends.astype(np.int64) if (ends % 1 == 0).all() else ends

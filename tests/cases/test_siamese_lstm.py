@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from helpers import REAL_DATA, damaged, damages, needs_real_data, predict, train, weights
+from helpers import REAL_DATA, damaged, damages, figure, needs_real_data, predict, train, weights
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
@@ -17,9 +17,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table, split_indices
-from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors, products
+from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors
+from siamese_lstm.calibration import calibrated, fit_weights, straight
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.data import LABEL, TEXTS
+from siamese_lstm.generate import generate_pairs
 from siamese_lstm.kernels import WordwiseBiLSTM
 from siamese_lstm.model import BatchVectors, Pooling, Subwords
 
@@ -161,7 +163,7 @@ def test_reading_each_word_once_changes_no_value_and_no_gradient(lengths, layers
     torch.testing.assert_close(results(ours), results(twin), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("texts", [1, 33, 70])
 def test_onednn_products_change_no_value_and_no_gradient(texts, monkeypatch):
     torch.manual_seed(0)
@@ -169,7 +171,7 @@ def test_onednn_products_change_no_value_and_no_gradient(texts, monkeypatch):
     ids, lengths, outer = torch.randint(200, (texts, 9)), torch.randint(1, 10, (texts,)), torch.randn(texts, 9, 514)
 
     def results(onednn):
-        monkeypatch.setattr(products, "_USE_ONEDNN", onednn)
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
         states = lstm.read(words, ids, lengths)
         return states, *torch.autograd.grad(states, [words, *lstm.parameters()], outer)
 
@@ -215,6 +217,39 @@ def test_the_contrastive_loss_is_the_originals_with_y_for_dissimilar():
 def test_it_learns_graded_similarity(tmp_path, recipe, floor):
     settings = "data.generated.pairs=800", "trainer.max_epochs=4"
     assert train(tmp_path, "case=siamese_lstm", f"recipe={recipe}", *settings)["metrics"]["val_spearman"] > floor
+
+
+def test_calibration_starts_as_the_mean_and_learns_a_curve_that_no_blend_has():
+    opinions = np.random.default_rng(0).random((2000, 2))
+    np.testing.assert_allclose(calibrated(opinions, straight(2)), opinions.mean(axis=1))
+    alike = 0.1 + 0.8 * opinions[:, 0] ** 4
+    weights = fit_weights(opinions[:1000], alike[:1000])
+    np.testing.assert_allclose(calibrated(opinions[1000:], weights), alike[1000:], atol=0.04)
+
+
+@given(st.lists(st.tuples(st.floats(-1, 1), st.floats(0, 1), st.floats(-1, 2)), min_size=1, max_size=40))
+def test_whatever_it_is_fitted_to_a_calibrated_score_rises_with_each_opinion_and_stays_in_range(rows):
+    rows, rising = np.array(rows), np.linspace(0, 1, 11)
+    weights = fit_weights(rows[:, :2], rows[:, 2])
+    for opinions in (np.c_[rising, np.full(11, 0.5)], np.c_[np.full(11, 0.5), rising]):
+        scores = calibrated(opinions, weights)
+        assert (np.diff(scores) > 0).all() and scores[0] >= 0 and scores[-1] <= 1
+
+
+def test_predict_uses_the_curves_of_validation_and_the_test_split_does_not_move_them(tmp_path):
+    first, second, labels = generate_pairs(240, 100, 8, 0)
+    rows = [f"{a},{b},{label**3}\n" for a, b, label in zip(first, second, labels, strict=True)]
+    settings = ["case=siamese_lstm", "recipe=tuned", "model.hidden=8", "task.subword_buckets=512"]
+    for number, split in enumerate(("train", "val", "test")):
+        (tmp_path / f"{split}.csv").write_text("text_a,text_b,label\n" + "".join(rows[number::3]))
+        settings.append(f"data.{split}={tmp_path / split}.csv")
+    metrics = train(tmp_path / "run", *settings, "trainer.max_epochs=1")["metrics"]
+    assert not np.allclose(weights(tmp_path / "run")["curves"], straight(2))
+    for number, split in ((1, "val"), (2, "test")):
+        scores = oomkit.load(tmp_path / "run").predict(tmp_path / f"{split}.csv")["score"]
+        assert stats.pearsonr(scores, labels[number::3] ** 3).statistic == pytest.approx(
+            metrics[f"{split}_pearson"], abs=1e-5
+        )
 
 
 def write_pairs(path, alike, unlike):
@@ -289,14 +324,14 @@ def test_scores_on_real_pairs(tmp_path, name, recipe, floor):
     training, val, test = (REAL_DATA / "pairs" / name / file for file in files)
     vectors = REAL_DATA / "vectors" / language / f"{language}.300d.vec.gz"
     settings = f"recipe={recipe}", f"data.train={training}", f"data.val={val}", f"data.vectors={vectors}"
-    result = train(tmp_path / "run", "case=siamese_lstm", *settings)
+    train(tmp_path / "run", "case=siamese_lstm", *settings)
     rows = predict(tmp_path / "run", tmp_path / "scores.jsonl", f"input={test}")
     truth = read_table(test, [*TEXTS, LABEL]).numbers("label", "")
     if correlation:
         score = correlation([row["score"] for row in rows], truth).statistic
     else:
         score = np.mean(truth == [row["label"] for row in rows])
-    print(f"FIGURE {name} {recipe}: {score:.4f} in {result['seconds']:.0f} s")
+    figure("accuracy", name, recipe, score)
     assert score >= floor
 
 

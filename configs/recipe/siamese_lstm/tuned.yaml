@@ -1,4 +1,5 @@
 # @package _global_
+task: {calibrate: true}
 data: {subwords: true}
 model: {_target_: siamese_lstm.AlignedSiamese, _partial_: true, hidden: 128, dropout: 0.15}
 optimizer: {sparse: {lr: 0.003}, dense: {lr: 0.003}}
