@@ -31,8 +31,10 @@ class Original(nn.Module):
 
 
 def copy_weights(source: CRNN, target: Original) -> None:
-    layers = [*source.convolutions, source.project[0], source.classify]
-    for mine, theirs in zip(layers, [*target.convolutions[::3], target.project[0], target.classify], strict=True):
+    layers: list[nn.Module] = [*source.convolutions, source.project[0], source.classify]
+    for mine, theirs in zip(
+        layers, [target.convolutions[0], target.convolutions[3], target.project[0], target.classify], strict=True
+    ):
         theirs.load_state_dict({"weight": mine.weight, "bias": mine.bias})
     rightward, leftward = (direction.state_dict() for direction in source.recurrent.children())
     target.gru.load_state_dict(rightward | {f"{name}_reverse": weight for name, weight in leftward.items()})
