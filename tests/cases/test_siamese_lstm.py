@@ -20,7 +20,7 @@ from oomkit.data import read_table, split_indices
 from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors
 from siamese_lstm.calibration import calibrated, fit_weights, straight
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
-from siamese_lstm.data import LABEL, TEXTS
+from siamese_lstm.files import LABEL, TEXTS
 from siamese_lstm.generate import generate_pairs
 from siamese_lstm.kernels import WordwiseBiLSTM
 from siamese_lstm.model import BatchVectors, Pooling, Subwords
