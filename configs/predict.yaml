@@ -5,19 +5,27 @@ export: null    # vectors: write the learned vectors instead of scores
 columns: null   # names or 0-based positions of the input's columns
 encoding: null  # for text that is neither UTF-8 nor marked by a BOM
 header: null    # whether the input has one; worked out if unset
-k: null         # recommendations a user (20 if unset)
+skip_bad: null  # true: go on without the rows or images that cannot be read, after naming them
+k: null         # results for each user, item or text (20 if unset)
+history: null   # recsys_dssm: a log of these users' clicks, used without retraining
+similar: null   # recsys_dssm: true if the input is items, to find others like them
+corpus: null    # siamese_lstm: texts among which to find those nearest to each text of the input
 device: cpu     # or cuda, cuda:1, mps
 
 help: |
   Settings are key=value:
     run=DIR  input=PATH  output=FILE.csv|.jsonl|.parquet
-    export=vectors  k=20  columns=[a,b]  encoding=NAME  header=true|false  device=cpu
+    export=vectors  k=20  columns=[a,b]  encoding=NAME  header=true|false  skip_bad=true  device=cpu
+    recsys_dssm: history=FILE  similar=true      siamese_lstm: corpus=FILE
 
-paths: {run: true, input: true, output: true}
+needs: {run: runs/my-run, output: predictions.csv}
+paths: {run: true, input: true, output: true, history: true, corpus: true}
 
 limits:
   export: [null, vectors]
   columns: list or null
   encoding: str or null
   header: bool or null
+  skip_bad: bool or null
+  similar: bool or null
   k: int [1, inf) or null

@@ -19,10 +19,11 @@ from oomkit.trust import vouch_for
 from oomkit.units import parse_bytes
 
 _EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss not finite, 130 or 143 interrupted."
+_ON_A_RUN = {"predict": "Predict with a trained run.", "evaluate": "Score a trained run on labelled data."}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = {"train": _train, "predict": _predict, "check": _check}
+    commands = {"train": _train, "check": _check} | {name: partial(_use_run, name) for name in _ON_A_RUN}
     parser = argparse.ArgumentParser("oomkit", description="Try oomkit COMMAND --help.", epilog=_EXIT_HELP)
     parser.add_argument("command", choices=commands)
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command(argv[1:])
     except (InputError, OSError) as error:
-        message = str(error).replace("data.encoding=", "encoding=") if command is _predict else error
+        message = re.sub(r"data\.(?=encoding=|skip_bad=|header=)", "", str(error)) if argv[0] in _ON_A_RUN else error
         print(f"Error: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError | PermissionError) else 1
     except (KeyboardInterrupt, Interrupted) as stop:
@@ -85,14 +86,13 @@ def _train(argv: list[str]) -> int:
     return launch(options, partial(_execute, "train"))
 
 
-def _predict(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(description="Predict with a trained run.", add_help=False)
-    if not (options := _parse("predict", parser, argv)):
+def _use_run(name: str, argv: list[str]) -> int:
+    if not (options := _parse(name, argparse.ArgumentParser(description=_ON_A_RUN[name], add_help=False), argv)):
         return 0
 
-    from oomkit.config.compose import predict_config
+    from oomkit.config.compose import command_config
 
-    return _execute("predict", predict_config(options.settings))
+    return _execute(name, command_config(name, options.settings))
 
 
 def _check(argv: list[str]) -> int:

@@ -1,7 +1,6 @@
 """`oomkit train`: one run from its config to its folder, however it ends."""
 
 import copy
-import logging
 import math
 from contextlib import nullcontext, suppress
 from time import perf_counter
@@ -25,15 +24,14 @@ from oomkit.signals import Interrupted, interrupt_now, on_signals
 from oomkit.training import Task
 from oomkit.training.assets import load_assets, save_assets
 from oomkit.training.checkpoint import inherit_weights
-from oomkit.training.fit import Fit, make_trainer
+from oomkit.training.fit import Fit, make_trainer, quiet_lightning
 from oomkit.training.guard import Diverged
 
 _EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}
 
 
 def train(config: Config) -> int:
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    quiet_lightning()
     run = Run(config)
     with run.folder.locked() if run.writes else nullcontext():
         return run.execute()
@@ -131,6 +129,7 @@ class Run:
         task.initialise(data)
         if self.config["init_from"]:
             inherit_weights(task, RunFolder(self.config["init_from"]).weights())
+            task.after_inheriting(data)
 
     def _finish(self, status: str, report: Report, message: str | None = None) -> int:
         if not self.is_first:

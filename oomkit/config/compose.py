@@ -32,7 +32,7 @@ from oomkit.messages import InputError
 SHARED = read_yaml(CONFIGS / "train.yaml")
 _VARIANTS = ("recipe", "size")
 _SELECTORS = ("case", *_VARIANTS, "bug")
-_NOT_SETTINGS = "defaults hydra help about cures recipes sizes bugs original paths limits".split()  # noqa: SIM905
+_NOT_SETTINGS = "defaults hydra help needs about cures recipes sizes bugs original paths limits".split()  # noqa: SIM905
 _SHARED_SETTINGS = {key: value for key, value in SHARED.items() if key not in (*_NOT_SETTINGS, "schedule")}
 
 
@@ -41,13 +41,14 @@ def train_config(arguments: Sequence[str], config_dir: Path | None = None) -> Co
     return plain(loader.load_configuration("train", loader.overrides(arguments), RunMode.RUN))
 
 
-def predict_config(arguments: Sequence[str]) -> Config:
-    declared = read_yaml(CONFIGS / "predict.yaml")
+def command_config(name: str, arguments: Sequence[str]) -> Config:
+    """For a command that uses a trained run."""
+    declared = read_yaml(CONFIGS / f"{name}.yaml")
     with explained(declared):
-        config = plain(Loader().compose("predict", [as_typed(word, declared["paths"]) for word in arguments]))
+        config = plain(Loader().compose(name, [as_typed(word, declared["paths"]) for word in arguments]))
     checks.check_settings(config, declared, declared["limits"])
-    if not (config.get("run") and config.get("output")):
-        raise InputError("predict needs run= and output=, such as run=runs/my-run output=predictions.csv.")
+    if missing := [key for key in declared["needs"] if not config.get(key)]:
+        raise InputError(f"{name} needs {missing[0]}=, such as {missing[0]}={declared['needs'][missing[0]]}.")
     return config
 
 

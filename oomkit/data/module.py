@@ -67,6 +67,10 @@ class DataModule(LightningDataModule):
     def read(self) -> None:
         raise NotImplementedError
 
+    def held_out(self, path: Path) -> Samples:
+        """For `evaluate`: a labelled file as samples for the model of `assets`. It fills `counts` too."""
+        raise InputError(f"{type(self).__name__} has no held_out method, which evaluate needs.")
+
     def setup(self, stage: str | None = None) -> None:
         if not self.splits:
             self.read()

@@ -1,5 +1,6 @@
 """The stages of a run: train with validation, refit on all the data if asked, and test."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,11 @@ from oomkit.training.history import History
 from oomkit.training.progress import EpochLines, ProgressBar
 from oomkit.training.saver import Saver, StopRequest
 from oomkit.training.task import Task
+
+
+def quiet_lightning() -> None:
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def make_trainer(options: dict[str, Any], callbacks: Sequence[Callback], **fixed: Any) -> Trainer:

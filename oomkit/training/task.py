@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oomkit.data.batching import Loader
-from oomkit.messages import InputError
+from oomkit.messages import InputError, log
 from oomkit.training.optim import Schedule, SplitOptimizer, clip_gradients, gradient_values, make_scheduler
 
 if TYPE_CHECKING:
@@ -55,6 +55,10 @@ class Task(LightningModule):
 
     def initialise(self, data: Any) -> None:
         """Derive starting weights from the data. `init_from` then overwrites those that the earlier run has."""
+
+    def after_inheriting(self, data: Any) -> None:
+        """Adjust the weights that `init_from` has brought. A case that keeps its earlier data says nothing here."""
+        log.warning("This run trains on data.train alone. To keep what was learnt before, include that data in it.")
 
     def plot(self, figure: Figure, data: Any) -> None:
         """Draw the trained model's results for the report."""

@@ -53,15 +53,30 @@ def test_a_damaged_graph_file_is_read_or_refused_and_never_crashes(tmp_path, suf
     [
         ("a.sif", "a pp b c\nd\n", "abcd", ["ab", "ac"]),
         ("a.sif", "a x\tbinds to\tb\n", ["a x", "b"], [("a x", "b")]),
-        ("a.net", '*Vertices 4\n1 "a x"\n2 b\n*Arcs :1 "likes"\n1 2 1\n*Edgeslist\n3 1 2\n', ["a x", *"b34"], [("a x", "b"), ("3", "a x"), "3b"]),
+        (
+            "a.net",
+            '*Vertices 4\n1 "a x"\n2 b\n*Arcs :1 "likes"\n1 2 1\n*Edgeslist\n3 1 2\n',
+            ["a x", *"b34"],
+            [("a x", "b"), ("3", "a x"), "3b"],
+        ),
         ("a.net", '*vertices 3\n1 "x"\n2 "x"\n*Matrix\n0 1 0\n1 0 0\n0 1 0\n', "123", ["12", "23"]),
-        ("a.gml", "graph [ node [ id 1 ] node [ id 2 ] edge [ source 1 target 2 ] edge [ source 2 target 1 ] ]", "12", ["12"]),
-        ("out.a", "% bip unweighted\n% 2 1 2\n1 1\n1 2\n", ["left:1", "right:1", "right:2"], [("left:1", "right:1"), ("left:1", "right:2")]),
+        (
+            "a.gml",
+            "graph [ node [ id 1 ] node [ id 2 ] edge [ source 1 target 2 ] edge [ source 2 target 1 ] ]",
+            "12",
+            ["12"],
+        ),
+        (
+            "out.a",
+            "% bip unweighted\n% 2 1 2\n1 1\n1 2\n",
+            ["left:1", "right:1", "right:2"],
+            [("left:1", "right:1"), ("left:1", "right:2")],
+        ),
         ("out.a", "% sym unweighted\n1 2\n", "12", ["12"]),
         ("a.csv", "userId,movieId\n1,1\n", ["user:1", "item:1"], [("user:1", "item:1")]),
         ("a.csv", "source,target,label\na,b,1\nb,c,0\n", "ab", ["ab"]),
     ],
-)  # fmt: skip
+)
 def test_a_format_is_read_as_its_manual_says(tmp_path, name, text, nodes, pairs):
     assert read(tmp_path / name, text) == (set(nodes), edges(*pairs))
 

@@ -1,0 +1,25 @@
+run: null        # a run's folder
+input: null      # labelled data, in any form that the case trains on
+output: null     # a .json file for the scores and counts
+columns: null    # these four are the run's own data.* settings if unset
+encoding: null
+header: null
+skip_bad: null
+labels: null     # ocr_crnn: the label file, if the input does not have one
+negatives: null  # latent_space: pairs that are no edges; unset, they are the input's rows marked 0, or are drawn
+device: cpu
+
+help: |
+  Settings are key=value:
+    run=DIR  input=PATH  output=FILE.json
+    columns=[a,b]  encoding=NAME  header=true|false  skip_bad=true  device=cpu
+    ocr_crnn: labels=FILE      latent_space: negatives=FILE
+
+needs: {run: runs/my-run, input: test.csv}
+paths: {run: true, input: true, output: true, labels: true, negatives: true}
+
+limits:
+  columns: list or null
+  encoding: str or null
+  header: bool or null
+  skip_bad: bool or null

@@ -1,0 +1,31 @@
+"""Right-to-left scripts. CTC reads in the order of the pixels, and users write in logical order (Unicode's UAX #9)."""
+
+from unicodedata import bidirectional
+
+_STEERING = dict.fromkeys(
+    [0x061C, 0x200E, 0x200F, *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
+)  # they have no pixels
+
+
+def _right_to_left(text: str) -> int:
+    return 0 if text.isascii() else sum(bidirectional(symbol) in ("R", "AL") for symbol in text)
+
+
+def _reordered(text: str, base: str | None) -> str:
+    from bidi import get_display  # this one pairs brackets as UAX #9 says, which bidi.algorithm's does not
+
+    return str(get_display(text, base_dir=base)).translate(_STEERING)
+
+
+def to_visual(text: str) -> str:
+    """From left to right, as it is printed. A number or a Latin word within the line keeps its own order."""
+    return _reordered(text, None) if _right_to_left(text) else text
+
+
+def to_logical(shown: str) -> str:
+    """A text that is printed like this. There can be two, and then the script with more letters sets the direction."""
+    if not (letters := _right_to_left(shown)):
+        return shown
+    bases = "RL" if letters >= sum(bidirectional(symbol) == "L" for symbol in shown) else "LR"
+    candidates = [_reordered(shown, base) for base in bases]
+    return next((text for text in candidates if to_visual(text) == shown), candidates[0])

@@ -1,0 +1,47 @@
+"""`oomkit evaluate`: a trained run's scores on labelled data, from the code that validates it."""
+
+from pathlib import Path
+
+from rich.table import Table
+
+from oomkit.commands.predict import check_output, move
+from oomkit.config.build import build_data, load_task
+from oomkit.config.tree import Config
+from oomkit.console import console
+from oomkit.files import strict_json, write_text
+from oomkit.folder import RunFolder
+from oomkit.messages import InputError
+from oomkit.training.assets import load_assets
+from oomkit.training.fit import make_trainer, quiet_lightning
+
+_FILES = {"labels": "labels", "negatives": "test_negatives"}  # the data.* keys that go with one input, and no other
+
+
+def evaluate(config: Config) -> int:
+    quiet_lightning()
+    folder, source, output = RunFolder(config["run"]), Path(config["input"]), config["output"]
+    if output:
+        check_output(Path(output), config["input"], config["labels"])
+    task, settings = load_task(folder.path), folder.config()["data"]
+    settings |= {key: config[key] for key in ("columns", "encoding", "header", "skip_bad") if config[key] is not None}
+    for key, name in _FILES.items():
+        if name in settings:
+            settings[name] = config[key]
+        elif config[key]:
+            raise InputError(f"{key}= has no meaning for this run's case.")
+    data = build_data({"data": settings | {"train": source, "val": None, "test": source, "workers": 0}})
+    data.assets = load_assets(folder.assets)
+    data.splits["test"] = data.held_out(source)
+
+    move(task, config["device"])
+    devices = [task.device.index] if task.device.type == "cuda" else 1
+    options = {"accelerator": task.device.type, "devices": devices, "logger": False, "enable_progress_bar": True}
+    make_trainer(options, []).test(task, data, verbose=False)
+
+    table = Table(box=None, show_header=False)
+    for name, score in task.scores.items():
+        table.add_row(name, f"{score:.4f}")
+    console.print(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in data.counts.items()) + ".", table)
+    if output:
+        write_text(Path(output), strict_json({"metrics": task.scores, "data": data.counts}, indent=2) + "\n")
+    return 0
