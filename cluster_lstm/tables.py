@@ -109,11 +109,11 @@ def _is_header(table: Table) -> bool:
     """Words above numbers, or the 0, 1, 2 that pandas writes."""
     columns = [column[:2].to_pylist() for column in (*table.columns.values(), *table.spare.values())]
     numeric = [
-        [bool(re.fullmatch(rf"[-+.,\de]*\d|{_GAP}", cell, re.IGNORECASE)) for cell in cells] for cells in columns
+        [bool(re.fullmatch(rf"[-−+.,\de]*\d|{_GAP}", cell, re.IGNORECASE)) for cell in cells] for cells in columns
     ]
     counts = np.diff([int(cells[0]) for cells in columns if cells[0].isdecimal()]) == 1
     is_text = np.sum([not flags[0] for flags in numeric]) > len(columns) / 2
-    return is_text or [False, True] in numeric or counts.sum() >= max(len(columns) - 3, 3)
+    return is_text or [False, True] in (numeric[0], numeric[-1]) or counts.sum() >= max(len(columns) - 3, 3)
 
 
 def _wide_roles(

@@ -19,6 +19,7 @@ _TEXT = Role("text", "label labels transcription transcript gt ground_truth word
 _NAME = rf"(.+?(?:{'|'.join(map(re.escape, EXTENSIONS))}))"
 _PLAIN = re.compile(rf"{_NAME}(?:[ \t]+(.*))?", re.IGNORECASE)  # PaddleOCR's, and most others
 _ICDAR = re.compile(rf'{_NAME}, +"(.*)"', re.IGNORECASE)
+_QUOTED_BY_CSV = re.compile(r'"[^"]*(""[^"]*)+"')  # a spreadsheet wrote it, so the list is read as a table
 _MJSYNTH = re.compile(r"\d+_([^_]+)_(\d+)")  # a file's name: a counter, the word, and its place in the lexicon
 
 
@@ -78,6 +79,8 @@ def _lines(path: Path, reading: Reading) -> list[tuple[str, str | None]] | None:
         return [(name, label_in_name(Path(name))) for name, _ in rows]
     if reading.prefix and any(text and ("\t" in text or text.startswith('[{"')) for _, text in rows):
         reading.ambiguous(f"{path} has more than a text after a name. Set data.columns=[0,1], or crop the lines first.")
+    if any(_QUOTED_BY_CSV.fullmatch(text or "") for _, text in rows):
+        return None
     return rows
 
 

@@ -65,8 +65,9 @@ def read_pairs(
 ) -> Labelled | Ranked:
     """`allowed` are the two labels of training, if it has only two."""
     table = _simcse_order(reading.table(source, [*TEXTS, replace(LABEL, optional=True, expected=True)]), reading)
-    if not reading.columns and not table.headers and all(map(str.isdecimal, table.columns["text_a"][:200].to_pylist())):
-        reading.ambiguous(f"{table.source}: the first column holds numbers, and no texts. Please {_BY_COLUMNS}.")
+    for role in TEXTS:
+        if not reading.columns and role.find([table.headers.get(role.name, "")]) is None and _holds_labels(table, role):
+            reading.ambiguous(f"{table.source}: the {role.name} holds numbers or labels. Please {_BY_COLUMNS}.")
     for role in TEXTS:
         if len(empty := pc.indices_nonzero(pc.equal(table.columns[role.name], ""))):
             where = table.where(empty[0].as_py())
@@ -87,6 +88,12 @@ def _simcse_order(table: Table, reading: Reading) -> Table:
     if table.headers.get("text_b") == "sent0" and not reading.columns:
         table.columns["text_a"], table.columns["text_b"] = table.columns["text_b"], table.columns["text_a"]
     return table
+
+
+def _holds_labels(table: Table, role: Role) -> bool:
+    cells = table.columns[role.name][:1000]
+    few_words = len(pc.unique(cells)) <= min(len(cells) / 8, 5) and not pc.any(pc.match_substring(cells, " ")).as_py()
+    return few_words or pc.all(pc.match_substring_regex(cells, r"^-?[\d.,]+$")).as_py()
 
 
 def _third_is_text(table: Table) -> bool:

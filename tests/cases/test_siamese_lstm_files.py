@@ -56,6 +56,8 @@ def test_triplets_keep_their_order(tmp_path, header):
     [
         "id,anchor,positive\n" + "".join(f"{n},a cat,the cat\n" for n in range(20)),
         "".join(f"{n},a cat {n},the cat {n}\n" for n in range(20)),
+        "yes,a cat,the cat\nno,a hat,my dog\n" * 10,
+        "a fine film,good\na dull film,bad\n" * 10,
         "s1,s2,verdict,judge\na,b,1,x\n",
     ],
 )
