@@ -163,7 +163,7 @@ def test_labels_come_from_names_transcripts_tables_or_lists(tmp_path, files, sou
     assert [(entry.path.name, entry.text) for entry in entries] == [("007.png", "007"), ("é a.png", "é a")]
 
 
-@pytest.mark.parametrize(("names", "message"), [("a.xlsx", "Save it as CSV"), ("a.csv b.tsv", r"data\.labels")])
+@pytest.mark.parametrize(("names", "message"), [("a.xlsx", "no readable workbook"), ("a.csv b.tsv", r"data\.labels")])
 def test_a_folder_whose_labels_are_in_doubt_is_refused(tmp_path, names, message):
     GREY.save(tmp_path / "1.png")
     for name in names.split():

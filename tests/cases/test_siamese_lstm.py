@@ -336,7 +336,7 @@ def test_scores_on_real_pairs(tmp_path, name, recipe, floor):
 
 
 def labelled(path, labels):
-    path.write_text("text_a,text_b,label\n" + "".join(f"w{n},a dog,{label}\n" for n, label in enumerate(labels)))
+    path.write_text("text_a,text_b,score\n" + "".join(f"w{n},a dog,{label}\n" for n, label in enumerate(labels)))
     return path
 
 
