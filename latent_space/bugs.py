@@ -1,9 +1,13 @@
-"""The original's defects, each as a part that replaces its cure in model.py."""
+"""The original's defects, each as a part that replaces its cure."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from latent_space.model import SMOOTHING, Bernoulli, GraphLoss, LatentSpace, Sample
+from latent_space.fix import SMOOTHING, Bernoulli, Sample
+from latent_space.model import GraphLoss, LatentSpace
+from latent_space.task import LinkPredictor
 
 
 class DenseLoss(GraphLoss):
@@ -24,11 +28,19 @@ class DenseLoss(GraphLoss):
         return (self.likelihood.nll(logits, self.adjacency) * off_diagonal).sum()
 
 
-class RetainGraph:
+class RetainingPredictor(LinkPredictor):
     """retain_graph: the last loss lives on into the next pass, with all that its graph has saved.
 
     In the original a variable holds it. Lightning drops the loss, so there the argument alone would keep nothing.
     """
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.last_loss = loss
+        loss.backward(retain_graph=True)
+
+
+class RetainGraph:
+    """The same defect as stored configs name it, in `task.backward`."""
 
     def __call__(self, loss: Tensor) -> None:
         self.loss = loss

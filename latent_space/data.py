@@ -13,8 +13,8 @@ from torch import Tensor
 
 from latent_space.edges import adjacency, among, components, distinct, keys_of, non_edges, pairs_of, removable
 from latent_space.files import Listing, read_listing
+from latent_space.fix import Sample, draw_groups
 from latent_space.generate import generate_pairs
-from latent_space.model import Sample
 from oomkit.data import DataModule, Samples
 from oomkit.data.batching import Loader
 from oomkit.data.ids import lookup, numbered, vocabulary
@@ -57,13 +57,15 @@ class Edges(Samples):
         return count * max(_STEPS_PER_EPOCH * self.batch_size // count, 1)
 
     def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Sample:
-        count, size = self.edges.shape[1], min(self.group_size, self.nodes)
+        count = self.edges.shape[1]
         edges = self.edges if len(indices) >= count else self.edges.take(np.sort(indices % count), axis=1)
         edges = self._walked(edges, rng) if self.walk else edges
-        # About as many nodes as edges, and no node twice. Any two nodes are equally likely to meet in a group.
-        groups = max(min(self.nodes, self.batch_size) // size, 1)
-        members = rng.choice(self.nodes, (groups, size), replace=False)
-        return Sample(torch.from_numpy(edges.astype(np.int64)), torch.from_numpy(members), count)
+
+        def choose(nodes: int, members: int) -> Tensor:
+            return torch.from_numpy(rng.choice(nodes, members, replace=False))
+
+        groups = draw_groups(self.nodes, self.batch_size, self.group_size, choose)  # about as many nodes as edges
+        return Sample(torch.from_numpy(edges.astype(np.int64)), groups, count)
 
 
 class Links(Samples):

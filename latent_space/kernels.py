@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latent_space.model import SMOOTHING, Bernoulli
+from latent_space.fix import SMOOTHING, Bernoulli
 from oomkit.compiled import FAST, decay, f32, match_threads
 
 _TILE = 512  # nodes: they, their gradient and the buffers stay in the L1 cache

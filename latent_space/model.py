@@ -1,30 +1,11 @@
-"""Nodes as points, where closer points are likelier to share an edge, and their likelihood. Plain torch.
-
-The negative log-likelihood splits into a sum over all pairs as if none were an edge, and a correction for each edge.
-The second is as sparse as the graph. The first is summed a tile at a time, or estimated from a sample of the pairs.
-"""
-
-from typing import NamedTuple
+"""The latent distance model of Hoff, Raftery and Handcock (2002): closer nodes are likelier to share an edge."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-SMOOTHING = 1e-4  # under the root, so that two nodes at one point have a gradient
-_TILE = 2**20  # differences formed at once
+from latent_space.fix import SMOOTHING, Bernoulli, Sample, distance, negative_log_likelihood, pair_logits
 
-
-class Sample(NamedTuple):
-    """Some of the edges, and groups of distinct nodes. Every pair within a group counts as sampled."""
-
-    edges: Tensor  # [2, batch], each undirected edge in one direction
-    groups: Tensor  # [groups, size]; one group of all the nodes makes the loss exact
-    total_edges: int
-
-
-def distance(differences: Tensor) -> Tensor:
-    return (differences.square().sum(dim=-1) + SMOOTHING).sqrt()
+__all__ = ["SMOOTHING", "Bernoulli", "GraphLoss", "LatentSpace", "Sample", "distance", "negative_log_prior"]
 
 
 class LatentSpace(nn.Module):
@@ -40,34 +21,13 @@ class LatentSpace(nn.Module):
         """Positions [..., dim], and each node's part [...] of the bias of its pairs."""
         flat = nodes.flatten()  # index_select's backward pass is deterministic on the CPU, and indexing's is not
         own = self.bias.new_zeros(len(flat)) if self.node_bias is None else self.node_bias.index_select(0, flat)
-        return self.positions.index_select(0, flat).view(*nodes.shape, -1), (own + self.bias / 2).view(nodes.shape)
+        positions = self.positions.index_select(0, flat)  # [nodes, dim]
+        biases = own + self.bias / 2  # [nodes]
+        return positions.view(*nodes.shape, -1), biases.view(nodes.shape)
 
     def forward(self, pairs: Tensor) -> Tensor:
         """The logits of [2, batch] pairs."""
-        (first, second), biases = self.look_up(pairs)
-        return biases.sum(dim=0) - distance(first - second)
-
-
-class Bernoulli:
-    """The negative log-likelihood, from logits: `log(sigmoid(x))` would reach -inf for a pair that is far apart."""
-
-    def nll(self, logits: Tensor, is_edge: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(logits, is_edge, reduction="none")
-
-    def all_pairs(self, positions: Tensor, biases: Tensor) -> Tensor:
-        """The sum of `nll(logit, 0)` over the pairs i < j of each group, in memory linear in a group's size."""
-        groups, size, dim = positions.shape
-        height = max(_TILE // (groups * size * dim), 1)
-        tiles = (
-            checkpoint(self._tile, positions[:, top:], biases[:, top:], height, use_reentrant=False)
-            for top in range(0, size, height)
-        )
-        return torch.stack(list(tiles)).sum()
-
-    def _tile(self, positions: Tensor, biases: Tensor, height: int) -> Tensor:
-        distances = distance(positions[:, :height, None] - positions[:, None])  # [groups, height, size]
-        logits = biases[:, :height, None] + biases[:, None] - distances
-        return self.nll(logits, torch.zeros_like(logits)).triu(diagonal=1).sum()
+        return pair_logits(*self.look_up(pairs))
 
 
 class GraphLoss(nn.Module):
@@ -78,14 +38,7 @@ class GraphLoss(nn.Module):
         self.likelihood = likelihood or Bernoulli()
 
     def forward(self, model: LatentSpace, sample: Sample) -> Tensor:
-        nodes, (groups, size), nll = len(model.positions), sample.groups.shape, self.likelihood.nll
-        logits = model(sample.edges)
-        edges = (nll(logits, torch.ones_like(logits)) - nll(logits, torch.zeros_like(logits))).sum()
-        pairs = self.likelihood.all_pairs(*model.look_up(sample.groups))
-        # Each sum stands for all that it was drawn from. Unweighted, the bias would learn the sample's density.
-        edge_weight = sample.total_edges / len(logits)
-        pair_weight = nodes * (nodes - 1) / (groups * size * (size - 1))
-        return 2 * (edge_weight * edges + pair_weight * pairs)
+        return negative_log_likelihood(model.look_up, len(model.positions), sample, self.likelihood)
 
 
 def negative_log_prior(model: LatentSpace, edges: int, position_weight: float, bias_weight: float) -> Tensor:

@@ -15,8 +15,9 @@ from torch.optim import Adam, Optimizer
 
 from latent_space.data import Graph
 from latent_space.files import ROLES
+from latent_space.fix import Sample
 from latent_space.kernels import CompiledBernoulli
-from latent_space.model import GraphLoss, LatentSpace, Sample, negative_log_prior
+from latent_space.model import GraphLoss, LatentSpace, negative_log_prior
 from latent_space.start import pivot_layout
 from oomkit.data import read_table
 from oomkit.data.columns import Columns
@@ -51,12 +52,14 @@ class LinkPredictor(Task):
         schedule: Schedule | None = None,
         position_prior: float = 1.0,
         bias_prior: float = 0.3,
-        backward: Callable[[Tensor], object] = Tensor.backward,
+        backward: Callable[[Tensor], object] | None = None,
     ) -> None:
         super().__init__(optimizer, schedule)
         self.nodes, self.edges = assets["nodes"], assets["edges"]
         self.model, self.loss = model(len(self.nodes)), loss or GraphLoss(CompiledBernoulli())
-        self.prior_weights, self._backward = (position_prior, bias_prior), backward
+        self.prior_weights = position_prior, bias_prior
+        if backward:  # a released argument, which stored configs hold; new code overrides the method
+            self.backward = lambda loss, *args, **kwargs: backward(loss)  # type: ignore[method-assign, assignment]
 
     @torch.no_grad()
     def initialise(self, data: Any) -> None:
@@ -79,9 +82,6 @@ class LinkPredictor(Task):
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
         loss = self.loss(self.model, sample) + negative_log_prior(self.model, sample.total_edges, *self.prior_weights)
         return loss / (2 * sample.total_edges)
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._backward(loss)
 
     def probabilities(self, pairs: Tensor) -> Tensor:
         """In float64, where far pairs do not all round to 0. A pair with an unknown node gets the graph's density."""

@@ -1,7 +1,8 @@
 """A two-tower recommender over clicks."""
 
 from recsys_dssm.data import Clicks
-from recsys_dssm.model import Bags, CosineLogitLoss, InBatchSoftmaxLoss, SparseBag, TwoTowers
+from recsys_dssm.fix import Bags, SparseBag
+from recsys_dssm.model import CosineLogitLoss, InBatchSoftmaxLoss, TwoTowers
 from recsys_dssm.rowwise import FactoredBag, RowwiseAdagrad
 from recsys_dssm.task import Recommender
 

@@ -1,9 +1,12 @@
-"""The original's defects, each as a part that replaces its cure in model.py."""
+"""The original's defects, each as a part that replaces its cure."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recsys_dssm.model import Bags, CosineLogitLoss, SparseBag, fill_table
+from recsys_dssm.fix import Bags, SparseBag, fill_table
+from recsys_dssm.model import CosineLogitLoss, TwoTowers
 
 
 class MultiHotLinear(nn.Module):
@@ -26,6 +29,16 @@ class DenseGradientBag(SparseBag):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__(size, width, sparse=False)
+
+
+class RectifiedTowers(TwoTowers):
+    """unstable_loss: a ReLU after the second layer, which can turn a whole vector to zero."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        for tower in (self.user_tower, self.item_tower):
+            if isinstance(tower.head, nn.Sequential):
+                tower.head.append(nn.ReLU())
 
 
 class ClampedCosineLoss(CosineLogitLoss):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from recsys_dssm.model import Bags
+from recsys_dssm.fix import Bags
 
 _KEYWORDS_PER_CLICK = 4  # sampled for each item in a user's bag
 

@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from oomkit.compiled import match_threads
+from recsys_dssm.fix import update_rows
 
 _LOOKAHEAD = 8  # entries between asking for a row and needing it: about one trip to memory
 
@@ -30,8 +31,7 @@ def update_in_torch(
     table: Tensor, squares: Tensor, ids: Tensor, rows: Tensor, weights: Tensor, values: Tensor, lr: float, eps: float
 ) -> None:
     distinct, gradient = summed_rows(ids, rows, weights, values)  # [touched], [touched, width]
-    squares[distinct] += gradient.square().mean(dim=1)
-    table.index_add_(0, distinct, gradient.mul_(-lr / (squares[distinct, None].sqrt() + eps)))
+    update_rows(table, squares, distinct, gradient, lr, eps)
 
 
 def update(

@@ -1,4 +1,7 @@
-"""Two towers over bags of ids, and their losses. Plain torch."""
+"""Two towers over bags of ids (DSSM: Huang and others, 2013), and their losses.
+
+The in-batch softmax has the log-frequency correction of Yi and others (2019).
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -7,17 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-class Bags(NamedTuple):
-    """A batch of sparse rows: row b has the `weights` at the `ids` from `offsets[b]` up to `offsets[b + 1]`."""
-
-    ids: Tensor  # [entries]
-    offsets: Tensor  # [batch + 1]
-    weights: Tensor  # [entries]
-
-    def rows(self) -> Tensor:
-        """The row of each entry."""
-        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.ids))
+from recsys_dssm.fix import Bags, SparseBag, fill_table
 
 
 class Pairs(NamedTuple):
@@ -30,32 +23,13 @@ class Pairs(NamedTuple):
     hits: Tensor  # [2, hits], each (b, c) with b != c where user b also clicked item c
 
 
-class SparseBag(nn.EmbeddingBag):
-    """`Linear(size, width, bias=False)` for sparse rows. It reads, and has a gradient for, only the ids in use."""
-
-    def __init__(self, size: int, width: int, sparse: bool = True) -> None:
-        super().__init__(size, width, mode="sum", sparse=sparse, include_last_offset=True)
-
-    def reset_parameters(self) -> None:
-        fill_table(self.weight)
-
-    def forward(self, bags: Bags) -> Tensor:  # type: ignore[override]
-        return super().forward(bags.ids, bags.offsets, bags.weights)
-
-
-def fill_table(weight: Tensor) -> Tensor:
-    """Small random rows, of a length that depends neither on their width nor on their number."""
-    bound = 0.3 / weight.size(1) ** 0.5
-    return nn.init.uniform_(weight, -bound, bound)
-
-
 class Tower(nn.Module):
     """What follows the bags: their bias, and the original's ReLU and second layer if `dim` is set."""
 
-    def __init__(self, width: int, dim: int | None, activation: Callable[[], nn.Module]) -> None:
+    def __init__(self, width: int, dim: int | None) -> None:
         super().__init__()
         self.bias = nn.Parameter(fill_table(torch.empty(1, width))[0])
-        self.head = nn.Sequential(nn.ReLU(), nn.Linear(width, dim), activation()) if dim else nn.Identity()
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(width, dim)) if dim else nn.Identity()
 
     def forward(self, summed: Tensor) -> Tensor:
         return F.normalize(self.head(summed + self.bias), eps=1e-6)  # [batch, dim], so a dot product is a cosine
@@ -70,13 +44,16 @@ class TwoTowers(nn.Module):
         width: int = 256,
         dim: int | None = 32,
         bag: Callable[[int, int], nn.Module] = SparseBag,
-        activation: Callable[[], nn.Module] = nn.Identity,
+        activation: Callable[[], nn.Module] | None = None,
     ) -> None:
         super().__init__()
         self.tables = nn.ModuleDict({name: bag(size, width) for name, size in sizes.items() if size})
         self.dim = dim or width
-        self.user_tower = Tower(width, dim, activation)
-        self.item_tower = Tower(width, dim, activation)
+        self.user_tower = Tower(width, dim)
+        self.item_tower = Tower(width, dim)
+        if activation and dim:  # a released argument, which stored configs hold
+            for tower in (self.user_tower, self.item_tower):
+                tower.head.add_module("3", activation())
 
     def embed(self, tower: Tower, bags: Mapping[str, Bags]) -> Tensor:
         first, *others = (self.tables[name](bag) for name, bag in bags.items())  # each [batch, width]
@@ -107,8 +84,10 @@ class CosineLogitLoss(nn.Module):
         cosines = users @ items.T  # [batch, batch]
         weights = (1 / pairs.frequency).repeat(len(own), 1).fill_diagonal_(0)
         weights[pairs.hits[0], pairs.hits[1]] = 0
-        negative = (self.cross_entropy(cosines, torch.zeros_like(cosines)) * F.normalize(weights, p=1)).sum(dim=1)
-        return (self.cross_entropy(own, torch.ones_like(own)) + self.negatives * negative).mean()
+        as_negatives = self.cross_entropy(cosines, torch.zeros_like(cosines))  # [batch, batch]
+        negative = (as_negatives * F.normalize(weights, p=1)).sum(dim=1)  # [batch]
+        positive = self.cross_entropy(own, torch.ones_like(own))  # [batch]
+        return (positive + self.negatives * negative).mean()
 
 
 class InBatchSoftmaxLoss(nn.Module):

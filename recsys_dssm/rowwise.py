@@ -1,10 +1,9 @@
-"""The fast path: a bag whose gradient is never written out, and an optimizer with one accumulator a row.
+"""The fast path: fix.py's bag and optimizer, with a gradient that is never written out.
 
 A bag's output is `X @ weight` for a sparse X, so the gradient is `X.T @ output_gradient`. Written out, that is a row
 for every id in the batch. Kept as its two factors it is a row for every bag, and the update multiplies them as it goes.
 """
 
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from recsys_dssm import kernels
-from recsys_dssm.model import Bags
+from recsys_dssm import fix, kernels
+from recsys_dssm.fix import Bags
 
 
 class Factors(NamedTuple):
@@ -103,26 +102,16 @@ def _gather(tensor: Tensor) -> list[Tensor]:
     return [share[:length] for share, length in zip(shares, lengths, strict=True)]
 
 
-class RowwiseAdagrad(torch.optim.Optimizer):
-    """Adagrad with one accumulator a row, for the weights of `FactoredBag`s. Adam's state would be twice the table."""
-
-    def __init__(self, params: Iterable[Tensor], lr: float = 0.003, eps: float = 1e-10) -> None:
-        super().__init__(params, {"lr": lr, "eps": eps})
+class RowwiseAdagrad(fix.RowwiseAdagrad):
+    """Also trains the weights of `FactoredBag`s, from their factors."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
         for group in self.param_groups:
             for weight in group["params"]:
                 pending(weight).clear()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    raise TypeError("RowwiseAdagrad trains the weights of FactoredBag modules only.")
-                state = self.state[weight]
-                if not state:
-                    state["squares"] = weight.new_zeros(len(weight))
-                if parts := pending(weight):
-                    kernels.update(weight.detach(), state["squares"], *concatenate(parts), group["lr"], group["eps"])
-        return loss
+    def _update(self, table: Tensor, squares: Tensor, lr: float, eps: float) -> None:
+        super()._update(table, squares, lr, eps)
+        if parts := pending(table):
+            kernels.update(table.detach(), squares, *concatenate(parts), lr, eps)

@@ -1,5 +1,6 @@
 """Running the commands from a test, and the matrices that cover every case."""
 
+import ast
 import json
 import os
 import subprocess
@@ -68,6 +69,18 @@ def command(*arguments, **options):
     """Run Python in a process of its own."""
     options = {"cwd": ROOT, "timeout": 600, "env": os.environ | {"PYTHONPATH": str(ROOT)}} | options
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def run_fix_alone(case, script, folder):
+    """Run a script beside a copy of the case's fix.py, which must be short and need only torch."""
+    nodes = list(ast.walk(ast.parse(text := (ROOT / case / "fix.py").read_text())))
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
+    assert len(text.splitlines()) <= 100
+    (folder / "fix.py").write_text(text)
+    done = command("-E", "-c", f"import torch\ntorch.manual_seed(0)\n{script}", cwd=folder)
+    assert done.returncode == 0, done.stderr
 
 
 def weights(out, checkpoint=None):

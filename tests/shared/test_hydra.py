@@ -109,7 +109,10 @@ def test_a_case_in_one_file_composes_as_released_and_ours_have_kept_their_values
         assert changed <= CHANGED_ON_PURPOSE.get(case, set()), settings
 
 
-CHANGED_ON_PURPOSE = {}
+CHANGED_ON_PURPOSE = {
+    "latent_space": {"task._target_", "task.backward._target_"},
+    "recsys_dssm": {"model._target_", "model.activation._target_", "model.activation._partial_"},
+}
 
 
 def test_another_optimizer_and_a_logger_survive_a_move_and_a_resume(tmp_path):

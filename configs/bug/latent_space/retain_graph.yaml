@@ -1,2 +1,2 @@
 # @package _global_
-task: {backward: {_target_: latent_space.bugs.RetainGraph}}
+task: {_target_: latent_space.bugs.RetainingPredictor}

@@ -1,3 +1,3 @@
 # @package _global_
-model: {activation: {_target_: torch.nn.ReLU, _partial_: true}}
+model: {_target_: recsys_dssm.bugs.RectifiedTowers}
 loss: {_target_: recsys_dssm.bugs.ClampedCosineLoss, negatives: 100.0}
