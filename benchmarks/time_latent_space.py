@@ -1,21 +1,30 @@
-"""The exact loss over all pairs, and its gradient, at the original's 25,059 nodes."""
+"""The exact loss over all pairs, and its gradient: the ladder where the original runs, and at its 25,059 nodes."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.contest import Contest, has_peer
-from latent_space import CompiledBernoulli
-from latent_space.model import SMOOTHING, distance
+from latent_space import Bernoulli, CompiledBernoulli
+from latent_space.fix import SMOOTHING, distance
 
 _ROWS = 64  # of a block: few enough that it stays in the cache
 
 
-def compiled(positions: Tensor, bias: Tensor) -> None:
-    (2 * CompiledBernoulli().all_pairs(positions[None], (bias / 2).expand(1, len(positions)))).backward()
+Method = Callable[[Tensor, Tensor], None]
+
+
+def tiled(likelihood: Bernoulli, positions: Tensor, bias: Tensor) -> None:
+    (2 * likelihood.all_pairs(positions[None], (bias / 2).expand(1, len(positions)))).backward()
+
+
+def original(positions: Tensor, bias: Tensor) -> None:
+    """Less its adjacency matrix, as the other rows leave out the edges too."""
+    logits = bias - distance(positions[:, None] - positions[None])  # [nodes, nodes]
+    (-(-logits).sigmoid().log() * (1 - torch.eye(len(positions)))).sum().backward()
 
 
 def chunked_autograd(positions: Tensor, bias: Tensor) -> None:
@@ -33,22 +42,29 @@ def keops(positions: Tensor, bias: Tensor) -> None:
     ((1 + logits.exp()).log().sum(dim=1).sum() - diagonal).backward()
 
 
+def all_pairs(title: str, nodes: int, baselines: dict[str, Method], rounds: int) -> Contest:
+    """Running each row once, to compare its gradient with ours, is also its warm-up."""
+    start = 5 * torch.randn(nodes, 2)
+
+    def gradient(method: Method, _: int = 0) -> Tensor:
+        positions, bias = start.clone().requires_grad_(), torch.ones((), requires_grad=True)
+        method(positions, bias)
+        assert positions.grad is not None
+        return positions.grad
+
+    methods = {"ours": partial(tiled, CompiledBernoulli())} | baselines
+    ours = gradient(methods["ours"])
+    for name, method in baselines.items():
+        error = torch.dist(gradient(method), ours) / ours.norm()
+        assert error < 1e-4, f"{name}'s gradient is off ours by {error:.1e}"
+    entries = {name: partial(gradient, method) for name, method in methods.items()}
+    return Contest(f"{title}: all pairs of {nodes:,} nodes", entries, rounds, warm_up=0)
+
+
 def contests(small: bool) -> Iterator[Contest]:
     torch.manual_seed(0)
-    start = 5 * torch.randn(500 if small else 25_059, 2)
-    gradients: dict[str, Any] = {}
-
-    def entry(method: Callable[[Tensor, Tensor], None]) -> Callable[[int], None]:
-        def run(_: int) -> None:
-            method(positions := start.clone().requires_grad_(), torch.ones((), requires_grad=True))
-            gradients[method.__name__] = positions.grad
-
-        return run
-
-    entries = {"ours": entry(compiled), "chunked_autograd": entry(chunked_autograd)}
+    ladder: dict[str, Method] = {"original": original, "plain_fix": partial(tiled, Bernoulli())}
     if not small and has_peer("pykeops"):
-        entries["keops"] = entry(keops)
-    yield Contest(f"Exact loss and gradient over all pairs of {len(start):,} nodes", entries, rounds=2, warm_up=1)
-    ours = gradients.pop("compiled")
-    for name, theirs in gradients.items():
-        print(f"  gradient against {name}: relative error {torch.dist(ours, theirs) / torch.norm(theirs):.1e}")
+        ladder["keops"] = keops
+    yield all_pairs("The ladder", 300 if small else 5000, ladder, rounds=5)
+    yield all_pairs("Exact loss and gradient", 500 if small else 25_059, {"chunked_autograd": chunked_autograd}, 3)

@@ -1,4 +1,4 @@
-"""A training step on the source-size tables, and top-20 over the source-size catalogue."""
+"""A training step: the ladder where the original runs, and on the source-size tables. Then top-20 of the catalogue."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,9 +12,12 @@ from torch.optim import Adam, SparseAdam
 
 from benchmarks.contest import Contest, has_peer
 from oomkit.training import SplitOptimizer
-from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, RowwiseAdagrad, SparseBag, TwoTowers
+from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, RowwiseAdagrad, SparseBag, TwoTowers, fix
+from recsys_dssm.bugs import MultiHotLinear
 from recsys_dssm.model import Pairs
 from recsys_dssm.ranking import top_items
+
+_RATE, _ROUNDS, _WARM_UP = 0.003, 30, 3
 
 
 class FbgemmBag(nn.Module):
@@ -27,9 +30,9 @@ class FbgemmBag(nn.Module):
         self.table = ops.SplitTableBatchedEmbeddingBagsCodegen(
             [(size, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
             optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
-            learning_rate=0.02,
+            learning_rate=_RATE,
+            eps=1e-10,
         )
-        self.table.init_embedding_weights_uniform(-0.02, 0.02)
 
     def forward(self, bags: Bags) -> Tensor:
         # The weights are all equal here. Given them one by one, FBGEMM takes over twice as long.
@@ -46,29 +49,69 @@ def random_pairs(sizes: dict[str, int], batch: int) -> Pairs:
     return Pairs(bags("item", 20), bags("user", 50), None, torch.full((batch,), 1 / sizes["item"]), no_hits)
 
 
-def training_step(sizes: dict[str, int], batches: list[Pairs], bag: Any, sparse: Any) -> Callable[[int], None]:
-    model, loss = TwoTowers(sizes, width=256, dim=32, bag=bag), InBatchSoftmaxLoss()
-    optimizer = SplitOptimizer(model, sparse, Adam)
+def table_of(bag: Any) -> Tensor:
+    """[size, width], however the bag stores it."""
+    if isinstance(bag, FbgemmBag):
+        return bag.table.split_embedding_weights()[0]
+    return (bag.linear.weight.T if isinstance(bag, MultiHotLinear) else bag.weight).detach()
 
-    def step(number: int) -> None:
-        pairs = batches[number]
-        optimizer.zero_grad()
-        loss(*model(pairs.users, pairs.items), pairs).backward()
-        optimizer.step()
 
-    return step
+class Step:
+    """One row's training step. Every row starts from the same weights."""
+
+    def __init__(self, sizes: dict[str, int], batches: list[Pairs], bag: Any, sparse: Any) -> None:
+        self.model, self.batches = TwoTowers(sizes, width=256, dim=32, bag=bag), batches
+        self.loss, self.losses = InBatchSoftmaxLoss(), list[float]()
+        torch.manual_seed(0)
+        for weight in (*self.model.user_tower.parameters(), *self.model.item_tower.parameters()):
+            nn.init.uniform_(weight, -0.05, 0.05)
+        for table in self.model.tables.values():
+            for rows in table_of(table).split(4096):
+                rows.copy_(fix.fill_table(torch.empty(rows.shape)))
+        self.optimizer = SplitOptimizer(self.model, sparse, partial(Adam, foreach=False))
+
+    def __call__(self, number: int) -> None:
+        pairs = self.batches[number]
+        self.optimizer.zero_grad()
+        loss = self.loss(*self.model(pairs.users, pairs.items), pairs)
+        loss.backward()
+        self.optimizer.step()
+        self.losses.append(loss.item())
+
+
+def steps(title: str, sizes: dict[str, int], batch: int, rows: dict[str, Any], rounds: int) -> Iterator[Contest]:
+    """All rows must have the same first loss, and those with row-wise Adagrad the same after an update too."""
+    batches = [random_pairs(sizes, batch) for _ in range(_WARM_UP + rounds)]
+    entries = {name: Step(sizes, batches, *parts) for name, parts in rows.items()}
+    for name, step in entries.items():
+        for _ in range(2):
+            step(0)
+        compared = 1 if name.startswith(("original", "sparse_adam")) else 2
+        ours, theirs = entries["ours"].losses[:compared], step.losses[:compared]
+        torch.testing.assert_close(
+            theirs, ours, rtol=1e-3, atol=0, msg=f"{name}'s losses are {theirs}, and ours {ours}"
+        )
+    shape = f"tables of {sizes['item']:,} and {sizes['user']:,} by 256, batch {batch:,}, 20 and 50 ids a bag"
+    yield Contest(f"{title}: {shape}", entries, rounds, _WARM_UP)
+    entries.clear()
 
 
 def contests(small: bool) -> Iterator[Contest]:
     torch.manual_seed(0)
     sizes = {"item": 1000, "user": 2000} if small else {"item": 127_000, "user": 1_300_000}
-    batches = [random_pairs(sizes, 64 if small else 2048) for _ in range(33)]
-    step = partial(training_step, sizes, batches)
-    entries = {"ours": step(FactoredBag, RowwiseAdagrad), "sparse_adam": step(SparseBag, SparseAdam)}
+    ours = FactoredBag, partial(RowwiseAdagrad, lr=_RATE)
+    ladder: dict[str, Any] = {
+        "ours": ours,
+        "original": (MultiHotLinear, None),
+        "sparse_adam_tenth": (SparseBag, SparseAdam),
+        "plain_fix": (SparseBag, partial(fix.RowwiseAdagrad, lr=_RATE)),
+    }
+    source: dict[str, Any] = {"ours": ours, "sparse_adam": (SparseBag, SparseAdam)}
     if has_peer("fbgemm_gpu"):
-        entries["fbgemm"] = step(FbgemmBag, None)
-    yield Contest("A training step: width 256, 20 and 50 ids a bag, one head and loss for all", entries, rounds=30)
-    entries.clear()
+        ladder["fbgemm_tenth"] = source["fbgemm"] = FbgemmBag, None
+    tenth = {name: size // 10 for name, size in sizes.items()}
+    yield from steps("The ladder, at a tenth of the size", tenth, 64 if small else 256, ladder, rounds=8)
+    yield from steps("A training step", sizes, 64 if small else 2048, source, _ROUNDS)
 
     users, items = torch.randn(64 if small else 2048, 256), torch.randn(sizes["item"], 256)
     coordinates = np.arange(len(users)).repeat(20), np.random.default_rng(0).integers(len(items), size=len(users) * 20)

@@ -16,7 +16,7 @@ from torch import Tensor
 from oomkit.compiled import match_threads
 from recsys_dssm.fix import update_rows
 
-_LOOKAHEAD = 8  # entries between asking for a row and needing it: about one trip to memory
+_LOOKAHEAD = 4  # entries between asking for a row and needing it: about one trip to memory
 
 
 def summed_rows(ids: Tensor, rows: Tensor, weights: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,7 +60,8 @@ def _update(
     eps: float,
 ) -> None:
     keys.numpy().sort()
-    arrays = (tensor.numpy() for tensor in (table, squares, keys, rows, weights, values, scratch))
+    mean_squares = torch.linalg.vector_norm(values, dim=1).square_() / values.size(1)  # [bags]
+    arrays = (tensor.numpy() for tensor in (table, squares, keys, rows, weights, values, mean_squares, scratch))
     _update_loop(*arrays, np.float32(lr), np.float32(eps))
 
 
@@ -72,6 +73,7 @@ def _update_loop(
     rows: np.ndarray,
     weights: np.ndarray,
     values: np.ndarray,
+    mean_squares: np.ndarray,
     scratch: np.ndarray,
     lr: np.float32,
     eps: np.float32,
@@ -81,29 +83,37 @@ def _update_loop(
         # All entries of an id go to one thread. So there are no locks, and the result is the same for any number.
         at = _next_id(keys, entries * thread // threads)
         end = _next_id(keys, entries * (thread + 1) // threads)
-        gradient = scratch[thread]
         while at < end:
-            row = keys[at] >> 32
-            for column in range(width):
-                gradient[column] = 0
+            row, first = keys[at] >> 32, at
             while at < end and keys[at] >> 32 == row:
-                if at + _LOOKAHEAD < end:
-                    ahead = keys[at + _LOOKAHEAD] >> 32
-                    _prefetch(squares.ctypes.data + ahead * 4)
-                    for column in range(0, width, 16):
-                        _prefetch(table.ctypes.data + (ahead * width + column) * 4)
-                entry = keys[at] & 0xFFFFFFFF
-                weight, source = weights[entry], values[rows[entry]]
-                for column in range(width):
-                    gradient[column] += weight * source[column]
                 at += 1
+            if at + _LOOKAHEAD < end:
+                ahead = keys[at + _LOOKAHEAD]
+                _prefetch(squares.ctypes.data + (ahead >> 32) * 4)
+                for column in range(0, width, 16):
+                    _prefetch(table.ctypes.data + ((ahead >> 32) * width + column) * 4)
+            if at - first == 1:  # as most ids of a large table are: the gradient is a multiple of one bag's
+                entry = keys[first] & 0xFFFFFFFF
+                weight, bag = weights[entry], rows[entry]
+                squares[row] += weight * weight * mean_squares[bag]
+                step = weight * lr / (np.sqrt(squares[row]) + eps)
+                for column in range(width):
+                    table[row, column] -= step * values[bag, column]
+                continue
+            for column in range(width):
+                scratch[thread, column] = 0
+            for position in range(first, at):
+                entry = keys[position] & 0xFFFFFFFF
+                weight, bag = weights[entry], rows[entry]
+                for column in range(width):
+                    scratch[thread, column] += weight * values[bag, column]
             total = np.float32(0)
             for column in range(width):
-                total += gradient[column] * gradient[column]
+                total += scratch[thread, column] * scratch[thread, column]
             squares[row] += total / np.float32(width)
-            step, target = lr / (np.sqrt(squares[row]) + eps), table[row]
+            step = lr / (np.sqrt(squares[row]) + eps)
             for column in range(width):
-                target[column] -= step * gradient[column]
+                table[row, column] -= step * scratch[thread, column]
 
 
 @numba.njit(cache=True)

@@ -4,7 +4,7 @@ The in-batch softmax has the log-frequency correction of Yi and others (2019).
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -99,9 +99,33 @@ class InBatchSoftmaxLoss(nn.Module):
 
     def forward(self, users: Tensor, items: Tensor, pairs: Pairs) -> Tensor:
         # Popular items are in more batches. Without the correction they would be punished for it.
-        logits = torch.addmm(-pairs.frequency.log(), users / self.temperature, items.T)  # [batch, batch]
-        with torch.no_grad():  # at -inf the softmax passes no gradient anyway, and autograd would copy the matrix
-            logits[pairs.hits[0], pairs.hits[1]] = -torch.inf
-        losses = F.cross_entropy(logits, torch.arange(len(logits), device=logits.device), reduction="none")
+        losses = _OwnItemCrossEntropy.apply(users / self.temperature, items, -pairs.frequency.log(), pairs.hits)
         weights = 1 / (pairs.users["item"].offsets.diff() + 1)  # so that users count about alike, and not clicks
         return (weights * losses).sum() / weights.sum()
+
+
+class _OwnItemCrossEntropy(torch.autograd.Function):
+    """`cross_entropy(users @ items.T + bias, arange(batch))` for each user, with the `hits` left out.
+
+    It works in place on one [batch, batch] matrix. Autograd would make four, which costs more than the products do.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, users: Tensor, items: Tensor, bias: Tensor, hits: Tensor) -> Tensor:
+        logits = torch.addmm(bias, users, items.T)  # [batch, batch]
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # under autocast
+        logits[hits[0], hits[1]] = -torch.inf
+        logits -= logits.amax(dim=1, keepdim=True)
+        own = logits.diagonal().clone()  # [batch]
+        odds = logits.exp_()
+        sums = odds.sum(dim=1)  # [batch]
+        odds.diagonal().sub_(sums)  # now each row is `sums` times the gradient of its loss: softmax less one-hot
+        ctx.save_for_backward(users.to(odds.dtype), items.to(odds.dtype), odds, sums)
+        return sums.log() - own
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        users, items, errors, sums = ctx.saved_tensors
+        scale = (outer / sums)[:, None]  # [batch, 1]
+        return scale * (errors @ items), errors.T @ (scale * users), None, None

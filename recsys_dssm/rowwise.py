@@ -4,6 +4,8 @@ A bag's output is `X @ weight` for a sparse X, so the gradient is `X.T @ output_
 for every id in the batch. Kept as its two factors it is a row for every bag, and the update multiplies them as it goes.
 """
 
+import ctypes
+import mmap
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +73,7 @@ class FactoredBag(nn.Module):
         # Wide random rows are nearly orthogonal, so an untrained model already matches equal keywords. The wider the
         # table, the more that start is worth, and the larger it is made against the optimizer's steps.
         bound = 4e-4 * width**0.5
-        self.weight = nn.Parameter(torch.empty(size, width).uniform_(-bound, bound))
+        self.weight = nn.Parameter(_in_huge_pages(torch.empty(size, width)).uniform_(-bound, bound))
 
     def forward(self, bags: Bags) -> Tensor:
         return _Bag.apply(self.weight, bags)
@@ -89,6 +91,15 @@ class FactoredBag(nn.Module):
             ids, values = kernels.summed_rows(*concatenate(parts))
             parts[:] = [Factors(ids, torch.arange(len(ids), device=ids.device), values.new_ones(len(ids)), values)]
         return [part.values for part in parts]
+
+
+def _in_huge_pages(table: Tensor) -> Tensor:
+    """Ask Linux for 2 MiB pages, before the first write. With small ones, each random row also misses the TLB."""
+    if table.is_cpu and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        before_page = -table.data_ptr() % mmap.PAGESIZE
+        start, length = table.data_ptr() + before_page, max(table.nbytes - before_page, 0)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+    return table
 
 
 def _gather(tensor: Tensor) -> list[Tensor]:
