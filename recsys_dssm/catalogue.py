@@ -8,8 +8,11 @@ import torch
 from scipy.sparse import csr_array
 
 from recsys_dssm.fix import Bags
+from recsys_dssm.neighbours import nearest
 
 _KEYWORDS_PER_CLICK = 4  # sampled for each item in a user's bag
+_NEIGHBOURS = 100  # of a user or an item
+_KEYWORD_VOTES = 2**23  # 64 MiB: the items of a large catalogue get fewer neighbours, down to 10
 
 
 @dataclass
@@ -47,6 +50,28 @@ class Catalogue:
         if self.item_keywords.nnz:
             users = users + np.minimum(self.clicks @ item_keywords, self.sizes["keyword"])
         return {"user": users, "item": self.popularity + item_keywords}
+
+    @cached_property
+    def keyword_votes(self) -> csr_array:
+        """[items, items]: column j shares one vote among j's nearest items by keywords, by their squared cosines."""
+        count = int(np.clip(_KEYWORD_VOTES // self.sizes["item"], 10, _NEIGHBOURS))
+        similar = nearest(self._item_profiles, self._item_profiles.T.tocsr(), count + 1)  # one is the item itself
+        similar.data[similar.indices == np.arange(similar.shape[0]).repeat(np.diff(similar.indptr))] = 0
+        similar.eliminate_zeros()
+        return _unit_rows(similar).power(2).T.tocsr()
+
+    @cached_property
+    def _rarity(self) -> np.ndarray:
+        return (self.popularity + 1).astype(np.float32) ** -0.5
+
+    @cached_property
+    def _user_norms(self) -> np.ndarray:
+        return np.sqrt(self.clicks @ self._rarity)
+
+    def similar_users(self, bags: csr_array) -> csr_array:
+        """[bags, users]: each bag's nearest users, with their cosines up to a factor a bag. Rare items count more."""
+        weighted = csr_array((self._rarity[bags.indices], bags.indices, bags.indptr), shape=bags.shape)
+        return nearest(weighted, self.clickers, _NEIGHBOURS, self._user_norms)
 
     def knows(self, users: np.ndarray) -> np.ndarray:
         """Whether each user has a click or a keyword to be described by. -1 stands for a user who is not listed."""

@@ -158,7 +158,8 @@ class Clicks(DataModule):
         clicks, seen = matrices[0]
         if len(matrices) == 1:
             held_out = _hold_out(clicks, self.val_fraction, rng)
-            training = Catalogue(clicks > held_out, seen > held_out, *tags)
+            kept = clicks > held_out
+            training = Catalogue(kept, kept if seen.nnz == clicks.nnz else seen > held_out, *tags)
         else:
             held_out, training = matrices[1][0] > clicks, Catalogue(clicks, seen, *tags)
             clicks, seen = clicks + matrices[1][0], seen + matrices[1][1]

@@ -36,10 +36,20 @@ def most_popular(order: np.ndarray, seen: csr_array, k: int) -> np.ndarray:
     return np.where(chosen < len(order), order.take(chosen, mode="clip"), -1)
 
 
+def find_hits(ranked: np.ndarray, truth: csr_array) -> np.ndarray:
+    """[users, k]: whether each ranked item is one that the user went on to click."""
+    users, k = ranked.shape
+    return truth[np.arange(users).repeat(k), ranked.ravel()].reshape(users, k) & (ranked >= 0)
+
+
+def score_hits(hits: np.ndarray, wanted: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each user's recall and NDCG at k, out of `wanted` clicks. Places past the end of `hits` count as misses."""
+    hits = hits[:, :k]
+    discount = 1 / np.log2(np.arange(k) + 2)
+    ideal = discount.cumsum()[np.minimum(wanted, k) - 1]
+    return hits.sum(axis=1) / wanted, hits @ discount[: hits.shape[1]] / ideal
+
+
 def recall_and_ndcg(ranked: np.ndarray, truth: csr_array) -> tuple[np.ndarray, np.ndarray]:
     """For each user. torchmetrics' retrieval metrics would ignore every item whose cosine is not positive."""
-    users, k = ranked.shape
-    hits = truth[np.arange(users).repeat(k), ranked.ravel()].reshape(users, k) & (ranked >= 0)
-    wanted = np.diff(truth.indptr)
-    discount = 1 / np.log2(np.arange(k) + 2)
-    return hits.sum(axis=1) / wanted, hits @ discount / discount.cumsum()[np.minimum(wanted, k) - 1]
+    return score_hits(find_hits(ranked, truth), np.diff(truth.indptr), ranked.shape[1])

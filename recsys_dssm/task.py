@@ -26,15 +26,16 @@ from recsys_dssm.catalogue import Catalogue, Sampler
 from recsys_dssm.data import MATRICES, Clicks
 from recsys_dssm.files import USER, read_ids
 from recsys_dssm.model import CosineLogitLoss, Pairs, TwoTowers
-from recsys_dssm.ranking import most_popular, recall_and_ndcg, top_items
+from recsys_dssm.ranking import find_hits, most_popular, recall_and_ndcg, score_hits, top_items
 from recsys_dssm.rowwise import FactoredBag
+from recsys_dssm.tuned import FEATURES, Reranker, describe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _USERS_PER_BLOCK = 4096
 # A block of users or items is also bounded by what they hold: the ids in their bags, and what is ranked or seen.
-_IDS_PER_BLOCK, _RANKED_PER_BLOCK = 2**22, 2**19
+_IDS_PER_BLOCK, _RANKED_PER_BLOCK = 2**18, 2**17
 _OPTIMIZER = partial(SplitOptimizer, sparse=partial(SparseAdam, lr=0.001), dense=Adam)
 
 
@@ -50,6 +51,7 @@ class Recommender(Task):
         schedule: Schedule | None = None,
         k: int = 20,
         encode_batch_size: int = 4096,
+        shortlist: int = 0,
     ) -> None:
         super().__init__(optimizer, schedule)
         self.users, self.items = assets["users"], assets["items"]
@@ -58,6 +60,7 @@ class Recommender(Task):
         width = getattr(model, "keywords", {}).get("width", 256) or assets["affordable_width"]
         self.model, self.loss = model(self.catalogue.sizes, width=width), loss or CosineLogitLoss()
         self.k, self.monitor, self.encode_batch_size = k, f"recall@{k}", encode_batch_size
+        self.reranker = Reranker(shortlist) if shortlist else None
         self._ranker: Ranker | None = None  # for the length of an evaluation pass
         self._factored = {name: module for name, module in self.named_modules() if isinstance(module, FactoredBag)}
         # DDP would wait for a gradient that these never have.
@@ -83,21 +86,32 @@ class Recommender(Task):
         if self._ranker is None:
             loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
             self._ranker = Ranker(self, loader.samples.catalogue)
-        recall, ndcg, popular_recall, popular_ndcg = np.empty((4, len(users)))
-        for rows in self._ranker.blocks(users, self.k):
-            own, wanted = users[rows], truth[rows]
-            recall[rows], ndcg[rows] = recall_and_ndcg(self._ranker.rank(own, self.k)[1], wanted)
-            popular_recall[rows], popular_ndcg[rows] = recall_and_ndcg(self._ranker.popular(own, self.k), wanted)
-        return {
-            "recall": recall,
-            "ndcg": ndcg,
-            "popularity_recall": popular_recall,
-            "popularity_ndcg": popular_ndcg,
-            "history": np.diff(self._ranker.catalogue.clicks.indptr)[users] * (users >= 0),
-        }
+        ranker = self._ranker
+        parts = [self._evaluate_block(ranker, users[rows], truth[rows]) for rows in ranker.blocks(users, self.k)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _evaluate_block(self, ranker: Ranker, users: np.ndarray, truth: csr_array) -> Records:
+        records = {"history": np.diff(ranker.catalogue.clicks.indptr)[users] * (users >= 0)}
+        if self.reranker and self.trainer.state.fn == "fit":  # `score` will fit the reranker to what this keeps
+            _, items, records["features"] = ranker.candidates(users, self.k)
+            records["hits"] = find_hits(items[:, : self.reranker.shortlist], truth)
+            records["wanted"] = np.diff(truth.indptr)
+        else:
+            _, items = ranker.rank(users, self.k)
+        records["recall"], records["ndcg"] = recall_and_ndcg(items[:, : self.k], truth)
+        records["popularity_recall"], records["popularity_ndcg"] = recall_and_ndcg(ranker.popular(users, self.k), truth)
+        return records
 
     def score(self, records: Records) -> dict[str, float]:
         self._ranker = None
+        if self.reranker and "features" in records:
+            features, hits, wanted = (records.pop(name) for name in ("features", "hits", "wanted"))
+            k = min(self.k, len(self.items))
+            reordered = self.reranker.fit(features, hits, wanted, k)
+            records["towers_recall"] = records["recall"].copy()
+            before, after = score_hits(hits, wanted, k), score_hits(reordered, wanted, k)
+            records["recall"] += after[0] - before[0]
+            records["ndcg"] += after[1] - before[1]
         return {f"{name}@{self.k}": values.mean() for name, values in records.items() if name != "history"}
 
     def vectors(self, catalogue: Catalogue, side: str, ids: np.ndarray) -> Tensor:
@@ -165,13 +179,14 @@ class Ranker:
 
     def __init__(self, task: Recommender, catalogue: Catalogue) -> None:
         self.task, self.catalogue = task, catalogue
+        self.shortlist = task.reranker.shortlist if task.reranker else 0
         self.item_vectors = task.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))
         self.by_popularity = np.argsort(-catalogue.popularity, kind="stable")
 
     def blocks(self, users: np.ndarray, k: int) -> Iterator[slice]:
         """As many users at a time as their lists and their histories allow."""
         seen = self.catalogue.seen.indptr[users + 1] - self.catalogue.seen.indptr[users]
-        costs = min(k, len(self.item_vectors)) + seen * (users >= 0)
+        costs = min(max(k, self.shortlist), len(self.item_vectors)) + seen * (users >= 0)
         return within_budget(costs, _USERS_PER_BLOCK, _RANKED_PER_BLOCK)
 
     def popular(self, users: np.ndarray, k: int) -> np.ndarray:
@@ -182,6 +197,25 @@ class Ranker:
 
     def rank(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Scores and item numbers, each [users, k]. A user of whom nothing is known gets the popular items."""
+        reranker = self.task.reranker
+        if not reranker or not reranker.in_use:
+            return self._by_cosine(users, k)
+        scores, items, features = self.candidates(users, k)
+        known = self.catalogue.knows(users)
+        scores[known, : self.shortlist] = reranker(features[known])
+        order = np.argsort(-scores, kind="stable")[:, :k]
+        return np.take_along_axis(scores, order, axis=1), np.take_along_axis(items, order, axis=1)
+
+    def candidates(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The towers' cosines and items, at least k and the whole shortlist, and the features of the shortlist."""
+        cosines, items = self._by_cosine(users, max(k, self.shortlist))
+        known, head = self.catalogue.knows(users), slice(self.shortlist)
+        features = np.zeros((*items[:, head].shape, len(FEATURES)), dtype=np.float32)
+        bags = self.catalogue.clicks[users[known]]
+        features[known] = describe(self.catalogue, bags, items[known, head], cosines[known, head])
+        return cosines, items, features
+
+    def _by_cosine(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         k, known = min(k, len(self.item_vectors)), self.catalogue.knows(users)
         scores, items = np.zeros((len(users), k), dtype=np.float32), np.empty((len(users), k), dtype=np.int64)
         if known.any():

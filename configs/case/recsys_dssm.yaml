@@ -6,6 +6,7 @@ task:
   _target_: recsys_dssm.Recommender
   k: 20                    # of Recall@k and NDCG@k
   encode_batch_size: 4096  # users or items whose whole bags are encoded at once
+  shortlist: 0             # how many of the towers' best items are scored again with their neighbours
 data:
   _target_: recsys_dssm.Clicks
   item_keywords: null
@@ -55,6 +56,7 @@ limits:
   data.split: [random, time]
   task.k: int [1, inf)
   task.encode_batch_size: int [1, inf)
+  task.shortlist: int [0, inf)
   data.bag_dropout: float [0, 1)
   data.max_bag: int [1, inf)
   data.generated.users: int [2, inf)

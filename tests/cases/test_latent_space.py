@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import REAL_DATA, damaged, damages, needs_real_data, predict, train
+from helpers import REAL_DATA, damaged, damages, figure, needs_real_data, predict, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import io, sparse, spatial
@@ -209,7 +209,7 @@ def test_auc_on_real_graphs(tmp_path, graph, recipe):
         for name in ("test_pos.txt", "test_neg.txt")
     )
     score = auc(np.array(edges + others), np.arange(len(edges + others)) < len(edges))
-    print(f"FIGURE {graph} {recipe}: AUC {score:.4f} in {result['seconds']:.0f} s")
+    figure("accuracy", graph, recipe, score)
     assert score == pytest.approx(result["metrics"]["test_auc"], abs=1e-4)
     assert score >= FLOORS[graph][recipe == "tuned"]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import REAL_DATA, needs_real_data, predict, train, weights
+from helpers import REAL_DATA, figure, needs_real_data, predict, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_lightning import Trainer
@@ -190,7 +190,7 @@ def test_a_bad_click_is_refused_by_line_before_a_folder_is_made(tmp_path, capsys
 
 @pytest.mark.slow
 @needs_real_data
-@pytest.mark.parametrize(("recipe", "floor"), [("reference", 0.20), ("tuned", 0.345)])
+@pytest.mark.parametrize(("recipe", "floor"), [("reference", 0.20), ("tuned", 0.36)])
 def test_recall_on_citeulike(tmp_path, recipe, floor):
     data = REAL_DATA / "recsys" / "citeulike-a"
     keywords = [f"data.item_keywords={data / 'item_keywords.csv'}"] * (recipe == "tuned")
@@ -207,7 +207,7 @@ def test_recall_on_citeulike(tmp_path, recipe, floor):
     for row in predict(tmp_path / "run", tmp_path / "top.jsonl"):
         offered[row["user"]].add(row["item"])
     recall = np.mean([len(items & offered[user]) / len(items) for user, items in wanted.items()])
-    print(f"FIGURE citeulike-a {recipe}: Recall@20 {recall:.4f} in {result['seconds']:.0f} s")
+    figure("accuracy", "citeulike-a", recipe, recall)
     assert recall >= floor
     assert recall == pytest.approx(result["metrics"]["test_recall@20"], abs=1e-3)
 

@@ -1,4 +1,5 @@
 # @package _global_
+task: {shortlist: 200}
 data: {non_clicks: false, batch_size: 1024}
 model:
   width: null          # 1024, 512 or 256, by the size of the data
