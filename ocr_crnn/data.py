@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ocr_crnn.direction import to_visual, without_marks
 from ocr_crnn.files import list_labelled
 from ocr_crnn.generate import draw_text, generate_texts, natural_width
 from ocr_crnn.images import distort, frames_needed, frames_of, prepare, prepared_width, read_image
@@ -65,18 +66,20 @@ class Lines(Samples):
         images = [
             prepare(self.load(source), self.assets["height"], self.assets["channels"]) for source in rows["source"]
         ]
+        shown = [to_visual(text) if self.assets.get("bidi") else text for text in rows["text"]]
+        texts = [without_marks(text) if self.assets.get("bidi") else text for text in rows["text"]]
         if self.augment:
             images = [
                 distort(image, self.augment, frames_needed(text), rng)
-                for image, text in zip(images, rows["text"], strict=True)
+                for image, text in zip(images, shown, strict=True)
             ]
         # Only held-out texts have symbols outside the alphabet. They are scored as text, where those count as errors.
-        encoded = [[self.classes[symbol] for symbol in text if symbol in self.classes] for text in rows["text"]]
+        encoded = [[self.classes[symbol] for symbol in text if symbol in self.classes] for text in shown]
         # CTC takes frames × symbols. A held-out label longer than its image is wide cannot fit, cut or not.
         encoded = [text[: image.shape[1]] for text, image in zip(encoded, images, strict=True)]
         lengths = list(map(len, encoded))
         targets = torch.tensor([text + [0] * (max(*lengths, 1) - len(text)) for text in encoded])
-        return Batch(*stack(images), targets, torch.tensor(lengths), rows["text"], indices)
+        return Batch(*stack(images), targets, torch.tensor(lengths), texts, indices)
 
 
 class TextLines(DataModule):
@@ -87,14 +90,17 @@ class TextLines(DataModule):
         height: int = 32,
         channels: int = 3,
         augment: float = 0.0,
+        bidi: bool | None = None,
         batch_size: int = 8,
         **settings: Any,
     ) -> None:
         super().__init__(*args, batch_size=batch_size, **settings)
         self.labels, self.augment = Path(labels) if labels else None, augment
-        self.height, self.channels = height, channels
+        self.height, self.channels, self.bidi = height, channels, bidi
 
     def read(self) -> None:
+        if self.bidi is None:  # a stored config without the key is of a run that took labels as they stood
+            self.bidi = not self.resuming
         load: Callable[[str], Image.Image] = _from_file
         if self.train:
             paths = {"train": self.train, "val": self.val, "test": self.test}
@@ -103,7 +109,7 @@ class TextLines(DataModule):
             tables, load = self._generate()
         earlier = self.assets.get("alphabet", [])
         added = sorted(_symbols(tables["train"]) - set(earlier))
-        self.assets = {"alphabet": earlier + added, "height": self.height, "channels": self.channels}
+        self.assets = {"alphabet": earlier + added, "height": self.height, "channels": self.channels, "bidi": self.bidi}
         news = f", of which {len(added)} are new" if earlier else ""
         log.info(
             "%s lines. The alphabet has %d symbols%s: %s",
@@ -127,6 +133,14 @@ class TextLines(DataModule):
             if split != "test":
                 self.remember(table["text"].combine_chunks(), table["checksum"].to_numpy())
             self.splits[split] = Lines(table, load, self.assets, self.augment if split == "train" else 0)
+
+    def held_out(self, path: Path) -> Lines:
+        table = self._read(path, "test")
+        unknown = sorted(_symbols(table) - set(self.assets["alphabet"]))
+        self.counts = {"images": len(table), "symbols": len(_symbols(table)), "unknown_symbols": len(unknown)}
+        if unknown:
+            log.warning("Symbols that training lacked, each of which counts as an error: %s", examples(unknown, 200))
+        return Lines(table, _from_file, self.assets)
 
     def _read(self, source: Path, split: str) -> pa.Table:
         """Decode every image once, so that no bad one turns up in the middle of training."""

@@ -14,7 +14,11 @@ def _right_to_left(text: str) -> int:
 def _reordered(text: str, base: str | None) -> str:
     from bidi import get_display  # this one pairs brackets as UAX #9 says, which bidi.algorithm's does not
 
-    return str(get_display(text, base_dir=base)).translate(_STEERING)
+    return without_marks(str(get_display(text, base_dir=base)))
+
+
+def without_marks(text: str) -> str:
+    return text.translate(_STEERING)
 
 
 def to_visual(text: str) -> str:

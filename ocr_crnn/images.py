@@ -54,17 +54,41 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def read_image(path: Path) -> Image.Image:
-    """Upright, opaque, and in 8-bit grey or RGB."""
     with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
-            values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-            image = Image.fromarray(((values - values.min()) * (255 / (np.ptp(values) or 1))).round().astype(np.uint8))
-        elif image.has_transparency_data:
-            image = _flatten(image.convert("RGBA"))
-        image = image.convert("L" if image.mode in ("1", "L") else "RGB")
-    if image.width > MAX_ASPECT * image.height:
-        raise InputError(f"{path} is over {MAX_ASPECT} times as wide as high. Cut it into shorter lines.")
+        image = _plain(stored)
+    return _within_limits(image, path)
+
+
+def from_memory(picture: Image.Image | np.ndarray, name: str) -> Image.Image:
+    """An array is [height, width] or [height, width, channels], in any range: `prepare` sets the contrast."""
+    try:
+        if not isinstance(picture, Image.Image):
+            pixels = np.asarray(picture)
+            pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+            picture = Image.fromarray(pixels if pixels.dtype == np.uint8 else _to_bytes(pixels))
+        return _within_limits(_plain(picture), f"Image {name}")
+    except (TypeError, OSError, ValueError, IndexError) as error:
+        raise InputError(f"Image {name} is no image of [height, width] or [height, width, channels]: {error}") from None
+
+
+def _plain(stored: Image.Image) -> Image.Image:
+    """Upright, opaque, and in 8-bit grey or RGB."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
+        image = Image.fromarray(_to_bytes(np.asarray(image)))
+    elif image.has_transparency_data:
+        image = _flatten(image.convert("RGBA"))
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _to_bytes(pixels: np.ndarray) -> np.ndarray:
+    values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+    return ((values - values.min()) * (255 / (np.ptp(values) or 1))).round().astype(np.uint8)
+
+
+def _within_limits(image: Image.Image, name: object) -> Image.Image:
+    if not 0 < image.width <= MAX_ASPECT * image.height:
+        raise InputError(f"{name} is over {MAX_ASPECT} times as wide as high. Cut it into shorter lines.")
     return image
 
 

@@ -6,31 +6,34 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from ocr_crnn.data import Batch, TextLines, stack
+from ocr_crnn.direction import to_logical
 from ocr_crnn.files import list_images
 from ocr_crnn.fix import validation_step
-from ocr_crnn.images import prepare, read_image
-from ocr_crnn.lists import Entry
+from ocr_crnn.images import from_memory, prepare, read_image
 from ocr_crnn.model import CRNN, CTCLoss, greedy_decode, presence_loss
 from oomkit.console import track
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
 from oomkit.data.table import Reading
-from oomkit.messages import InputError
+from oomkit.messages import InputError, log
 from oomkit.training import Schedule, Task
 from oomkit.training.task import Records
 from oomkit.units import MiB
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Picture: TypeAlias = str | PathLike[str] | Image.Image | np.ndarray
 
 _IMAGES_PER_BLOCK, _PREDICT_BATCH, _WORST_SHOWN = 256, 8, 8
 _BYTES_PER_BLOCK, _SHOWN_SIZE = 128 * MiB, (1600, 200)
@@ -56,6 +59,7 @@ class LineReader(Task):
         super().__init__(optimizer, schedule)
         self.alphabet, self.height, self.channels = assets["alphabet"], assets["height"], assets["channels"]
         self.model, self.loss = model(len(self.alphabet), self.channels, self.height), loss or CTCLoss()
+        self.bidi = assets.get("bidi", False)
         self.easing, self.blank_penalty, self.presence = easing, blank_penalty, presence
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -68,7 +72,8 @@ class LineReader(Task):
 
     def read(self, log_probs: Tensor, frames: Tensor) -> tuple[list[str], Tensor]:
         decoded, confidence = greedy_decode(log_probs.detach(), frames)
-        return ["".join(self.alphabet[number - 1] for number in text).strip() for text in decoded], confidence
+        texts = ["".join(self.alphabet[number - 1] for number in text).strip() for text in decoded]
+        return list(map(to_logical, texts)) if self.bidi else texts, confidence
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:
         losses, log_probs, frames = validation_step(
@@ -89,36 +94,57 @@ class LineReader(Task):
 
     def predictions(
         self,
-        input: str | PathLike[str] | Sequence[str | PathLike[str]] | None,
+        input: Picture | Sequence[Picture] | None,
         columns: Columns | None = None,
         encoding: str | None = None,
         header: bool | None = None,
+        skip_bad: bool = False,
     ) -> Iterator[pa.Table]:
-        """The text of an image, or of each image in a folder or a list."""
-        if not input:
-            raise InputError("predict needs input=: an image, a folder of images, or a list of them.")
+        """The text of an image, or of each in a folder or a list. One in memory is named by its position."""
+        pictures: list[tuple[str, Picture]] = []
         if isinstance(input, str | PathLike):
-            entries = list_images(Path(input), Reading(columns, encoding, header, prefix=""))
-        else:
-            entries = [Entry(str(path), Path(path)) for path in input]
-        for block, images in self._blocks(entries):
-            texts, confidences = np.empty(len(block), dtype=object), np.empty(len(block))
-            for rows in in_order(len(block), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
+            entries = list_images(Path(input), Reading(columns, encoding, header, "", skip_bad))
+            pictures = [(entry.name, entry.path) for entry in entries]
+        elif input is not None:
+            given = [input] if isinstance(input, Image.Image) or _is_one_image(input) else input
+            pictures = [(str(one if isinstance(one, str | PathLike) else n), one) for n, one in enumerate(given)]
+        if not pictures:
+            raise InputError("predict needs input=: an image, a folder of images, or a list of them.")
+        for names, images in self._blocks(pictures, skip_bad):
+            texts, confidences = np.empty(len(names), dtype=object), np.empty(len(names))
+            for rows in in_order(len(names), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
                 pixels, widths = stack([images[row] for row in rows])
                 texts[rows], confidence = self.read(*self.model(pixels.to(self.device), widths.to(self.device)))
                 confidences[rows] = confidence.cpu().numpy()
-            names = [entry.name.encode(errors="backslashreplace").decode() for entry in block]
+            names = [name.encode(errors="backslashreplace").decode() for name in names]
             yield pa.table({"image": names, "text": texts.tolist(), "confidence": confidences})
 
-    def _blocks(self, entries: list[Entry]) -> Iterator[tuple[list[Entry], list[np.ndarray]]]:
-        """As many entries at a time as their prepared images allow."""
-        images, held = [], 0
-        for done, entry in enumerate(track(entries, "reading"), 1):
-            images.append(prepare(read_image(entry.path), self.height, self.channels))
+    def _blocks(
+        self, pictures: list[tuple[str, Picture]], skip_bad: bool
+    ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
+        """Names and prepared images, as many at a time as their size allows."""
+        names, images, held, skipped = [], [], 0, 0
+        for name, picture in track(pictures, "reading"):
+            try:
+                image = read_image(Path(picture)) if isinstance(picture, str | PathLike) else from_memory(picture, name)
+            except InputError as error:
+                if not skip_bad:
+                    raise InputError(f"{error} To go on without it, set skip_bad=true.") from None
+                log.warning("Skipping: %s", error)
+                skipped += 1
+                continue
+            names.append(name)
+            images.append(prepare(image, self.height, self.channels))
             held += images[-1].nbytes
-            if len(images) == _IMAGES_PER_BLOCK or held > _BYTES_PER_BLOCK or done == len(entries):
-                yield entries[done - len(images) : done], images
-                images, held = [], 0
+            if len(images) == _IMAGES_PER_BLOCK or held > _BYTES_PER_BLOCK:
+                yield names, images
+                names, images, held = [], [], 0
+        if skipped == len(pictures):
+            raise InputError("None of the images can be read.")
+        if skipped:
+            log.warning("Skipped %d of %d images.", skipped, len(pictures))
+        if names:
+            yield names, images
 
     def plot(self, figure: Figure, data: TextLines) -> None:
         """The worst held-out lines, each beside its image."""
@@ -148,3 +174,8 @@ class LineReader(Task):
                 figure.text(
                     0.44, (bottom + y) / rows, text[:120], color=ink, family="monospace", size=size, va="center"
                 )
+
+
+def _is_one_image(given: object) -> bool:
+    """An array of [height, width] or [height, width, channels], as against a stack of them or of paths."""
+    return isinstance(given, np.ndarray) and (given.ndim == 2 or (given.ndim == 3 and given.shape[2] <= 4))

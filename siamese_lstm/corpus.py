@@ -42,10 +42,12 @@ class Corpus:
         self.cut = int(np.sum(full_lengths > max_tokens))
 
         self.rows, self.unknown_share = csr_array((len(self.words), 1), dtype=np.float32), 0.0
+        self.unknown_words = 0
         if vectors:
             self.rows, listed = vectors.find(self.words)
             is_word = pc.match_substring_regex(self.words, r"\pL").to_numpy(zero_copy_only=False)[self.ids]
             self.unknown_share = np.sum(is_word & ~listed[self.ids]) / max(is_word.sum(), 1)
+            self.unknown_words = len(np.unique(self.ids[is_word & ~listed[self.ids]]))
 
         spelled = pc.utf8_lower(self.words).to_pylist() if subwords else []
         hashes = [np.array(subword_hashes(word), dtype=np.int64) for word in spelled]

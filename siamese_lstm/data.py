@@ -19,14 +19,16 @@ from siamese_lstm.model import Texts
 from siamese_lstm.vectors import WordVectors
 
 
-def corpus_of(texts: list[pa.Array], assets: dict[str, Any], source: str) -> Corpus:
+def corpus_of(texts: list[pa.Array], assets: dict[str, Any], source: str | None) -> Corpus:
     vectors = WordVectors(assets["vectors"]) if assets["vectors"] else None
     corpus = Corpus(pa.concat_arrays(texts), assets["max_tokens"], vectors, assets["subwords"])
-    if vectors:
+    if vectors and source:
         tell = log.warning if corpus.unknown_share > 0.5 else log.info
         tell("%s: %.1f%% of the words are unknown to the vectors.", source, 100 * corpus.unknown_share)
     if corpus.cut:
-        log.warning("%s: %d text(s) are cut to data.max_tokens=%d.", source, corpus.cut, assets["max_tokens"])
+        log.warning(
+            "%s: %d text(s) are cut to data.max_tokens=%d.", source or "input", corpus.cut, assets["max_tokens"]
+        )
     return corpus
 
 
@@ -67,7 +69,7 @@ class PairSamples(Samples):
         return self.corpus.batch(np.concatenate([indices, indices + len(self)])), torch.from_numpy(self.alike[indices])
 
 
-def pair_samples(pairs: Labelled, assets: dict[str, Any], source: str) -> PairSamples:
+def pair_samples(pairs: Labelled, assets: dict[str, Any], source: str | None) -> PairSamples:
     unlike, alike = assets["labels"]["unlike"], assets["labels"]["alike"]
     if assets["labels"].get("ranked") and np.ptp(pairs.labels):  # training had no scale of its own
         unlike, alike = pairs.labels.min(), pairs.labels.max()
@@ -127,7 +129,7 @@ class SentencePairs(DataModule):
             )
         values = np.unique(train.labels) if isinstance(train, Labelled) else np.array([0.0, 1.0])
         allowed = values if len(values) == 2 and isinstance(train, Labelled) else None
-        given = {name: self._held_out(path, allowed) for name, path in (("val", self.val), ("test", self.test)) if path}
+        given = {name: self._labelled(path, allowed) for name, path in (("val", self.val), ("test", self.test)) if path}
         if isinstance(train, Ranked) and "val" in given and np.ptp(given["val"].labels):
             values = np.unique(given["val"].labels)
         flipped = not self.higher_is_alike and not self.label_scores and isinstance(train, Labelled)
@@ -156,7 +158,21 @@ class SentencePairs(DataModule):
             if isinstance(part, Labelled):
                 self.splits[name] = pair_samples(part, self.assets, name)
 
-    def _held_out(self, path: Path, allowed: np.ndarray | None) -> Labelled:
+    def held_out(self, path: Path) -> PairSamples:
+        labels = self.assets["labels"]
+        binary = labels["binary"] and not labels.get("ranked")
+        pairs = self._labelled(path, np.sort([labels["unlike"], labels["alike"]]) if binary else None)
+        samples = pair_samples(pairs, self.assets, None)
+        unknown = samples.corpus.unknown_words
+        self.counts = {"pairs": len(samples), "labels": len(np.unique(pairs.labels)), "unknown_words": unknown}
+        if not self.assets["vectors"]:
+            log.info("This model knows words by their spelling alone, so none is unknown.")
+        elif unknown:
+            fate = "their spelling" if self.assets["subwords"] else "their n-grams if the vectors have any, or as zeros"
+            log.info("%d distinct words are not among the word vectors. They are read by %s.", unknown, fate)
+        return samples
+
+    def _labelled(self, path: Path, allowed: np.ndarray | None) -> Labelled:
         part = read_pairs(path, self.reading, self.label_scores, allowed, is_train=False)
         part = part.as_pairs(np.random.default_rng(self.seed)) if isinstance(part, Ranked) else part
         if not np.ptp(part.labels):

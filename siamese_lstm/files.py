@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oomkit.data import Role, Table
+from oomkit.data.ids import vocabulary
 from oomkit.data.table import Reading, Source
 from oomkit.messages import InputError, examples, log
 
@@ -81,6 +82,23 @@ def read_pairs(
         log.info("%s: each row is taken for an anchor, a text like it, and a text unlike it.", table.source)
         return table.convert(lambda table: Ranked(*map(table.ids, ("text_a", "text_b", "label"))))
     return table.convert(lambda table: _numbered(table, reading, allowed, is_train))
+
+
+def read_sides(source: Source, reading: Reading) -> list[pa.Array]:
+    """The two texts of each pair, whatever else the table has."""
+    table = _simcse_order(reading.table(source, TEXTS), reading)
+    return [table.columns[role.name] for role in TEXTS]
+
+
+def read_texts(source: Source, reading: Reading) -> pa.Array:
+    """The distinct texts of one or two columns, row by row."""
+    roles = [Role("text_a", f"{_FIRST} text sentence", prose=True), Role("text_b", _SECOND, optional=True)]
+    table = reading.table(source, roles)
+    if not reading.columns and not table.headers and "text_b" in table and _holds_labels(table, roles[0]):
+        del table.columns["text_a"]  # an id before each text
+    sides = [table.columns[role.name] for role in roles if role.name in table]
+    row_by_row = np.arange(len(sides) * len(table)).reshape(len(sides), -1).T.ravel()
+    return vocabulary(pa.concat_arrays(sides).take(row_by_row))
 
 
 def _simcse_order(table: Table, reading: Reading) -> Table:

@@ -4,6 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from siamese_lstm.model import Siamese, Texts
+from siamese_lstm.tuned import AlignedSiamese
+
+_COSINE_SCALE = 20.0
+# The layers that look at two texts at once. A softmax over all pairs of a batch cannot afford them.
+_PAIR_LAYERS = ("compare_states", "compare_words", "combine", "judge", "overlap", "calibration")
+
 
 def in_batch_loss(vectors: Tensor, own: Tensor, scale: float) -> Tensor:
     """Each anchor is to be nearest to its positive, among all positives and negatives of the batch.
@@ -14,3 +21,25 @@ def in_batch_loss(vectors: Tensor, own: Tensor, scale: float) -> Tensor:
     anchors, candidates = vectors.float().split([len(own), len(vectors) - len(own)])
     logits = scale * (anchors @ candidates.T - candidates.square().sum(dim=1) / 2)  # [anchors, candidates]
     return F.cross_entropy(logits.masked_fill(own, -torch.inf), torch.arange(len(own), device=own.device))
+
+
+class ByVectors:
+    """Trains either model with that loss, and judges a pair by its two vectors alone. It has no weights of its own."""
+
+    def __init__(self, model: Siamese | AlignedSiamese) -> None:
+        self.model = model
+        for name in _PAIR_LAYERS if isinstance(model, AlignedSiamese) else ():
+            getattr(model, name).requires_grad_(False)
+
+    def __call__(self, texts: Texts) -> Tensor:
+        """[pairs, opinions], as the model itself gives them."""
+        if isinstance(self.model, Siamese):
+            return self.model(texts)
+        halves = (vectors.float().chunk(2) for vectors in self.model.vectors(texts))
+        return torch.stack([(first * second).sum(dim=1) for first, second in halves], dim=1)
+
+    def loss(self, texts: Texts, own: Tensor) -> Tensor:
+        if isinstance(self.model, Siamese):
+            return in_batch_loss(self.model.encode(texts), own, 1.0)
+        gist, whole = self.model.vectors(texts)
+        return in_batch_loss(gist, own, _COSINE_SCALE) + in_batch_loss(whole, own, _COSINE_SCALE)

@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer, SparseAdam
 from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
 
-from oomkit.data import Role, read_table
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
-from oomkit.data.ids import vocabulary
-from oomkit.data.table import Source
+from oomkit.data.table import Reading, Source
 from oomkit.data.writer import vector_column
 from oomkit.messages import InputError
 from oomkit.training import Schedule, SplitOptimizer, Task
@@ -27,8 +25,10 @@ from oomkit.training.metrics import auc
 from oomkit.training.task import Records
 from siamese_lstm.calibration import calibrated, fit_weights, straight
 from siamese_lstm.data import SentencePairs, corpus_of
-from siamese_lstm.files import TEXTS
+from siamese_lstm.files import read_sides, read_texts
 from siamese_lstm.model import BatchVectors, Siamese, Subwords, Texts
+from siamese_lstm.ranking import ByVectors
+from siamese_lstm.search import nearest_texts
 from siamese_lstm.tuned import AlignedSiamese
 from siamese_lstm.vectors import WordVectors
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ROWS_PER_BLOCK, _PREDICT_BATCH = 50_000, 32
+_SIDES = "text_a", "text_b"
 _OPTIMIZER = partial(SplitOptimizer, sparse=SparseAdam, dense=partial(Adam, lr=5e-4))
 
 
@@ -63,6 +64,7 @@ class Similarity(Task):
         if subwords is None and getattr(model, "func", model) is AlignedSiamese:
             raise InputError("This model matches words by their spelling, so it needs data.subwords=true.")
         self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
+        self._by_vectors = ByVectors(self.model) if self.labels.get("ranked") else None
         self.monitor = "auc" if self.labels["binary"] else "pearson"
         # These are chosen on validation.
         self.register_buffer("blend", torch.tensor(0.5))  # the share of the model's last opinion against its first
@@ -71,23 +73,28 @@ class Similarity(Task):
         if calibrate and not self.labels["binary"]:
             self.curves = torch.from_numpy(straight(2 if isinstance(self.model, AlignedSiamese) else 1)).float()
 
+    @property
+    def judge(self) -> Siamese | AlignedSiamese | ByVectors:
+        """What has the loss, and the opinions on a pair."""
+        return self._by_vectors or self.model
+
     def initialise(self, data: Any) -> None:
         if isinstance(self.model, AlignedSiamese):
             corpus = data.splits["train"].corpus
             self.model.count_words(*corpus.word_counts())
 
     def training_step(self, batch: tuple[Texts, Tensor], batch_idx: int) -> Tensor:
-        return self.model.loss(*batch)
+        return self.judge.loss(*batch)
 
     def evaluate(self, batch: tuple[Texts, Tensor]) -> dict[str, Tensor]:
-        return {"opinions": self.model(batch[0]), "alike": batch[1]}
+        return {"opinions": self.judge(batch[0]), "alike": batch[1]}
 
     def score(self, records: Records) -> dict[str, float]:
         opinions, alike = records["opinions"], records["alike"]
         if not self.trainer.testing and alike.std():
             self._fit_combination(opinions, alike)
         scores = self._combined(opinions)
-        if not self.labels["binary"]:
+        if not self.labels["binary"] or (alike % 1).any():  # a model that had no labels may be tested on grades
             both = torch.from_numpy(scores).double(), torch.from_numpy(alike).double()
             with warnings.catch_warnings(action="ignore"):  # constant scores, as in a plan, give NaN
                 return {"pearson": float(pearson_corrcoef(*both)), "spearman": float(spearman_corrcoef(*both))}
@@ -118,39 +125,40 @@ class Similarity(Task):
         columns: Columns | None = None,
         encoding: str | None = None,
         header: bool | None = None,
+        skip_bad: bool = False,
+        corpus: Source | None = None,
+        k: int = 20,
     ) -> Iterator[pa.Table]:
-        """A score for each pair, or with `export` a vector for each distinct text of one or two columns."""
+        """A score for each pair. With `export`, a vector for each distinct text; with `corpus`, its k nearest there."""
         if input is None:
-            raise InputError("predict needs input=, a table of pairs of texts.")
-        roles = TEXTS
-        if export:
-            roles = [
-                Role("text_a", f"{TEXTS[0].aliases} text sentence", prose=True),
-                Role("text_b", TEXTS[1].aliases, optional=True),
-            ]
-        table = read_table(input, roles, columns, encoding, header, prefix="")
-        sides = [table.columns[role.name] for role in TEXTS if role.name in table]
-        if export:
-            row_by_row = np.arange(len(sides) * len(table)).reshape(len(sides), -1).T.ravel()
-            sides = [vocabulary(pa.concat_arrays(sides).take(row_by_row))]
+            raise InputError("predict needs input=, a table of pairs of texts, or with corpus= a list of texts.")
+        reading = Reading(columns, encoding, header, "", skip_bad)
+        if corpus is not None:
+            if export or k < 1:
+                raise InputError("corpus= needs a k of at least 1, and does not go with export=.")
+            texts = read_texts(input, reading), read_texts(corpus, reading._replace(columns=None))
+            yield from nearest_texts(self, *texts, k)
+            return
+        sides = [read_texts(input, reading)] if export else read_sides(input, reading)
         for start in range(0, len(sides[0]), _ROWS_PER_BLOCK):
             block = [side[start : start + _ROWS_PER_BLOCK] for side in sides]
+            results = self.apply_to(block, self.model.encode if export else self.judge, "input")
             if export:
-                yield pa.table({"text": block[0], "vector": vector_column(self._apply_to(block, self.model.encode))})
+                yield pa.table({"text": block[0], "vector": vector_column(results)})
             else:
-                yield pa.table(
-                    {"text_a": block[0], "text_b": block[1]} | self._verdicts(self._apply_to(block, self.model))
-                )
+                yield pa.table(dict(zip(_SIDES, block, strict=True)) | self.verdicts(results))
 
-    def _apply_to(self, sides: list[pa.Array], function: Callable[[Texts], Tensor]) -> np.ndarray:
+    def apply_to(
+        self, sides: list[pa.Array], function: Callable[[Texts], Tensor], source: str | None = None
+    ) -> np.ndarray:
         """In batches of similar length, and back in the order of the input."""
-        corpus, rows = corpus_of(sides, self.assets, "input"), len(sides[0])
+        corpus, rows = corpus_of(sides, self.assets, source), len(sides[0])
         batches = in_order(rows, _PREDICT_BATCH, corpus.lengths.reshape(-1, rows).max(axis=0))
         numbers = np.arange(len(corpus)).reshape(-1, rows)
         results = [function(move_data_to_device(corpus.batch(numbers[:, own].ravel()), self.device)) for own in batches]
         return torch.cat(results).cpu().numpy()[np.argsort(batches.order)]
 
-    def _verdicts(self, opinions: np.ndarray) -> dict[str, np.ndarray]:
+    def verdicts(self, opinions: np.ndarray) -> dict[str, np.ndarray]:
         scores = self._combined(opinions)
         ends = np.array([self.labels["unlike"], self.labels["alike"]])
         if self.labels["binary"]:  # in the user's own convention
@@ -161,7 +169,7 @@ class Similarity(Task):
     def plot(self, figure: Figure, data: SentencePairs) -> None:
         axes, scores, alike = (
             figure.subplots(),
-            self._verdicts(self.records["opinions"])["score"],
+            self.verdicts(self.records["opinions"])["score"],
             self.records["alike"],
         )
         if self.labels["binary"]:

@@ -84,6 +84,11 @@ class AlignedSiamese(nn.Module):
     def encode(self, texts: Texts) -> Tensor:
         return self._encode(texts).vector
 
+    def vectors(self, texts: Texts) -> tuple[Tensor, Tensor]:
+        """The gist, and the whole vector of `encode`."""
+        encoded = self._encode(texts)
+        return encoded.gist, encoded.vector
+
     def _match(self, own: Encoded, lengths: Tensor) -> Tensor:
         """The logit of each pair, from how well each text's words are met by the other's."""
         other = Encoded(*(tensor.roll(len(tensor) // 2, dims=0) for tensor in own))

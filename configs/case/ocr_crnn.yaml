@@ -13,6 +13,7 @@ data:
   height: 32          # images are scaled to this, keeping their proportions
   channels: 3
   augment: 0.0        # the strength of the random distortions
+  bidi: true          # labels are in logical order; false if right-to-left ones are already in that of the pixels
   skip_bad: false     # go on without the images that cannot be used, after naming them
   batch_size: 8
   usual_length: null  # samples of more pixels of width get smaller batches; worked out if unset
