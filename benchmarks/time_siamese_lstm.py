@@ -111,4 +111,4 @@ def contests(small: bool) -> Iterator[Contest]:
     }
     source = "SICK" if _SICK.exists() else "generated"
     title = f"{len(bucketed)} training steps of {_BATCH} {source} pairs; the original pads to {steps} tokens, not 300"
-    yield Contest(title, entries, rounds=4, warm_up=1)
+    yield Contest(title, entries, rounds=3, warm_up=1)
