@@ -79,6 +79,7 @@ class Sequences(DataModule):
         if "mean" not in self.assets:  # when fine-tuning, the weights expect the earlier scaling
             values = train.values[np.repeat(np.isin(everything, rows), train.lengths)]
             self.assets = {"mean": values.mean(axis=0, dtype=float).astype(np.float32), "scale": _scale(values)}
+            self.assets["typical_steps"] = int(np.median(train.lengths[rows]))
         self.assets |= {"classes": classes, "features": train.features, "seed": self.seed}
         self.assets |= {"wide": train.wide, "missing": self.missing}
         self.assets["batch_size"] = self.val_batch_size or self.batch_size

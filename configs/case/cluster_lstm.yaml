@@ -44,10 +44,12 @@ limits:
   data.usual_length: int [1, inf) or null
   data.min_epoch: int [1, inf)
   task.label_smoothing: float [0, 1)
+  task.time_warp: float [0, 1]
   data.generated.count: int [8, inf)
   data.generated.steps: int [1, inf)
   data.generated.features: int [1, inf)
   data.generated.classes: int [2, inf)
   model.hidden: int [1, inf)
+  model.cell_steps: int [1, inf)
   model.convolution: [0, 1, 3, 5, 7, 9]
   model.dropout: float [0, 1)

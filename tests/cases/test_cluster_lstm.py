@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import REAL_DATA, ROOT, command, damaged, damages, needs_real_data, predict, result_of, train
+from helpers import REAL_DATA, ROOT, command, damaged, damages, figure, needs_real_data, predict, result_of, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -146,14 +146,14 @@ def test_a_case_outside_the_package_trains_and_predicts(tmp_path):
 @needs_real_data
 @pytest.mark.parametrize(
     ("name", "recipe", "floor"),
-    [("mnist-5k", "reference", 0.95), ("mnist-5k", "tuned", 0.965), ("japanese-vowels", "tuned", 0.97)],
+    [("mnist-5k", "reference", 0.95), ("mnist-5k", "tuned", 0.975), ("japanese-vowels", "tuned", 0.97)],
 )
 def test_accuracy_on_real_sequences(tmp_path, name, recipe, floor):
     test, training = sorted(path for path in (REAL_DATA / "sequences" / name).iterdir() if path.suffix != ".md")
-    result = train(tmp_path / "run", "case=cluster_lstm", f"recipe={recipe}", f"data.train={training}")
+    train(tmp_path / "run", "case=cluster_lstm", f"recipe={recipe}", f"data.train={training}")
     guesses = [row["label"] for row in predict(tmp_path / "run", tmp_path / "out.jsonl", f"input={test}")]
     accuracy = np.mean(np.array(guesses) == read_series(test, Reading()).labels.to_pylist())
-    print(f"FIGURE {name} {recipe}: accuracy {accuracy:.4f} in {result['seconds']:.0f} s")
+    figure("accuracy", name, recipe, accuracy)
     assert accuracy >= floor
 
 
@@ -165,7 +165,7 @@ def test_either_cell_tells_speakers_apart_whether_or_not_the_clustering_helps(tm
     test, training = sorted((REAL_DATA / "sequences" / "japanese-vowels").glob("*.ts"))
     settings = f"model.clustering={clustering}", f"seed={seed}", f"data.train={training}", f"data.test={test}"
     accuracy = train(tmp_path, "case=cluster_lstm", *settings)["metrics"]["test_accuracy"]
-    print(f"FIGURE japanese-vowels clustering={clustering} seed {seed}: {accuracy:.4f}")
+    figure("clustering", "clustering" if clustering == "true" else "plain LSTM", f"seed {seed}", accuracy)
     assert accuracy > 0.9
 
 

@@ -112,6 +112,7 @@ def test_a_case_in_one_file_composes_as_released_and_ours_have_kept_their_values
 CHANGED_ON_PURPOSE = {
     "latent_space": {"task._target_", "task.backward._target_"},
     "recsys_dssm": {"model._target_", "model.activation._target_", "model.activation._partial_"},
+    "cluster_lstm": {"task._target_", "task.input_noise", "model._target_", "trainer.max_epochs"},  # of tuned
 }
 
 

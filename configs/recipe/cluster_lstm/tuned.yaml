@@ -1,5 +1,14 @@
 # @package _global_
-task: {label_smoothing: 0.1, input_noise: 0.5}
+task:
+  _target_: cluster_lstm.tuned.AugmentedClassifier
+  label_smoothing: 0.1
+  time_warp: 0.09            # the farthest that a step moves, as a share of the length, if that suits the data
+  mixup: 0.4                 # α; 0 mixes nothing
 data: {min_epoch: 640}
-model: {stored_neighbours: true, convolution: 3, pooled: true, dropout: 0.2}
-trainer: {max_epochs: 20}
+model:
+  _target_: cluster_lstm.tuned.ResidualClusterLSTM
+  cell_steps: 32             # sequences are halved until the median one has at most this many steps
+  stored_neighbours: true
+  convolution: 3
+  pooled: true
+  dropout: 0.2
