@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Adam, SparseAdam
 
 from benchmarks.contest import Contest, has_peer
+from oomkit.nearest import top_k
 from oomkit.training import SplitOptimizer
 from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, RowwiseAdagrad, SparseBag, TwoTowers, fix
 from recsys_dssm.bugs import MultiHotLinear
 from recsys_dssm.model import Pairs
-from recsys_dssm.ranking import top_items
 
 _RATE, _ROUNDS, _WARM_UP = 0.003, 30, 3
 
@@ -117,7 +117,7 @@ def contests(small: bool) -> Iterator[Contest]:
     coordinates = np.arange(len(users)).repeat(20), np.random.default_rng(0).integers(len(items), size=len(users) * 20)
     seen = csr_array((np.ones(len(users) * 20, dtype=bool), coordinates), shape=(len(users), len(items)))
     ranking: dict[str, Callable[[int], object]] = {
-        "ours": lambda _: top_items(users, items, seen, 20),
+        "ours": lambda _: top_k(users, items, 20, seen),
         "bare_topk": lambda _: [(block @ items.T).topk(20) for block in users.split(256)],
     }
     yield Contest("Top 20 of the catalogue; ours also leaves out what was seen", ranking, rounds=3, warm_up=1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from cluster_lstm.files import from_arrays, read_series
 from cluster_lstm.series import Series
 from oomkit.data import DataModule, Samples, split_indices
+from oomkit.data.batching import long_first
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.messages import InputError, examples, log, quoted
 
@@ -29,6 +30,16 @@ def generate_series(count: int, steps: int, features: int, classes: int, ragged:
 def scaled_batch(series: Series, rows: np.ndarray, assets: dict[str, Any]) -> tuple[Tensor, Tensor]:
     inputs = np.nan_to_num((series.padded(rows) - assets["mean"]) / assets["scale"])  # zero past the end
     return torch.from_numpy(inputs), torch.from_numpy(series.lengths[rows])
+
+
+def prediction_batches(series: Series, assets: dict[str, Any]) -> list[np.ndarray]:
+    """In a seeded order, so that a file sorted by class tells a sample nothing through its neighbours."""
+    order = np.random.default_rng(assets["seed"]).permutation(len(series.lengths))
+    batches = long_first(order, assets["batch_size"], series.lengths)
+    groups = [batches[number] for number in range(len(batches.cuts))]
+    if len(rest := batches.order[sum(batches.cuts.values()) :]):
+        groups += np.array_split(rest, len(batches) - len(groups))  # equal, so that no sample is left alone
+    return groups
 
 
 def check_features(series: Series, assets: dict[str, Any], where: object) -> None:
@@ -54,6 +65,20 @@ class Labelled(Samples):
     def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         rows = self.rows[indices]
         return *scaled_batch(self.series, rows, self.assets), torch.from_numpy(self.classes[rows])
+
+
+class AsPredicted(Samples):
+    """Each sample is one of `predict`'s batches, since the cell's answer can depend on a sequence's company."""
+
+    def __init__(self, series: Series, assets: dict[str, Any]) -> None:
+        self.sequences = Labelled(series, np.arange(len(series.lengths)), assets)
+        self.batches = prediction_batches(series, assets)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        return self.sequences.collate(np.concatenate([self.batches[index] for index in indices]), rng)
 
 
 class Sequences(DataModule):
@@ -113,6 +138,17 @@ class Sequences(DataModule):
         self.counts = {"sequences": len(lengths), "steps": int(lengths.max())}
         self.counts |= {"features": train.values.shape[1], "classes": len(classes)}
         self.examples = [_described(train, row) for row in everything[:: -(-len(everything) // 3)]]
+
+    def held_out(self, path: Path) -> AsPredicted:
+        check_features(series := self._read(path, self.assets), self.assets, path)
+        samples, self.val_batch_size = AsPredicted(series, self.assets), 1
+        unknown = vocabulary(series.labels.filter(samples.sequences.classes < 0) if series.labels else None)
+        self.counts = {"sequences": len(series.lengths), "steps": int(series.lengths.max())}
+        self.counts |= {"features": series.values.shape[1], "classes": len(vocabulary(series.labels))}
+        self.counts["unknown_classes"] = len(unknown)
+        if len(unknown):
+            log.warning("Classes that training lacked, whose sequences count as errors: %s", examples(unknown))
+        return samples
 
     def _epoch(self, rows: np.ndarray) -> np.ndarray:
         return np.tile(rows, -(-self.min_epoch // len(rows)))

@@ -15,11 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
-from cluster_lstm.data import Sequences, check_features, scaled_batch
+from cluster_lstm.data import Sequences, check_features, prediction_batches, scaled_batch
 from cluster_lstm.files import from_arrays, read_series
 from cluster_lstm.kernels import compiled_sums
 from cluster_lstm.model import ClusterLSTM
-from oomkit.data.batching import long_first
 from oomkit.data.columns import Columns
 from oomkit.data.table import Reading
 from oomkit.messages import InputError
@@ -77,24 +76,19 @@ class SequenceClassifier(Task):
         columns: Columns | None = None,
         encoding: str | None = None,
         header: bool | None = None,
+        skip_bad: bool = False,
     ) -> Iterator[pa.Table]:
         """The class of each sequence in a file, or in an array of [sequences, steps, features]."""
         if input is None:
             raise InputError("predict needs input=, a file of sequences.")
         if isinstance(input, str | PathLike):
-            series = read_series(Path(input), Reading(columns, encoding, header, prefix=""), self.assets)
+            series = read_series(Path(input), Reading(columns, encoding, header, "", skip_bad), self.assets)
         else:
             series = from_arrays({"x": np.asarray(input)}, "the input", self.assets.get("missing"))
         check_features(series, self.assets, input if isinstance(input, str | PathLike) else "the input")
         count = len(series.lengths)
         classes, probabilities = np.empty(count, dtype=np.int64), np.empty(count, dtype=np.float32)
-        # Batches in a seeded order, so that a file sorted by class tells a sample nothing through its neighbours.
-        order = np.random.default_rng(self.assets["seed"]).permutation(count)
-        batches = long_first(order, self.assets["batch_size"], series.lengths)
-        groups = [batches[number] for number in range(len(batches.cuts))]
-        if len(rest := batches.order[sum(batches.cuts.values()) :]):
-            groups += np.array_split(rest, len(batches) - len(groups))  # equal, so that no sample is left alone
-        for rows in groups:
+        for rows in prediction_batches(series, self.assets):
             logits = self.model(*(tensor.to(self.device) for tensor in scaled_batch(series, rows, self.assets)))
             probabilities[rows], classes[rows] = (best.cpu().numpy() for best in logits.softmax(dim=1).max(dim=1))
         index = np.arange(count) if series.ids is None else series.ids

@@ -71,6 +71,8 @@ class Edges(Samples):
 class Links(Samples):
     """Evaluation samples: held-out edges and non-edges. A node that training never saw is -1."""
 
+    nodes = unknown_nodes = 0  # how many a test's pairs name
+
     def __init__(self, edges: np.ndarray, others: np.ndarray) -> None:
         self.pairs = np.concatenate([edges, others], axis=1).astype(np.int64)
         self.is_edge = np.arange(len(self)) < edges.shape[1]
@@ -88,6 +90,7 @@ class Graph(DataModule):
         *args: Any,
         test_negatives: PathArgument = None,
         layout: str | None = None,
+        keep_earlier: bool | None = None,
         group_size: int = 1024,
         exact: bool = False,
         walk: float = 0.0,
@@ -99,6 +102,8 @@ class Graph(DataModule):
         if test_negatives and not self.test:
             raise InputError("data.test_negatives are the non-edges that go with data.test. Set that too.")
         self.test_negatives = Path(test_negatives) if test_negatives else None
+        self.keep_earlier = keep_earlier
+        self.earlier_nodes = 0  # that `init_from` has positions for
         self.layout, self.group_size, self.exact, self.walk = layout, group_size, exact, walk
 
     def read(self) -> None:
@@ -111,6 +116,7 @@ class Graph(DataModule):
         loops = int(np.equal(*listings[0].pairs).sum())
         repeats = listings[0].pairs.shape[1] - loops - len(train)
         del listings
+        train = self._with_earlier(train, nodes)
         if not len(train):
             raise InputError(f"{self.train} has no edge between two different nodes. Is it the right file?")
         sizes = np.bincount(components(pairs_of(train, nodes), nodes))
@@ -147,11 +153,45 @@ class Graph(DataModule):
             log.warning("No edge can be held out without cutting the graph, so there is no validation.")
         if self.test:
             self.splits["test"] = self._read_test(self.test, names, known, rng)
-        self.assets = {"nodes": names, "edges": len(known)}
+        self.assets = {"nodes": names, "edges": len(known), "pairs": pairs_of(known, nodes)}
         self.remember(names, train, val)
         self.counts = {"nodes": nodes, "edges": len(known)}
         shown = pairs_of(known[:: -(-len(known) // 3)], nodes).T
         self.examples = [f"an edge between {quoted(names[one])} and {quoted(names[other])}" for one, other in shown]
+
+    def held_out(self, path: Path) -> Links:
+        names, pairs = self.assets["nodes"], self.assets.get("pairs")
+        known = np.zeros(0, dtype=np.int64) if pairs is None else keys_of(pairs, len(names))
+        if pairs is None:
+            log.warning("This run has not kept its edges, so any non-edges that are drawn may be some of them.")
+        links = self._read_test(path, names, known, np.random.default_rng(self.seed))
+        self.counts = {
+            "nodes": links.nodes,
+            "edges": int(links.is_edge.sum()),
+            "non_edges": int(np.sum(~links.is_edge)),
+        }
+        self.counts["unknown_nodes"] = links.unknown_nodes
+        return links
+
+    def _with_earlier(self, keys: np.ndarray, nodes: int) -> np.ndarray:
+        """Training pushes apart every pair that is not among its edges, so `init_from` must not lose the old ones."""
+        self.earlier_nodes = len(self.assets.get("nodes", ()))
+        # A stored config without the key is of a run that did not keep them.
+        if not self.earlier_nodes or not (self.keep_earlier or (self.keep_earlier is None and not self.resuming)):
+            return keys
+        if "pairs" in self.assets:
+            log.info(
+                "Adding the earlier run's %s edges. Its weights have seen them, which flatters validation.",
+                f"{self.assets['edges']:,}",
+            )
+            return distinct(np.concatenate([keys, keys_of(self.assets["pairs"], nodes)]))
+        lacks = (
+            f"The earlier run has not kept its {self.assets['edges']:,} edges, and training forgets those that it lacks"
+        )
+        if 2 * len(keys) < self.assets["edges"]:
+            self.reading.ambiguous(f"{lacks}. Put them in data.train too, or set data.keep_earlier=false.")
+        log.warning("%s. See that data.train has them too.", lacks)
+        return keys
 
     def train_dataloader(self) -> Loader:
         edges = self.splits[self.training_split]
@@ -172,7 +212,9 @@ class Graph(DataModule):
         return Edges(pairs_of(keys, nodes), nodes, self.batch_size, nodes if self.exact else self.group_size, self.walk)
 
     def _read_test(self, path: Path, names: pa.Array, known: np.ndarray, rng: np.random.Generator) -> Links:
-        listings = [read_listing(file, self.reading, self.layout) for file in (path, self.test_negatives) if file]
+        listings = [read_listing(file, self.reading, self.layout, True) for file in (path, self.test_negatives) if file]
+        if not self.test_negatives and listings[0].non_edges:
+            listings.append(listings[0].non_edges)
         everyone = vocabulary(names, *(listing.names for listing in listings))
         nodes, trained = len(everyone), len(names)
         edges, *given = (_edge_keys(listing, everyone) for listing in listings)
@@ -188,6 +230,7 @@ class Graph(DataModule):
             log.warning("%d test nodes were not in training. Their pairs score the graph's density.", nodes - trained)
         others = pairs_of(given[0], nodes) if given else non_edges(true, nodes, len(edges), rng)
         links = Links(pairs_of(edges, nodes), others)
+        links.nodes, links.unknown_nodes = len(np.unique(links.pairs)), nodes - trained
         links.pairs[links.pairs >= trained] = -1
         return links
 

@@ -29,6 +29,7 @@ ROLES = [
     Role("weight", "value count rating label timestamp time date", optional=True),
 ]
 _USER, _ITEM = Role("user", "customer author actor"), Role("item", "product movie film book song track paper article")
+_ENDS = "source", "target"
 _ROWS_LOOKED_AT = 10_000
 
 
@@ -37,9 +38,10 @@ class Listing(NamedTuple):
 
     names: pa.Array
     pairs: np.ndarray  # [2, rows], as positions in `names`
+    non_edges: "Listing | None" = None  # a table's rows that are marked 0
 
 
-def read_listing(path: Path, reading: Reading, layout: str | None = None) -> Listing:
+def read_listing(path: Path, reading: Reading, layout: str | None = None, held_out: bool = False) -> Listing:
     with open_bytes(path) as file:
         head = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lower()
     if extension(path) == ".npz":
@@ -60,13 +62,11 @@ def read_listing(path: Path, reading: Reading, layout: str | None = None) -> Lis
         raise looks_like_lists(error) from None
     if not reading.columns:
         _check_is_edge_list(table, reading)
-    if "weight" in table:
-        table = _without_zeros(table, reading)
-    ends = table.convert(lambda table: [table.ids("source"), table.ids("target")])
+    ends, is_edge = table.convert(lambda table: ([*map(table.ids, _ENDS)], _marks(table, reading, held_out)))
     if sides := ("left", "right") if re.match(rb"%\s*bip\b", head) else _two_kinds(table, ends):
         log.info("%s has two kinds of node, each with its own ids. They are named %s:ID and %s:ID.", path, *sides)
         ends = [pc.utf8_replace_slice(end, 0, 0, f"{side}:") for side, end in zip(sides, ends, strict=True)]
-    listing = _listing(ends[0], ends[1])
+    listing = _listing(ends[0], ends[1]) if is_edge is None else _marked(ends, is_edge)
     names = listing.names
     whole = pc.utf8_slice_codeunits(names.filter(pc.ends_with(names, ".0")), 0, -2)
     if len(twice := whole.filter(pc.is_in(whole, names))):
@@ -102,30 +102,33 @@ def _check_is_edge_list(table: Table, reading: Reading) -> None:
         )
 
 
-def _without_zeros(table: Table, reading: Reading) -> Table:
-    """A weight or label of 0 marks a pair that is no edge. A time of 0 does not."""
+def _marks(table: Table, reading: Reading, held_out: bool) -> np.ndarray | None:
+    """Which rows are edges, where a weight or label of 0 marks some as none. A time of 0 does not."""
+    if "weight" not in table:
+        return None
     is_time = Role("time", "timestamp date").find([table.headers.get("weight", "")]) is not None
-    if (
-        not is_time
-        and not reading.settled
-        and table.is_flag("weight")
-        and not (edge := table.flags("weight", "")).all()
-    ):
-        if edge.any() and not table.headers and not reading.columns:
-            raise InputError(
-                f"{table.source}: column 2 is 0 or 1. If 0 marks a pair that is no edge, set data.columns=[0,1,2]. "
-                "If every row is an edge, set data.columns=[0,1]."
-            )
-        if edge.any():  # a file of nothing else lists the non-edges of a test
-            log.info("%s: dropping %s rows marked 0, which are no edges.", table.source, f"{np.sum(~edge):,}")
-            return table.filter(edge)
-    log.info("%s: every row counts as one edge. Weights and further columns are not used.", table.source)
-    return table
+    # A file of nothing but zeros lists the non-edges of a test.
+    if is_time or reading.settled or not table.is_flag("weight") or not np.ptp(table.flags("weight", "").astype(int)):
+        log.info("%s: every row counts as one pair. Weights and further columns are not used.", table.source)
+        return None
+    if not (table.headers or reading.columns or held_out):
+        raise InputError(
+            f"{table.source}: column 2 is 0 or 1. If 0 marks a pair that is no edge, set data.columns=[0,1,2]. "
+            "If every row is an edge, set data.columns=[0,1]."
+        )
+    is_edge = table.flags("weight", "")
+    log.info("%s: %s rows are marked 0, and are no edges.", table.source, f"{np.sum(~is_edge):,}")
+    return is_edge
+
+
+def _marked(ends: list[pa.Array], is_edge: np.ndarray) -> Listing:
+    edges, others = (_listing(ends[0].filter(rows), ends[1].filter(rows)) for rows in (is_edge, ~is_edge))
+    return edges._replace(non_edges=others)
 
 
 def _two_kinds(table: Table, ends: list[pa.Array]) -> tuple[str, str] | None:
     """User 7 and item 7 are two nodes."""
-    headers = [table.headers.get(role, "") for role in ("source", "target")]
+    headers = [table.headers.get(role, "") for role in _ENDS]
     if {_USER.find(headers), _ITEM.find(headers)} != {0, 1} or not pc.any(pc.is_in(ends[0], ends[1])).as_py():
         return None
     return ("user", "item") if _USER.find(headers) == 0 else ("item", "user")

@@ -49,3 +49,15 @@ def _hops(graph: csr_array, pivot: int) -> np.ndarray:
     while (ancestor != pivot).any():
         hops, ancestor = hops + hops[ancestor], ancestor[ancestor]
     return hops
+
+
+def among_neighbours(positions: np.ndarray, edges: np.ndarray, placed: int, rng: np.random.Generator) -> np.ndarray:
+    """Move each node from `placed` on to the mean of its placed neighbours, outward from the known nodes."""
+    graph, positions = adjacency(edges, len(positions)).astype(np.float32), positions.copy()
+    known = np.arange(len(positions)) < placed
+    waiting = np.flatnonzero(~known)
+    while len(waiting) and (counts := graph[waiting] @ known).any():
+        ready, waiting = waiting[counts > 0], waiting[counts == 0]
+        means = graph[ready] @ (positions * known[:, None]) / counts[counts > 0, None]  # [ready, dim]
+        positions[ready], known[ready] = means + rng.normal(scale=0.05, size=means.shape), True
+    return positions

@@ -18,11 +18,10 @@ from latent_space.files import ROLES
 from latent_space.fix import Sample
 from latent_space.kernels import CompiledBernoulli
 from latent_space.model import GraphLoss, LatentSpace, negative_log_prior
-from latent_space.start import pivot_layout
-from oomkit.data import read_table
+from latent_space.start import among_neighbours, pivot_layout
 from oomkit.data.columns import Columns
 from oomkit.data.ids import lookup, vocabulary
-from oomkit.data.table import Source
+from oomkit.data.table import Reading, Source
 from oomkit.data.writer import vector_column
 from oomkit.messages import examples, log
 from oomkit.training import Schedule, Task
@@ -76,6 +75,12 @@ class LinkPredictor(Task):
         odds = np.exp(own[first] + own[second] - np.linalg.norm(positions[first] - positions[second], axis=1))
         model.bias.fill_(math.log(self._density(edges.shape[1]) / odds.mean()))
 
+    @torch.no_grad()
+    def after_inheriting(self, data: Any) -> None:
+        positions, rng = self.model.positions, np.random.default_rng(data.seed)
+        moved = among_neighbours(positions.cpu().numpy(), data.splits["train"].edges, data.earlier_nodes, rng)
+        positions.copy_(torch.from_numpy(moved))
+
     def _density(self, edges: int) -> float:
         return edges / math.comb(len(self.nodes), 2)
 
@@ -102,19 +107,20 @@ class LinkPredictor(Task):
         columns: Columns | None = None,
         encoding: str | None = None,
         header: bool | None = None,
+        skip_bad: bool = False,
     ) -> Iterator[pa.Table]:
         """The edge probability of each pair. Without an input, or with `export`, the position of every node."""
         if input is None or export:
             yield pa.table({"node": self.nodes, "position": vector_column(self.model.positions.detach().cpu().numpy())})
             return
-        table = read_table(input, ROLES, columns, encoding, header, prefix="", known=self.nodes)
-        ends = table.ids("source"), table.ids("target")
+        table = Reading(columns, encoding, header, "", skip_bad).table(input, ROLES, self.nodes)
+        ends = table.convert(lambda table: (table.ids("source"), table.ids("target")))
         pairs = np.stack([lookup(end, self.nodes) for end in ends]).astype(np.int64)
         if len(unknown := vocabulary(*(end.filter(numbers < 0) for end, numbers in zip(ends, pairs, strict=True)))):
             log.warning(
                 "%d unknown node(s), whose pairs score the graph's density: %s", len(unknown), examples(unknown)
             )
-        for start in range(0, len(table), _ROWS_PER_BLOCK):
+        for start in range(0, len(ends[0]), _ROWS_PER_BLOCK):
             rows = slice(start, start + _ROWS_PER_BLOCK)
             scores = self.probabilities(torch.from_numpy(pairs[:, rows]).to(self.device))
             yield pa.table({"source": ends[0][rows], "target": ends[1][rows], "score": scores.numpy()})

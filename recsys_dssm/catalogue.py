@@ -73,6 +73,15 @@ class Catalogue:
         weighted = csr_array((self._rarity[bags.indices], bags.indices, bags.indptr), shape=bags.shape)
         return nearest(weighted, self.clickers, _NEIGHBOURS, self._user_norms)
 
+    def of_visitors(self, users: np.ndarray, clicks: csr_array, seen: csr_array) -> "Catalogue":
+        """A row for each of `users`, with these clicks added to theirs. -1 is a new user. Only user bags hold in it."""
+        known = np.flatnonzero(users >= 0)
+        pick = csr_array((np.ones(len(known), bool), (known, users[known])), shape=(len(users), self.sizes["user"]))
+        earlier = [pick @ matrix for matrix in (self.clicks, self.seen, self.user_keywords)]
+        visitors = Catalogue(earlier[0] + clicks, earlier[1] + seen, self.item_keywords, earlier[2])
+        visitors.clickers = self.clickers  # an item is as rare as it was in training
+        return visitors
+
     def knows(self, users: np.ndarray) -> np.ndarray:
         """Whether each user has a click or a keyword to be described by. -1 stands for a user who is not listed."""
         described = [matrix.indptr[users + 1] > matrix.indptr[users] for matrix in (self.clicks, self.user_keywords)]

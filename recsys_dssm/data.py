@@ -78,6 +78,7 @@ class Clicks(DataModule):
         min_rating: float | None = None,
         events: Sequence[object] | None = None,
         split: str = "random",
+        keep_earlier: bool | None = None,
         non_clicks: bool = True,
         bag_dropout: float = 0.3,
         max_bag: int = 32,
@@ -86,16 +87,19 @@ class Clicks(DataModule):
         super().__init__(*args, **settings)
         self.keyword_files = {"item": item_keywords, "user": user_keywords}
         self.keyword_format = keyword_columns, keyword_separator
-        self.layout, self.min_rating, self.events, self.split = layout, min_rating, events, split
+        self.log_format: dict[str, Any] = {"layout": layout, "min_rating": min_rating, "events": events}
+        self.split, self.keep_earlier = split, keep_earlier
         self.sampling = non_clicks, bag_dropout, max_bag
 
     def read(self) -> None:
+        if self.keep_earlier is None:  # a stored config without the key is of a run that did not keep them
+            self.keep_earlier = not self.resuming
         keywords = {side: self._read_keywords(side) for side in ("user", "item")}
         if self.split == "time" and (self.val or not self.train):
             raise InputError(
                 "data.split=time divides the log in data.train, so it goes with that and not with data.val."
             )
-        logs = [self._read_log(path, timed=self.split == "time") for path in (self.train, self.val) if path]
+        logs = [self._read_log(path, is_train=path is self.train) for path in (self.train, self.val) if path]
         if self.split == "time":
             logs = _by_time(logs[0], self.val_fraction, self.train)
         if logs:
@@ -104,7 +108,7 @@ class Clicks(DataModule):
             items = vocabulary(earlier.get("items"), *(log.items for log in logs), keywords["item"][0])
             shape = len(users), len(items)
             matrices = [
-                _matrices(lookup(log.users, users), lookup(log.items, items), log.clicked, shape) for log in logs
+                click_matrices(lookup(log.users, users), lookup(log.items, items), log.clicked, shape) for log in logs
             ]
             if repeats := len(logs[0].clicked) - matrices[0][1].nnz:
                 log.info("Merged %s repeated rows. A pair counts as clicked if any of its rows is.", f"{repeats:,}")
@@ -119,7 +123,7 @@ class Clicks(DataModule):
             len(users) + len(items) + len(words), matrices[0][0].nnz
         )
         known = {"users": users, "items": items, "keywords": words, "affordable_width": width}
-        self.assets = known | self._split(matrices, tags)
+        self.assets = known | self._split(matrices, tags) | {"log_format": self.log_format}
         self.remember(users, items, words)
         for matrix in (*tags, *(matrix for pair in matrices for matrix in pair)):
             self.remember(matrix.indptr, matrix.indices)
@@ -130,8 +134,17 @@ class Clicks(DataModule):
         log.info("%s.", ", ".join(f"{count:,} {name}" for name, count in self.counts.items()))
         self.examples = self._examples()
 
-    def _read_log(self, path: Path, timed: bool = False) -> Log:
-        return LogReader(self.reading, self.layout, self.min_rating, self.events, timed)(path)
+    def held_out(self, path: Path) -> HeldOut:
+        samples = self._read_test(path, Catalogue(*(self.assets[name] for name in MATRICES)))
+        truth, items = samples.truth, len(self.assets["items"])
+        known = samples.catalogue.knows(samples.users)
+        self.counts = {"users": len(samples), "items": len(np.unique(truth.indices)), "clicks": truth.nnz}
+        self.counts |= {"unknown_users": int(np.sum(~known)), "unknown_items": truth.shape[1] - items}
+        return samples
+
+    def _read_log(self, path: Path, is_train: bool = False) -> Log:
+        timed = is_train and self.split == "time"
+        return LogReader(self.reading, **self.log_format, timed=timed, strict=is_train)(path)
 
     def _read_keywords(self, side: str) -> tuple[pa.Array, pa.Array]:
         if not (path := self.keyword_files[side]):
@@ -156,32 +169,40 @@ class Clicks(DataModule):
         """Make the training and validation splits, and return the matrices of both together."""
         rng = np.random.default_rng(self.seed)
         clicks, seen = matrices[0]
+        earlier = [self.assets[name] for name in MATRICES if name in self.assets]  # when fine-tuning
+        for matrix, like in zip(earlier, (clicks, seen, *tags), strict=False):
+            matrix.resize(like.shape)
         if len(matrices) == 1:
-            held_out = _hold_out(clicks, self.val_fraction, rng)
+            held_out = self._hold_out(clicks, earlier[0] if earlier and self.keep_earlier else None, rng)
             kept = clicks > held_out
-            training = Catalogue(kept, kept if seen.nnz == clicks.nnz else seen > held_out, *tags)
+            training = [kept, kept if seen.nnz == clicks.nnz else seen > held_out, *tags]
         else:
-            held_out, training = matrices[1][0] > clicks, Catalogue(clicks, seen, *tags)
+            held_out, training = matrices[1][0] > clicks, [clicks, seen, *tags]
             clicks, seen = clicks + matrices[1][0], seen + matrices[1][1]
+        whole = [clicks, seen, *tags]
+        if earlier:
+            whole = [new + old for new, old in zip(whole, earlier, strict=True)]
+        if earlier and self.keep_earlier:
+            training = [new + old for new, old in zip(training, earlier, strict=True)]
+            training[:2] = (matrix > held_out for matrix in training[:2])
         if not held_out.nnz:
-            where = (
-                f"{self.val or 'The late part'} has no click that training lacks"
-                if matrices[1:]
-                else "No user has two clicks"
-            )
-            raise InputError(f"{where}, so there is nothing to validate on. Give new clicks as data.val.")
+            part = self.val or "The late part"
+            why = f"{part} has no click that training lacks" if len(matrices) > 1 else "No user has two clicks"
+            raise InputError(f"{why}, so there is nothing to validate on. Give new clicks as data.val.")
         users = np.sort(rng.permutation(np.flatnonzero(np.diff(held_out.indptr)))[:_MAX_VALIDATION_USERS])
-        if "clicks" in self.assets:  # fine-tuning: what users saw before still counts
-            for earlier in (self.assets["clicks"], self.assets["seen"]):
-                earlier.resize(clicks.shape)
-            clicks, seen = clicks + self.assets["clicks"], seen + self.assets["seen"]
-            for index, name in enumerate(MATRICES[2:]):
-                self.assets[name].resize(tags[index].shape)
-                tags[index] = tags[index] + self.assets[name]
-        self.splits["train"] = Interactions(training, *self.sampling)
-        self.splits["val"] = HeldOut(training, users, held_out[users])
-        self.splits["refit"] = Interactions(Catalogue(clicks, seen, *tags), *self.sampling)
-        return dict(zip(MATRICES, (clicks, seen, *tags), strict=True))
+        self.splits["train"] = Interactions(catalogue := Catalogue(*training), *self.sampling)
+        self.splits["val"] = HeldOut(catalogue, users, held_out[users])
+        self.splits["refit"] = Interactions(Catalogue(*whole), *self.sampling)
+        return dict(zip(MATRICES, whole, strict=True))
+
+    def _hold_out(self, clicks: csr_array, earlier: csr_array | None, rng: np.random.Generator) -> csr_array:
+        """Of the new clicks if that can be, as the weights have seen the earlier ones."""
+        if earlier is None:
+            return _hold_out(clicks, self.val_fraction, rng)
+        held_out = _hold_out(clicks > earlier, self.val_fraction, rng)
+        if not held_out.nnz:
+            log.warning("No user has two new clicks, so validation is on clicks that the earlier run trained on.")
+        return held_out if held_out.nnz else _hold_out(clicks + earlier, self.val_fraction, rng)
 
     def _read_test(self, path: Path, catalogue: Catalogue) -> HeldOut:
         """New users and items are scored too, but do not enter the model."""
@@ -189,7 +210,19 @@ class Clicks(DataModule):
         users, items = test.users.filter(test.clicked), test.items.filter(test.clicked)
         tested, all_items = vocabulary(users), vocabulary(self.assets["items"], items)
         truth = _matrix(lookup(users, tested), lookup(items, all_items), (len(tested), len(all_items)))
-        return HeldOut(catalogue, lookup(tested, self.assets["users"]), truth)
+        numbers = lookup(tested, self.assets["users"])
+        if len(unknown := tested.filter(~catalogue.knows(numbers))):
+            text = "%s: %d user(s) have no click in training. They are scored on the most popular items: %s"
+            log.warning(text, path, len(unknown), examples(unknown))
+        if len(new := all_items[len(self.assets["items"]) :]):
+            log.warning(
+                "%s: %d item(s) are not in training. Their clicks count as misses: %s", path, len(new), examples(new)
+            )
+        if again := (truth[numbers >= 0][:, : catalogue.sizes["item"]] * catalogue.seen[numbers[numbers >= 0]]).nnz:
+            log.warning(
+                "%s: %d click(s) are on items that the user has seen before. They count as misses.", path, again
+            )
+        return HeldOut(catalogue, numbers, truth)
 
 
 MATRICES = ("clicks", "seen", "item_keywords", "user_keywords")
@@ -204,7 +237,7 @@ def _matrix(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> cs
     return csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
 
 
-def _matrices(
+def click_matrices(
     users: np.ndarray, items: np.ndarray, clicked: np.ndarray, shape: tuple[int, int]
 ) -> tuple[csr_array, csr_array]:
     """What was clicked, and what was seen."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from oomkit.data import Role, Table, read_table
 from oomkit.data.columns import Columns
 from oomkit.data.lists import looks_like_lists, read_lists
 from oomkit.data.table import Reading, Source
+from oomkit.data.text import extension
 from oomkit.messages import InputError, examples, log, quoted
 
 USER = Role("user", "uid customer visitor member reader reviewer session")
@@ -41,14 +43,20 @@ class LogReader:
     min_rating: float | None = None
     events: Sequence[object] | None = None
     timed: bool = False
+    strict: bool = False  # for the training file; another may hold plain clicks, whatever these settings say
 
     def __call__(self, source: Source) -> Log:
         wanted = {_RATING: self.min_rating is not None, _EVENT: bool(self.events), _TIME: self.timed}
         needed = [role for role in wanted if wanted[role]]
-        if self.layout == "adjacency" and isinstance(source, Path):
-            if needed:
+        path = Path(source) if isinstance(source, str | PathLike) else None
+        if (
+            self.layout == "adjacency"
+            and path
+            and (self.strict or extension(path) not in (".csv", ".parquet", ".jsonl"))
+        ):
+            if needed and self.strict:
                 raise InputError(f"data.layout=adjacency has no {needed[0].name} column. Unset what asks for one.")
-            _, users, items = read_lists(source, self.reading)
+            _, users, items = read_lists(path, self.reading)
             return Log(users, items, np.ones(len(users), dtype=bool))
         # `data.columns` names those that the settings ask for, and may name the click before them.
         has_click = not needed or len(self.reading.columns or ()) > 2 + len(needed)
@@ -60,7 +68,7 @@ class LogReader:
         if not self.reading.columns:
             (self._name_by_header if table.headers else self._name_by_values)(table)
         for role in needed:
-            if not table.adopt(role):
+            if not table.adopt(role) and self.strict:
                 names = ",".join(role.name for role in (USER, ITEM, *needed))
                 raise InputError(f"{table.source} has no {role.name} column. Set data.columns=[{names}].")
         return table.convert(self._log)
@@ -114,7 +122,7 @@ class LogReader:
             self.reading.ambiguous(f"{table.source} has one line a user. {lists} Otherwise: {cure}")
 
     def _log(self, table: Table) -> Log:
-        if self.events:
+        if self.events and "event" in table:
             table = self._only_events(table)
         elif "event" in table and "click" not in table and len(kinds := pc.unique(table.columns["event"])) > 1:
             message = f"{table.source} has the events {examples(kinds)}. Name the clicks in data.events=[a,b]."
@@ -123,7 +131,7 @@ class LogReader:
             log.warning("%s Until then, all of them are.", message)
         cure = "If that column is not the click, set data.columns=[user,item], by name or position ([0,1])."
         clicked = table.flags("click", cure) if "click" in table else np.ones(len(table), dtype=bool)
-        if self.min_rating is not None:
+        if self.min_rating is not None and "rating" in table:
             cure = f"No rating reaches data.min_rating={self.min_rating}."
             clicked = clicked & (table.numbers("rating", "It is compared with data.min_rating.") >= self.min_rating)
             log.info("%s: %s rows are rated too low. They count as seen.", table.source, f"{np.sum(~clicked):,}")

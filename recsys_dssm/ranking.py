@@ -1,26 +1,7 @@
-"""The best k items of the whole catalogue, and how good such a list is."""
+"""The most popular items that a user has not seen, and how good a list of items is."""
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
-from torch import Tensor
-
-_SCORES_PER_BLOCK = 2**24  # 64 MiB, however many users and items there are
-
-
-def top_items(users: Tensor, items: Tensor, seen: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Scores and numbers, each [users, k], of the best items not yet seen. Where too few are left, the number is -1."""
-    block = max(_SCORES_PER_BLOCK // len(items), 1)
-    scores = users.new_empty(min(block, len(users)), len(items))
-    best = []
-    for start in range(0, len(users), block):
-        own = users[start : start + block]
-        torch.mm(own, items.T, out=scores[: len(own)])
-        rows, columns = torch.as_tensor(np.stack(seen[start : start + block].nonzero()), device=scores.device)
-        scores[rows, columns] = -torch.inf
-        best.append(scores[: len(own)].topk(k))
-    values, numbers = (torch.cat(parts).cpu().numpy() for parts in zip(*best, strict=True))
-    return values, np.where(np.isfinite(values), numbers, -1)
 
 
 def most_popular(order: np.ndarray, seen: csr_array, k: int) -> np.ndarray:

@@ -16,26 +16,25 @@ from torch.optim import Adam, Optimizer, SparseAdam
 
 from oomkit.data.batching import within_budget
 from oomkit.data.columns import Columns
-from oomkit.data.ids import lookup
+from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.table import Reading, Source
 from oomkit.data.writer import vector_column
 from oomkit.messages import InputError, examples, log
 from oomkit.training import Schedule, SplitOptimizer, Task
 from oomkit.training.task import Records
 from recsys_dssm.catalogue import Catalogue, Sampler
-from recsys_dssm.data import MATRICES, Clicks
-from recsys_dssm.files import USER, read_ids
+from recsys_dssm.data import MATRICES, Clicks, click_matrices
+from recsys_dssm.files import ITEM, USER, Log, LogReader, read_ids
 from recsys_dssm.model import CosineLogitLoss, Pairs, TwoTowers
-from recsys_dssm.ranking import find_hits, most_popular, recall_and_ndcg, score_hits, top_items
+from recsys_dssm.ranker import USERS_PER_BLOCK, Ranker
+from recsys_dssm.ranking import find_hits, recall_and_ndcg, score_hits
 from recsys_dssm.rowwise import FactoredBag
-from recsys_dssm.tuned import FEATURES, Reranker, describe
+from recsys_dssm.tuned import Reranker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_USERS_PER_BLOCK = 4096
-# A block of users or items is also bounded by what they hold: the ids in their bags, and what is ranked or seen.
-_IDS_PER_BLOCK, _RANKED_PER_BLOCK = 2**18, 2**17
+_IDS_PER_BLOCK = 2**18  # in the bags of the users or items that are encoded at once
 _OPTIMIZER = partial(SplitOptimizer, sparse=partial(SparseAdam, lr=0.001), dense=Adam)
 
 
@@ -56,6 +55,7 @@ class Recommender(Task):
         super().__init__(optimizer, schedule)
         self.users, self.items = assets["users"], assets["items"]
         self.catalogue = Catalogue(*(assets[name] for name in MATRICES))
+        self.log_format = assets.get("log_format", {})
         # `model.width=null` leaves the width to the data: as wide as its tables can afford.
         width = getattr(model, "keywords", {}).get("width", 256) or assets["affordable_width"]
         self.model, self.loss = model(self.catalogue.sizes, width=width), loss or CosineLogitLoss()
@@ -69,6 +69,10 @@ class Recommender(Task):
     def setup(self, stage: str) -> None:
         if self._factored and self.trainer.precision == "16-mixed":
             raise InputError("Loss scaling cannot reach the row-wise update. Use trainer.precision=bf16-mixed.")
+
+    def after_inheriting(self, data: Clicks) -> None:
+        if not data.keep_earlier:
+            super().after_inheriting(data)
 
     def training_step(self, pairs: Pairs, batch_idx: int) -> Tensor:
         return self.loss(*self.model(pairs.users, pairs.items), pairs)
@@ -131,32 +135,68 @@ class Recommender(Task):
         columns: Columns | None = None,
         encoding: str | None = None,
         header: bool | None = None,
+        skip_bad: bool = False,
+        history: Source | None = None,
+        similar: bool = False,
     ) -> Iterator[pa.Table]:
-        """Each user's top k items, or with `export` both towers' vectors. Without an input, for all users."""
+        """Each user's top k items, or with `export` both towers' vectors. Without an input, for all users.
+
+        `history` is a log of clicks, by new users or known ones. With `similar` the input is items.
+        """
         if k < 1:
             raise InputError(f"k={k} asks for no items. Give at least 1.")
-        names = self.users
-        if input is not None:
-            names = read_ids(input, USER, Reading(columns, encoding, header, prefix=""), self.users)
-        users = lookup(names, self.users)
-        if len(unknown := names.filter(~self.catalogue.knows(users))):
+        reading = Reading(columns, encoding, header, "", skip_bad)
+        if similar:
+            if export or history is not None:
+                raise InputError("similar=true is about items, and does not go with export= or history=.")
+            yield from self._similar(self.items if input is None else read_ids(input, ITEM, reading, self.items), k)
+            return
+        names = None if input is None else read_ids(input, USER, reading, self.users)
+        listed, people = self.users, self.catalogue
+        if history is not None:
+            own = reading if input is None else reading._replace(columns=None, header=None)  # those are the input's
+            listed, people = self._visitors(LogReader(own, **self.log_format)(history), names)
+        names = listed if names is None else names
+        users = lookup(names, listed)
+        if len(unknown := names.filter(~people.knows(users))):
             fate = "have no vector" if export else "get the most popular items, with a score of 0"
             log.warning("%d unknown user(s), without clicks, %s: %s", len(unknown), fate, examples(unknown))
         if export:
-            yield from self._export("user", users[self.catalogue.knows(users)], self.users)
-            yield from self._export("item", np.arange(len(self.items)), self.items)
+            yield from self._export(people, "user", users[people.knows(users)], listed)
+            yield from self._export(self.catalogue, "item", np.arange(len(self.items)), self.items)
             return
-        ranker = Ranker(self, self.catalogue)
+        ranker = Ranker(self, self.catalogue, people)
         for block in ranker.blocks(users, k):
-            scores, items = ranker.rank(users[block], k)
-            rows, ranks = np.nonzero(items >= 0)
-            columns_out = names[block].take(rows), ranks + 1, self.items.take(items[rows, ranks]), scores[rows, ranks]
-            yield pa.table(list(columns_out), names=["user", "rank", "item", "score"])
+            yield self._lists(names[block], *ranker.rank(users[block], k), "user", "item")
 
-    def _export(self, side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
-        for start in range(0, len(ids), _USERS_PER_BLOCK):
-            block = ids[start : start + _USERS_PER_BLOCK]
-            vectors = vector_column(self.vectors(self.catalogue, side, block).cpu().numpy())
+    def _visitors(self, history: Log, asked: pa.Array | None) -> tuple[pa.Array, Catalogue]:
+        names, items = vocabulary(history.users, asked), lookup(history.items, self.items)
+        if len(unknown := vocabulary(history.items.filter(items < 0))):
+            text = "%d row(s) of the history are left out, as the model does not know their items: %s"
+            log.warning(text, np.sum(items < 0), examples(unknown))
+        rows = lookup(history.users, names)[items >= 0], items[items >= 0], history.clicked[items >= 0]
+        clicks, seen = click_matrices(*rows, (len(names), len(self.items)))
+        return names, self.catalogue.of_visitors(lookup(names, self.users), clicks, seen)
+
+    def _similar(self, names: pa.Array, k: int) -> Iterator[pa.Table]:
+        items = lookup(names, self.items)
+        if (items < 0).all():
+            raise InputError(f"The model knows none of these items: {examples(names)}.")
+        if len(unknown := names.filter(items < 0)):
+            log.warning("%d unknown item(s), which get no rows: %s", len(unknown), examples(unknown))
+        names = names.filter(items >= 0)
+        for block, scores, found in Ranker(self, self.catalogue).similar(items[items >= 0], k):
+            yield self._lists(names[block], scores, found, "item", "similar")
+
+    def _lists(self, names: pa.Array, scores: np.ndarray, items: np.ndarray, whose: str, what: str) -> pa.Table:
+        rows, ranks = np.nonzero(items >= 0)
+        found = self.items.take(items[rows, ranks])
+        return pa.table({whose: names.take(rows), "rank": ranks + 1, what: found, "score": scores[rows, ranks]})
+
+    def _export(self, catalogue: Catalogue, side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
+        for start in range(0, len(ids), USERS_PER_BLOCK):
+            block = ids[start : start + USERS_PER_BLOCK]
+            vectors = vector_column(self.vectors(catalogue, side, block).cpu().numpy())
             yield pa.table({"tower": pa.repeat(side, len(block)), "id": names.take(block), "vector": vectors})
 
     def plot(self, figure: Figure, data: Clicks) -> None:
@@ -172,55 +212,3 @@ class Recommender(Task):
         axes.set_xticks(range(len(present)), ticks)
         axes.set(xlabel="clicks in the user's history (users)", ylabel=f"Recall@{self.k}")
         axes.legend()
-
-
-class Ranker:
-    """A model's item vectors over one catalogue, ready to rank for any of its users."""
-
-    def __init__(self, task: Recommender, catalogue: Catalogue) -> None:
-        self.task, self.catalogue = task, catalogue
-        self.shortlist = task.reranker.shortlist if task.reranker else 0
-        self.item_vectors = task.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))
-        self.by_popularity = np.argsort(-catalogue.popularity, kind="stable")
-
-    def blocks(self, users: np.ndarray, k: int) -> Iterator[slice]:
-        """As many users at a time as their lists and their histories allow."""
-        seen = self.catalogue.seen.indptr[users + 1] - self.catalogue.seen.indptr[users]
-        costs = min(max(k, self.shortlist), len(self.item_vectors)) + seen * (users >= 0)
-        return within_budget(costs, _USERS_PER_BLOCK, _RANKED_PER_BLOCK)
-
-    def popular(self, users: np.ndarray, k: int) -> np.ndarray:
-        listed = np.flatnonzero(users >= 0)
-        rows, items = self.catalogue.seen[users[listed]].nonzero()
-        seen = csr_array((np.ones(len(rows), bool), (listed[rows], items)), shape=(len(users), len(self.item_vectors)))
-        return most_popular(self.by_popularity, seen, min(k, len(self.by_popularity)))
-
-    def rank(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scores and item numbers, each [users, k]. A user of whom nothing is known gets the popular items."""
-        reranker = self.task.reranker
-        if not reranker or not reranker.in_use:
-            return self._by_cosine(users, k)
-        scores, items, features = self.candidates(users, k)
-        known = self.catalogue.knows(users)
-        scores[known, : self.shortlist] = reranker(features[known])
-        order = np.argsort(-scores, kind="stable")[:, :k]
-        return np.take_along_axis(scores, order, axis=1), np.take_along_axis(items, order, axis=1)
-
-    def candidates(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The towers' cosines and items, at least k and the whole shortlist, and the features of the shortlist."""
-        cosines, items = self._by_cosine(users, max(k, self.shortlist))
-        known, head = self.catalogue.knows(users), slice(self.shortlist)
-        features = np.zeros((*items[:, head].shape, len(FEATURES)), dtype=np.float32)
-        bags = self.catalogue.clicks[users[known]]
-        features[known] = describe(self.catalogue, bags, items[known, head], cosines[known, head])
-        return cosines, items, features
-
-    def _by_cosine(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        k, known = min(k, len(self.item_vectors)), self.catalogue.knows(users)
-        scores, items = np.zeros((len(users), k), dtype=np.float32), np.empty((len(users), k), dtype=np.int64)
-        if known.any():
-            vectors = self.task.vectors(self.catalogue, "user", users[known])
-            scores[known], items[known] = top_items(vectors, self.item_vectors, self.catalogue.seen[users[known]], k)
-        if not known.all():
-            items[~known] = self.popular(users[~known], k)
-        return scores, items

@@ -64,10 +64,10 @@ class Reranker(nn.Module):
 
         Each half of the users is ranked with weights from the other half. Only a clear gain there is taken.
         """
-        self.form.zero_()
         with_hits = np.flatnonzero(hits.any(axis=1) & (features[:, 0, 0] > 0))
-        if len(with_hits) < 2 * _LEAST_USERS:
-            return hits
+        if len(with_hits) < 2 * _LEAST_USERS:  # too few to judge by, so any weights that it has inherited stand
+            return np.take_along_axis(hits, np.argsort(-self(features), kind="stable"), axis=1)
+        self.form.zero_()
         forms, reordered = [], hits.copy()
         for own, others in ((with_hits[::2], with_hits[1::2]), (with_hits[1::2], with_hits[::2])):
             own = own[:: -(-len(own) // _MOST_USERS)]

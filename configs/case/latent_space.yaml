@@ -13,6 +13,7 @@ data:
   exact: false          # true: every step takes all edges and all pairs
   walk: 0.0             # the chance, three times over, that an end of a training edge moves on to a neighbour
   layout: null          # adjacency: each line is a node, then its neighbours
+  keep_earlier: true    # init_from trains on the earlier run's edges too
   skip_bad: false       # go on without the rows that cannot be read, after naming them
   batch_size: null      # edges a step; unset, it grows with the graph
   val_batch_size: 65536

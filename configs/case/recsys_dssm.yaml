@@ -20,6 +20,7 @@ data:
   min_rating: null         # a lower rating is seen, but no click
   events: null             # the kinds of event that are clicks; other rows are dropped
   split: random            # time: validate on the latest clicks
+  keep_earlier: true       # init_from trains on the earlier run's clicks too
   skip_bad: false          # go on without the rows that cannot be read, after naming them
   batch_size: 512
   val_batch_size: 2048

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array, random_array
 from torch import nn
 
 import oomkit
+from oomkit import nearest
 from oomkit.training.optim import clip_gradients
 from recsys_dssm import (
     Bags,
@@ -106,11 +107,11 @@ def test_a_sampled_bag_is_a_bounded_subset_without_the_answer(seed, keep, limit)
 
 
 def test_ranking_in_blocks_matches_a_full_sort_and_leaves_out_what_was_seen(monkeypatch):
-    monkeypatch.setattr(ranking, "_SCORES_PER_BLOCK", 60)
+    monkeypatch.setattr(nearest, "_SCORES_PER_BLOCK", 60)
     users, items, seen = torch.randn(7, 3), torch.randn(20, 3), np.random.default_rng(0).random((7, 20)) < 0.3
     seen[0, 2:] = True
     expected = (users @ items.T).masked_fill(torch.from_numpy(seen), -torch.inf).argsort(descending=True)[:, :5]
-    ranked = ranking.top_items(users, items, csr_array(seen), 5)[1]
+    ranked = nearest.top_k(users, items, 5, csr_array(seen))[1]
     assert ranked[1:].tolist() == expected[1:].tolist()
     assert ranked[0, 2:].tolist() == [-1, -1, -1]
 
@@ -174,7 +175,7 @@ def test_exported_vectors_give_the_scores(shop):
 def test_fine_tuning_keeps_old_rows_and_history_and_adds_new_ids(shop, tmp_path):
     (tmp_path / "new.csv").write_text("user,item\nnewcomer,i1\nnewcomer,fresh\nnewcomer,i3\n")
     settings = f"data.train={tmp_path / 'new.csv'}", "model.width=16", "trainer.max_steps=1"
-    train(tmp_path / "run", f"init_from={shop[0] / 'run'}", *settings)
+    train(tmp_path / "run", f"init_from={shop[0] / 'run'}", "data.keep_earlier=false", *settings)
     old, new = (weights(run)["model.tables.user.weight"] for run in (shop[0] / "run", tmp_path / "run"))
     assert len(new) == len(old) + 1
     assert torch.equal(new[:-1], old)

@@ -1,10 +1,14 @@
 """Pairs as SNLI, the Hub's NLI sets, sentence-transformers and SimCSE have them, and the loss for unlabelled ones."""
 
 import json
+from itertools import cycle
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import train
+from helpers import REAL_DATA, figure, needs_real_data, train
 
 import oomkit
 from oomkit import InputError
@@ -89,3 +93,26 @@ def test_positives_and_triplets_teach_which_words_go_together(tmp_path, recipe, 
     pairs = [(f"a{n} x", f"b{m} y") for n in range(8) for m in range(8)]
     scores = torch.tensor(oomkit.load(tmp_path / "run").predict(pairs)["score"].to_pylist()).view(8, 8)
     assert (scores.argmax(dim=1) == torch.arange(8)).sum() >= 5
+
+
+@pytest.mark.slow
+@needs_real_data
+@pytest.mark.parametrize("form", ["positives", "triplets"])
+def test_unlabelled_pairs_made_of_real_ones_beat_the_mean_word_vector(tmp_path, form):
+    sick = REAL_DATA / "pairs" / "sick"
+    pairs = read_pairs(sick / "SICK_train.txt", Reading(), None, None, True)
+    alike, unlike = (pairs.take(np.flatnonzero(rows)) for rows in (pairs.labels >= 4, pairs.labels < 3))
+    columns = {"anchor": alike.first, "positive": alike.second}
+    if form == "triplets":  # the anchor's own unlike sentence where it has one, and otherwise any
+        own, others = (
+            dict(zip(*(side.to_pylist() for side in unlike[:2]), strict=True)),
+            cycle(unlike.second.to_pylist()),
+        )
+        columns["negative"] = [own.get(anchor) or next(others) for anchor in alike.first.to_pylist()]
+    pq.write_table(pa.table(columns), tmp_path / "train.parquet")
+    files = f"data.train={tmp_path / 'train.parquet'}", f"data.vectors={REAL_DATA / 'vectors/en/en.300d.vec.gz'}"
+    train(tmp_path / "run", "case=siamese_lstm", "recipe=tuned", *files)
+    scores = oomkit.load(tmp_path / "run").predict(sick / "SICK_test_annotated.txt")["score"].to_numpy()
+    truth = read_pairs(sick / "SICK_test_annotated.txt", Reading(), None, None, False).labels
+    figure("unlabelled", "sick", form, pearson := np.corrcoef(scores, truth)[0, 1])
+    assert pearson > 0.669

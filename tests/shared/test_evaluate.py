@@ -1,0 +1,121 @@
+"""`evaluate` gives the score that a user would work out from `predict`, on the stored runs and on new ones."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import ROOT, predict, train
+from scipy.stats import mannwhitneyu, pearsonr
+from torchmetrics.functional.text import char_error_rate
+
+from ocr_crnn.generate import draw_text
+from oomkit.cli import main
+
+STORED = ROOT / "tests" / "formats" / "1"
+RNG = np.random.default_rng
+
+
+def clicks(folder):
+    wanted = {f"u{n}": {f"i{item}" for item in RNG(n).choice(45, 4)} for n in (*range(30), 9999)}
+    (folder / "users.csv").write_text("\n".join(["user", *wanted]))
+    (folder / "test.csv").write_text("".join(f"{user},{item}\n" for user in wanted for item in sorted(wanted[user])))
+
+    def recall(rows):
+        return np.mean([sum(r["item"] in wanted[u] for r in rows if r["user"] == u) / len(wanted[u]) for u in wanted])
+
+    return "test.csv", "users.csv", "recall@20", recall, {"users": 31, "unknown_users": 1}
+
+
+def edges(folder):
+    pairs = [(f"n{n}", f"n{n + 1 + n % 5}") for n in range(30)] + [("n1", "stranger")]
+    (folder / "test.csv").write_text(
+        "source,target,label\n" + "".join(f"{a},{b},{n % 2}\n" for n, (a, b) in enumerate(pairs))
+    )
+
+    def auc(rows):
+        scores = [row["score"] for row in rows]
+        return mannwhitneyu(scores[1::2], scores[::2]).statistic / (15 * 16)
+
+    return "test.csv", "test.csv", "auc", auc, {"edges": 15, "non_edges": 16, "unknown_nodes": 1}
+
+
+def pairs(folder):
+    grades = RNG(0).random(40).round(2)
+    rows = (f"w{n} w{n % 7} w3,w{n % 9} ёж,{grade}\n" for n, grade in enumerate(grades))
+    (folder / "test.csv").write_text("text_a,text_b,score\n" + "".join(rows))
+    return (
+        "test.csv",
+        "test.csv",
+        "pearson",
+        lambda rows: pearsonr([r["score"] for r in rows], grades)[0],
+        {"unknown_words": 1},
+    )
+
+
+def images(folder):
+    (folder / "images").mkdir()
+    for text in (texts := ["0", "12", "203", "2Z"]):
+        draw_text(text, None, 0).save(folder / "images" / f"{text}.png")
+    return (
+        "images",
+        "images",
+        "cer",
+        lambda rows: char_error_rate([r["text"] for r in rows], texts),
+        {"unknown_symbols": 1},
+    )
+
+
+def sequences(folder):
+    labels = np.arange(70) % 4
+    np.savez(folder / "test.npz", x=RNG(0).normal(size=(70, 8, 3)), y=labels)
+
+    def accuracy(rows):
+        return np.mean([row["label"] == str(label) for row, label in zip(rows, labels, strict=True)])
+
+    return "test.npz", "test.npz", "accuracy", accuracy, {"sequences": 70, "unknown_classes": 1}
+
+
+RUNS = {
+    "recsys_dssm-tuned": clicks,
+    "latent_space-tuned": edges,
+    "siamese_lstm-tuned": pairs,
+    "ocr_crnn-tuned": images,
+    "cluster_lstm-reference": sequences,
+}
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_evaluate_agrees_with_predict_counts_the_unknown_and_leaves_the_run_alone(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    labelled, unlabelled, metric, by_hand, counts = RUNS[name](tmp_path)
+    before = contents(tmp_path)
+    assert main(["evaluate", "run=run", f"input={labelled}", "output=scores.json"]) == 0
+    result = json.loads((tmp_path / "scores.json").read_text())
+    (tmp_path / "scores.json").unlink()
+    assert contents(tmp_path) == before
+    assert result["data"].items() >= counts.items()
+    assert result["metrics"][metric] == pytest.approx(
+        float(by_hand(predict(run, "out.jsonl", f"input={unlabelled}"))), abs=1e-4
+    )
+
+
+def test_evaluate_repeats_the_test_scores_of_training(tmp_path):
+    (tmp_path / "all.txt").write_text("".join(f"{a} {b}\n" for a, b in RNG(0).integers(40, size=(150, 2))))
+    (tmp_path / "test.txt").write_text("1 2\n3 4\n5 6\n")
+    (tmp_path / "others.txt").write_text("7 8\n9 10\n")
+    files = [
+        f"data.{key}={tmp_path / name}.txt"
+        for key, name in (("train", "all"), ("test", "test"), ("test_negatives", "others"))
+    ]
+    trained = train(tmp_path / "run", "case=latent_space", "trainer.max_epochs=1", *files)["metrics"]
+    given = f"run={tmp_path / 'run'}", f"input={tmp_path / 'test.txt'}", f"output={tmp_path / 'out.json'}"
+    assert main(["evaluate", *given, f"negatives={tmp_path / 'others.txt'}"]) == 0
+    scores = json.loads((tmp_path / "out.json").read_text())["metrics"]
+    assert {f"test_{name}": score for name, score in scores.items()}.items() <= trained.items()
+    assert main(["evaluate", *given, "labels=a.csv"]) == 2
