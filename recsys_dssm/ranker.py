@@ -67,7 +67,7 @@ class Ranker:
         scores, items = np.zeros((len(users), k), dtype=np.float32), np.empty((len(users), k), dtype=np.int64)
         if known.any():
             vectors = self.task.vectors(self.people, "user", users[known])
-            scores[known], items[known] = top_k(vectors, self.item_vectors, self.people.seen[users[known]], k)
+            scores[known], items[known] = top_k(vectors, self.item_vectors, k, self.people.seen[users[known]])
         if not known.all():
             items[~known] = self.popular(users[~known], k)
         return scores, items

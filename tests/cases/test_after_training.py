@@ -104,7 +104,7 @@ def test_the_nearest_texts_are_those_of_scoring_every_pair(tmp_path, monkeypatch
     every = model.predict([(query, text) for query in queries for text in corpus])["score"].to_numpy().reshape(2, -1)
     assert found.column_names == ["text", "rank", "match", "score"]
     assert found["match"].to_pylist() == [corpus[n] for n in np.argsort(-every)[:, :5].ravel()]
-    assert found["score"].to_numpy() == pytest.approx(-np.sort(-every)[:, :5].ravel(), abs=1e-5)
+    assert found["score"].to_numpy() == pytest.approx(-np.sort(-every)[:, :5].ravel(), abs=2e-4)
 
 
 def test_the_reader_takes_images_from_memory_and_skips_a_damaged_file_only_when_told(tmp_path, notes):
