@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 def zero_padding(features: Tensor, widths: Tensor) -> Tensor:
     """A bias makes the padding nonzero, and the next convolution would carry that into the image's last columns."""
-    if int(widths.min()) >= features.size(3):
+    if not torch.compiler.is_exporting() and int(widths.min()) >= features.size(3):
         return features
     real = torch.arange(features.size(3), device=features.device) < widths[:, None]  # [batch, width]
     return features * real[:, None, None]
@@ -21,7 +21,7 @@ class AlongText(nn.Module):
 
     def forward(self, columns: Tensor, frames: Tensor) -> Tensor:
         steps = torch.arange(columns.size(1), device=columns.device)
-        mirror = ((frames[:, None] - 1 - steps) % len(steps))[..., None]  # each line reversed within its own width
+        mirror = ((frames[:, None] - 1 - steps) % columns.size(1))[..., None]  # each line reversed within its own width
         leftward, _ = self.leftward(columns.gather(1, mirror.expand_as(columns)))  # [batch, frames, hidden]
         rightward, _ = self.rightward(columns)
         leftward = leftward.gather(1, mirror.expand_as(leftward))

@@ -17,6 +17,7 @@ from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from ocr_crnn.data import Batch, TextLines, stack
 from ocr_crnn.direction import to_logical
+from ocr_crnn.export import portable
 from ocr_crnn.files import list_images
 from ocr_crnn.fix import validation_step
 from ocr_crnn.images import from_memory, prepare, read_image
@@ -25,6 +26,7 @@ from oomkit.console import track
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
 from oomkit.data.table import Reading
+from oomkit.export import Portable
 from oomkit.messages import InputError, log
 from oomkit.training import Schedule, Task
 from oomkit.training.task import Records
@@ -145,6 +147,9 @@ class LineReader(Task):
             log.warning("Skipped %d of %d images.", skipped, len(pictures))
         if names:
             yield names, images
+
+    def portable(self) -> Portable:
+        return portable(self)
 
     def plot(self, figure: Figure, data: TextLines) -> None:
         """The worst held-out lines, each beside its image."""

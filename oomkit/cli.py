@@ -19,7 +19,11 @@ from oomkit.trust import vouch_for
 from oomkit.units import parse_bytes
 
 _EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss not finite, 130 or 143 interrupted."
-_ON_A_RUN = {"predict": "Predict with a trained run.", "evaluate": "Score a trained run on labelled data."}
+_ON_A_RUN = {
+    "predict": "Predict with a trained run.",
+    "evaluate": "Score a trained run on labelled data.",
+    "export": "Write a trained model as a program that runs without oomkit.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

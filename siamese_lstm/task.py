@@ -19,12 +19,14 @@ from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
 from oomkit.data.table import Reading, Source
 from oomkit.data.writer import vector_column
+from oomkit.export import Portable
 from oomkit.messages import InputError
 from oomkit.training import Schedule, SplitOptimizer, Task
 from oomkit.training.metrics import auc
 from oomkit.training.task import Records
 from siamese_lstm.calibration import calibrated, fit_weights, straight
 from siamese_lstm.data import SentencePairs, corpus_of
+from siamese_lstm.export import portable
 from siamese_lstm.files import read_sides, read_texts
 from siamese_lstm.model import BatchVectors, Siamese, Subwords, Texts
 from siamese_lstm.ranking import ByVectors
@@ -165,6 +167,9 @@ class Similarity(Task):
             labels = ends.astype(np.int64) if (ends % 1 == 0).all() else ends
             return {"score": scores, "label": labels[(scores >= float(self.threshold)).astype(int)]}
         return {"score": ends.min() + scores * np.ptp(ends)}  # on the labels' scale
+
+    def portable(self) -> Portable:
+        return portable(self)
 
     def plot(self, figure: Figure, data: SentencePairs) -> None:
         axes, scores, alike = (

@@ -40,6 +40,19 @@ def _reading(path: Path) -> Iterator[Path]:
         ) from None
 
 
+def ngram_buckets(word: str, min_n: int, max_n: int, buckets: int) -> list[int]:
+    """Where fastText keeps the word's n-grams, counted from the row after its last word."""
+    marked, rows = f"<{word[:_MAX_SPELLED]}>", []
+    for start in range(len(marked) if word else 0):
+        value = 2166136261  # FNV-1a, over bytes that fastText takes as signed
+        for length, character in enumerate(marked[start : start + max_n], 1):
+            for byte in character.encode():
+                value = (value ^ (byte | 0xFFFFFF00 if byte > 127 else byte)) * 16777619 & 0xFFFFFFFF
+            if length >= min_n and not (length == 1 and start in (0, len(marked) - 1)):
+                rows.append(value % buckets)
+    return rows
+
+
 class WordVectors:
     """A converted table. Use `WordVectors.open` for a file in one of the usual formats."""
 
@@ -97,7 +110,7 @@ class WordVectors:
         lower = pc.utf8_lower(words)
         wanted = vocabulary(words, lower)
         found, start = np.full(len(wanted), self.words), 0
-        for block in self._word_blocks():
+        for block in self.word_blocks():
             matches = lookup(block, wanted)
             np.minimum.at(found, matches[matches >= 0], start + np.flatnonzero(matches >= 0))  # the first of repeats
             start += len(block)
@@ -107,13 +120,15 @@ class WordVectors:
         rows = csr_array((np.ones(listed.sum()), (np.flatnonzero(listed), own[listed])), shape=(len(words), self.rows))
         if self.layout.buckets and self.layout.max_n:
             spelled = pc.if_else(pa.array(listed & (exact != own)), lower, words).to_pylist()
-            ngrams = [self._ngram_rows(word) for word in spelled]
+            ngrams = [
+                ngram_buckets(word, self.layout.min_n, self.layout.max_n, self.layout.buckets) for word in spelled
+            ]
             offsets = np.cumsum([0, *map(len, ngrams)])
-            ids = np.fromiter((row for word in ngrams for row in word), np.int64)
+            ids = self.words + np.fromiter((row for word in ngrams for row in word), np.int64)
             rows = rows + csr_array((np.ones(len(ids)), ids, offsets), shape=rows.shape)
         return rows.multiply(1 / np.maximum(rows.sum(axis=1), 1)[:, None]).tocsr().astype(np.float32), listed
 
-    def _word_blocks(self) -> Iterator[pa.Array]:
+    def word_blocks(self) -> Iterator[pa.Array]:
         with _reading(self.folder / _WORDS) as path:
             count = 0
             for batch in pq.ParquetFile(path, page_checksum_verification=True).iter_batches(2**19):
@@ -121,17 +136,6 @@ class WordVectors:
                 yield batch.column("word")
             if count != self.words:
                 raise ValueError(f"{count:,} of its {self.words:,} words can be read")
-
-    def _ngram_rows(self, word: str) -> list[int]:
-        marked, rows = f"<{word[:_MAX_SPELLED]}>", []
-        for start in range(len(marked) if word else 0):
-            value = 2166136261  # FNV-1a, over bytes that fastText takes as signed
-            for length, character in enumerate(marked[start : start + self.layout.max_n], 1):
-                for byte in character.encode():
-                    value = (value ^ (byte | 0xFFFFFF00 if byte > 127 else byte)) * 16777619 & 0xFFFFFFFF
-                if length >= self.layout.min_n and not (length == 1 and start in (0, len(marked) - 1)):
-                    rows.append(self.words + value % self.layout.buckets)
-        return rows
 
     def read(self, rows: csr_array) -> np.ndarray:
         """The vectors of some rows of `find`'s result.

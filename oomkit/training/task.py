@@ -21,6 +21,8 @@ from oomkit.training.optim import Schedule, SplitOptimizer, clip_gradients, grad
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from oomkit.export import Portable
+
 Records = dict[str, np.ndarray]
 
 
@@ -62,6 +64,12 @@ class Task(LightningModule):
 
     def plot(self, figure: Figure, data: Any) -> None:
         """Draw the trained model's results for the report."""
+
+    def portable(self) -> Portable:
+        """The model as `oomkit export` takes it."""
+        if "export" in inspect.signature(self.predictions).parameters:
+            raise InputError("This model is its vectors, and leaves as no program. Use predict export=vectors.")
+        raise InputError(f"{type(self).__name__} cannot be exported, as it does not implement portable().")
 
     def predict(self, input: Any = None, **options: Any) -> pa.Table:
         """Predict for a file or a list of rows. The options are those of the `predict` command."""

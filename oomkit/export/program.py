@@ -1,0 +1,129 @@
+"""From a network to the bytes of a `torch.export` program whose sizes are free."""
+
+import copy
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from oomkit.messages import InputError
+
+_TOLERANCE = 1e-3  # float32 sums in another order stay far below this, and a size fixed by mistake far above
+
+
+class Trial(NamedTuple):
+    inputs: tuple[Tensor, ...]
+    expected: Tensor | tuple[Tensor, ...]  # from the run's own model
+
+
+@dataclass
+class Portable:
+    """What a case hands to `oomkit export`."""
+
+    network: nn.Module
+    free: Sequence[Sequence[int]]  # for each input, the axes that may have any size
+    trials: Sequence[Trial]  # the first is traced, so none of its free sizes is 1. All are checked.
+    script: ModuleType
+    documents: Mapping[str, Any]  # file names, and what each holds as JSON
+    copies: Mapping[str, Path] = field(default_factory=dict)
+
+
+def refuse_flagged(model: nn.Module) -> None:
+    """A flag's part is a layer or a function from the case's module of defects."""
+    for layer in model.modules():
+        for part in (layer, *vars(layer).values()):
+            part = getattr(part, "func", part)
+            if getattr(part, "__module__", "").endswith(".bugs"):
+                name = getattr(part, "__name__", type(part).__name__)
+                raise InputError(f"This model has a bug flag's part, {name}. To export it, train it without bug=.")
+
+
+def serialised(portable: Portable) -> bytes:
+    """The program, once it has been loaded again and has passed every trial."""
+    network = copy.deepcopy(portable.network).eval().requires_grad_(False)
+    for weight in network.parameters():
+        weight.data = weight.data.contiguous()  # torch.export.save takes a channels-last one for a part of another
+    for layer in list(network.modules()):
+        for name, child in layer.named_children():
+            if isinstance(child, nn.LSTM | nn.GRU):
+                setattr(layer, name, _AnyLength(child))
+    shapes = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in portable.free)
+    try:
+        program = torch.export.export(network, portable.trials[0].inputs, dynamic_shapes=shapes)
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"torch.export cannot follow this model with free sizes: {reason}") from error
+    _finish(program)
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    _check(torch.export.load(file).module(), portable.trials)
+    return file.getvalue()
+
+
+def _finish(program: ExportedProgram) -> None:
+    """Leave torch's own operators only, no pickle, and no path of this machine."""
+    program.example_inputs = None  # these would be pickled
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.target = _STOOD_FOR.get(node.target, node.target)
+                node.meta.pop("stack_trace", None)
+            module.recompile()
+
+
+def _check(program: nn.Module, trials: Sequence[Trial]) -> None:
+    for inputs, expected in trials:
+        try:
+            torch.testing.assert_close(program(*inputs), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+        except (AssertionError, RuntimeError) as error:
+            shape, reason = list(inputs[0].shape), " ".join(str(error).split())
+            raise InputError(f"The program differs from the model on {shape}, and is not written: {reason}") from None
+
+
+# torch finds the shape of an RNN's output by unrolling it, which fixes the length. So the trace gets a stand-in that
+# has the same arguments and only states the shapes, and `_finish` puts torch's operator in its place.
+_SETTINGS = "Tensor[] params, bool biases, int layers, float dropout, bool train, bool bidirectional, bool batch_first"
+torch.library.define("oomkit::lstm", f"(Tensor input, Tensor[] hx, {_SETTINGS}) -> (Tensor, Tensor, Tensor)")
+torch.library.define("oomkit::gru", f"(Tensor input, Tensor hx, {_SETTINGS}) -> (Tensor, Tensor)")
+_STOOD_FOR = {
+    torch.ops.oomkit.lstm.default: torch.ops.aten.lstm.input,
+    torch.ops.oomkit.gru.default: torch.ops.aten.gru.input,
+}
+
+
+@torch.library.register_fake("oomkit::gru")
+def _gru_shapes(inputs: Tensor, hidden: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    *_, bidirectional, _ = settings
+    return inputs.new_empty(*inputs.shape[:2], (1 + bidirectional) * hidden.size(2)), torch.empty_like(hidden)
+
+
+@torch.library.register_fake("oomkit::lstm")
+def _lstm_shapes(inputs: Tensor, state: list[Tensor], *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+    states, hidden = _gru_shapes(inputs, state[0], *settings)
+    return states, hidden, torch.empty_like(state[1])
+
+
+class _AnyLength(nn.Module):
+    """An LSTM or a GRU that starts from zeros, as it is traced."""
+
+    def __init__(self, rnn: nn.LSTM | nn.GRU) -> None:
+        super().__init__()
+        self.rnn = rnn
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Any]:
+        rnn = self.rnn
+        if rnn.batch_first:  # here and not in the operator, whose output would have other strides than the stand-in's
+            inputs = inputs.transpose(0, 1)
+        zeros = inputs.new_zeros((1 + rnn.bidirectional) * rnn.num_layers, inputs.size(1), rnn.hidden_size)
+        settings = list(rnn.parameters()), rnn.bias, rnn.num_layers, 0.0, False, rnn.bidirectional, False
+        if isinstance(rnn, nn.LSTM):
+            states, *last = torch.ops.oomkit.lstm(inputs, [zeros, zeros], *settings)
+        else:
+            states, last = torch.ops.oomkit.gru(inputs, zeros, *settings)
+        return states.transpose(0, 1) if rnn.batch_first else states, last
