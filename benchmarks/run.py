@@ -42,7 +42,7 @@ def run(name: str, small: bool = False) -> dict[str, dict[str, float]]:
 
 
 def speedups(results: dict[str, dict[str, float]]) -> dict[str, float]:
-    ratios = {}
+    ratios: dict[str, float] = {}
     for seconds in results.values():
         (_, ours), *baselines = seconds.items()
         ratios |= {name: round(median / ours, 3) for name, median in baselines}

@@ -108,7 +108,7 @@ class LineReader(Task):
             entries = list_images(Path(input), Reading(columns, encoding, header, "", skip_bad))
             pictures = [(entry.name, entry.path) for entry in entries]
         elif input is not None:
-            given = [input] if isinstance(input, Image.Image) or _is_one_image(input) else input
+            given: Any = [input] if isinstance(input, Image.Image) or _is_one_image(input) else input
             pictures = [(str(one if isinstance(one, str | PathLike) else n), one) for n, one in enumerate(given)]
         if not pictures:
             raise InputError("predict needs input=: an image, a folder of images, or a list of them.")

@@ -14,6 +14,7 @@ import oomkit
 from oomkit import InputError
 from oomkit.config.compose import train_config
 from oomkit.data.table import Reading
+from oomkit.training.metrics import auc
 from siamese_lstm import SentencePairs
 from siamese_lstm.files import read_pairs
 from siamese_lstm.ranking import in_batch_loss
@@ -90,9 +91,9 @@ def test_positives_and_triplets_teach_which_words_go_together(tmp_path, recipe, 
         tmp_path / "run", "case=siamese_lstm", f"recipe={recipe}", f"data.train={tmp_path / 'a.csv'}", *small
     )
     assert result["data"]["pairs"] == 320 * (columns - 1)
-    pairs = [(f"a{n} x", f"b{m} y") for n in range(8) for m in range(8)]
-    scores = torch.tensor(oomkit.load(tmp_path / "run").predict(pairs)["score"].to_pylist()).view(8, 8)
-    assert (scores.argmax(dim=1) == torch.arange(8)).sum() >= 5
+    model = oomkit.load(tmp_path / "run")
+    scores = model.predict([(f"a{n} x", f"b{m} y") for n in range(8) for m in range(8)])["score"].to_numpy()
+    assert auc(scores, np.eye(8, dtype=bool).ravel()) > 0.75
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import CASES, ROOT, command, matrix
 
+from benchmarks.results import stored
 from ocr_crnn.generate import draw_text
 from oomkit.cli import main
 
@@ -21,6 +22,10 @@ def write_users_files(folder):
         "clicks.csv": [f"u{n % 20},i{n * n % 31}" for n in range(200)],
         "tags.csv": ["i1,red", "i4,blue"],
         "users.csv": ["u1"],
+        "items.csv": ["i1"],
+        "new_clicks.csv": ["newcomer,i1"],
+        "questions.txt": ["a cat"],
+        "answers.txt": ["the cat", "a dog"],
         "edges.txt": [f"{a} {b}" for a, b in rng.integers(30, size=(90, 2))],
         "pairs.txt": ["1 2"],
         "pairs.tsv": [f"a cat {n}\ta dog {n % 3}\t{n % 5}" for n in range(40)],
@@ -69,4 +74,6 @@ def test_the_commands_code_and_links_of_a_page_work(tmp_path, monkeypatch, page)
 def test_a_benchmark_ends_with_its_speedups(case):
     done = command("benchmarks/run.py", case, "--small")
     assert done.returncode == 0, done.stderr
-    assert min(json.loads(done.stdout.splitlines()[-1])["speedup"].values()) > 0
+    speedups = json.loads(done.stdout.splitlines()[-1])["speedup"]
+    documented = {name for seconds in stored()["speed"][case]["contests"].values() for name in seconds}
+    assert {"original", "plain_fix", *RELEASED_BASELINES[case]} <= speedups.keys() <= documented
