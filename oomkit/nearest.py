@@ -5,7 +5,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-_SCORES_PER_BLOCK = 2**24  # 64 MiB in float32, however many queries and keys there are
+_SCORES_PER_BLOCK = 2**23  # 32 MiB in float32, however many queries and keys there are
 
 
 def top_k(queries: Tensor, keys: Tensor, k: int, excluded: csr_array | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -135,12 +135,18 @@ FLAGS = [(case, flag) for case in CASES for flag in CASES[case]["bugs"]]
 
 
 @pytest.mark.parametrize(("case", "flag"), FLAGS)
-def test_the_symptom_appears_with_the_flag_and_is_absent_without_it(run, notes, case, flag):
+def test_the_symptom_appears_with_the_flag_and_is_absent_without_it(run, case, flag):
     symptom = SYMPTOMS[case, flag]
     assert symptom(run, case, flag)
-    train_config([f"case={case}", f"bug={flag}"])
-    assert any(note.startswith(f"bug={flag}: ") for note in notes)
     assert not symptom(run, case, "null")
+
+
+def test_a_run_says_which_defects_are_back(tmp_path, notes):
+    train(tmp_path, "case=latent_space", "bug=[retain_graph,all_pairs]", "trainer.max_steps=1")
+    told = [note for note in notes if note.startswith("bug=")]
+    assert told == [
+        f"bug={flag}: {CASES['latent_space']['bugs'][flag]['about']}." for flag in ("all_pairs", "retain_graph")
+    ]
 
 
 @pytest.mark.parametrize(("case", "recipe"), RECIPES)

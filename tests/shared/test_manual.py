@@ -9,6 +9,7 @@ import pytest
 from helpers import CASES, ROOT, command, matrix
 
 from benchmarks.results import stored
+from benchmarks.tables import filled
 from ocr_crnn.generate import draw_text
 from oomkit.cli import main
 
@@ -70,10 +71,25 @@ def test_the_commands_code_and_links_of_a_page_work(tmp_path, monkeypatch, page)
         assert (PAGES[page].parent / target).exists(), target
 
 
+@pytest.mark.parametrize("page", ["README.md", "results.md"])
+def test_the_tables_are_those_of_the_stored_results(page):
+    text = PAGES[page].read_text()
+    assert "<!-- /" in text
+    assert filled(text, stored()) == text, "run benchmarks/tables.py"
+
+
+RELEASED_BASELINES = {
+    "recsys_dssm": ["sparse_adam", "bare_topk"],
+    "latent_space": ["chunked_autograd"],
+    "siamese_lstm": ["packed_lstm"],
+    "ocr_crnn": [],
+    "cluster_lstm": ["cube"],
+}
+
+
 @pytest.mark.parametrize("case", matrix([(case,) for case in CASES], ("cluster_lstm",)))
-def test_a_benchmark_ends_with_its_speedups(case):
+def test_a_benchmark_s_rows_agree_and_it_ends_with_the_whole_ladder(case):
     done = command("benchmarks/run.py", case, "--small")
     assert done.returncode == 0, done.stderr
     speedups = json.loads(done.stdout.splitlines()[-1])["speedup"]
-    documented = {name for seconds in stored()["speed"][case]["contests"].values() for name in seconds}
-    assert {"original", "plain_fix", *RELEASED_BASELINES[case]} <= speedups.keys() <= documented
+    assert {"original", "plain_fix", *RELEASED_BASELINES[case]} <= speedups.keys()

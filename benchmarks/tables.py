@@ -1,0 +1,176 @@
+"""Write the docs' tables and docs/memory.png from results.json.
+
+A table stands between `<!-- NAME -->` and `<!-- /NAME -->`, and `TABLES[NAME]` makes its rows.
+"""
+
+import re
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[0] = str(ROOT)
+
+from benchmarks.results import stored  # noqa: E402
+from oomkit.units import GiB, format_bytes  # noqa: E402
+
+Rows = Iterator[tuple[str, ...]]
+PAGES = ROOT / "README.md", ROOT / "docs" / "results.md"
+
+CASES = {  # what each is, and its cure
+    "recsys_dssm": ("two towers over clicks", "sparse bags"),
+    "latent_space": ("a graph as points", "sampled pairs"),
+    "siamese_lstm": ("sentence pairs", "masked pooling"),
+    "ocr_crnn": ("text in images", "validation that keeps nothing"),
+    "cluster_lstm": ("a clustering LSTM cell", "sums without the cube"),
+}
+GRAPHS = {"cora": 0.597, "ca-grqc": 0.841, "ca-astroph": 0.942, "ca-condmat": 0.852}  # the AUC of Adamic-Adar
+DATA = {  # the score, and the strongest baseline that had the same inputs
+    "citeulike-a": ("Recall@20", "EASE with item keywords .364"),
+    **{name: ("AUC in 2 dimensions", f"Adamic-Adar {auc:.3f}".replace("0.", ".")) for name, auc in GRAPHS.items()},
+    "sick": ("Pearson", "MaLSTM .882 (published)"),
+    "stsb-ru": ("Spearman", "character TF-IDF .670"),
+    "mrpc": ("accuracy", "mean word vector .715"),
+    "captcha-1040": ("exact lines", ""),
+    "fraktur-lines": ("character error rate", "Tesseract 5.3, pretrained: .0267"),
+    "mnist-5k": ("accuracy", "a plain LSTM .960"),
+    "japanese-vowels": ("accuracy", "logistic regression .992"),
+}
+HEADLINES = {"recsys_dssm": "citeulike-a", "siamese_lstm": "sick", "ocr_crnn": "fraktur-lines"}
+STEPS = {  # of the ladders: by case and entry, or by entry alone
+    "original": "the original",
+    "plain_fix": "the fix in plain torch",
+    "ours": "the compiled loop",
+    "keops": "peer: KeOps",
+    "chunked_autograd": "autograd over blocks of rows",
+    "sparse_adam": "sparse bags with SparseAdam",
+    "sparse_adam_tenth": "sparse bags with SparseAdam",
+    "fbgemm": "peer: FBGEMM",
+    "fbgemm_tenth": "peer: FBGEMM",
+    "packed_lstm_bucketed": "peer: pooling over a packed LSTM",
+    "channels_last": "peer: torch's channels-last",
+    ("ocr_crnn", "ours"): "a few images at a time, and pooling before the ReLU",
+}
+
+
+def score(value: float | None) -> str:
+    return "" if value is None else f"{value:.{4 if value < 0.1 else 3}f}".removeprefix("0")
+
+
+def cures(results: Any) -> Rows:
+    yield "case", "the original needs", "`reference` needs", "the fix to lift"
+    for case, (about, cure) in CASES.items():
+        peaks = (format_bytes(results["memory"][case][run]["tensor"]) for run in ("original", "reference"))
+        yield f"[`{case}`](docs/{case}.md): {about}", *peaks, f"[{cure}]({case}/fix.py)"
+
+
+def headlines(results: Any) -> Rows:
+    tuned = {name: scores["tuned"] for name, scores in results["accuracy"].items()}
+    yield "case", "data and score", "`tuned`", "the strongest baseline"
+    for case in CASES:
+        if case == "latent_space":
+            ours, theirs = statistics.mean(tuned[name] for name in GRAPHS), statistics.mean(GRAPHS.values())
+            yield f"`{case}`", "four graphs, mean AUC", score(ours), f"Adamic-Adar {score(theirs)}"
+        else:
+            for name in [HEADLINES[case]] if case in HEADLINES else ["mnist-5k", "japanese-vowels"]:
+                yield f"`{case}`", f"{name}, {DATA[name][0]}", score(tuned[name]), DATA[name][1]
+
+
+def memory(results: Any) -> Rows:
+    yield "case", "budget", "original, tensors", "reference, tensors", "its RSS", "tuned, tensors", "its RSS"
+    for case in CASES:
+        runs = results["memory"][case]
+        fixed = [runs[run][kind] for run in ("reference", "tuned") for kind in ("tensor", "rss")]
+        yield f"`{case}`", *map(format_bytes, [runs["budget"], runs["original"]["tensor"], *fixed])
+
+
+def growth(results: Any) -> Rows:
+    yield "case", "data", "run", "its RSS", "predict"
+    for case in CASES:
+        small, large = results["growth"][case]["usual"], results["growth"][case]["tenfold"]
+        run, predict = (f"{small[name]:.1f} → {large[name]:.1f} s" for name in ("run", "predict"))
+        rss = f"{format_bytes(small['rss'])} → {format_bytes(large['rss'])}"
+        yield f"`{case}`", f"{small['count']:,} → {large['count']:,} {small['unit']}", run, rss, predict
+
+
+def speed(results: Any) -> Rows:
+    yield "case", "set-up", "row", "time", "against oomkit's"
+    for case in CASES:
+        first = f"`{case}`"
+        for title, seconds in results["speed"][case]["contests"].items():
+            steps = {name: STEPS.get((case, name)) or STEPS.get(name) for name in seconds}
+            if "ours" not in seconds or sum(map(bool, steps.values())) < 2:
+                continue  # no ladder
+            for name in sorted(filter(steps.get, seconds), key=seconds.get, reverse=True):
+                ratio = seconds[name] / seconds["ours"]
+                time = f"{1000 * seconds[name]:,.{0 if seconds[name] > 0.1 else 1}f} ms"
+                yield first, title, str(steps[name]), time, f"{ratio:.{0 if ratio > 20 else 2}f}×"
+                first = title = ""
+
+
+def accuracy(results: Any) -> Rows:
+    yield "data", "score", "reference", "tuned", "the strongest baseline with the same inputs"
+    for name, (metric, baseline) in DATA.items():
+        scores = results["accuracy"][name]
+        yield name, metric, score(scores.get("reference")), score(scores["tuned"]), baseline
+
+
+def sequences(results: Any) -> Rows:
+    yield "set", "reference", "tuned"
+    for name, runs in results["sequences"].items():
+        seeds = ([value for run, value in runs.items() if run.startswith(recipe)] for recipe in ("reference", "tuned"))
+        yield name, *(f"{score(statistics.mean(own))} ({score(min(own))} to {score(max(own))})" for own in seeds)
+
+
+def uses(results: Any) -> Rows:
+    users, graph, sick = results["after"]["citeulike-a"], results["after"]["ca-grqc"], results["unlabelled"]["sick"]
+    yield "use", "result", "beside"
+    known = f"{score(users['known'])} for the users trained on"
+    yield "citeulike-a: a sixth of the users from `history=` alone", f"Recall@20 {score(users['new'])}", known
+    yield "that run, fine-tuned on three clicks", f"Recall@20 {score(users['fine-tuned'])}", known
+    before = f"{score(graph['first'])} before"
+    yield "ca-grqc, fine-tuned on three edges to a new node", f"AUC {score(graph['second'])}", before
+    for form, pearson in sick.items():
+        yield f"SICK, from {form} without labels", f"Pearson {score(pearson)}", "mean word vector .669"
+    yield "1,000 texts sought among 100,000", f"{format_bytes(results['after']['search']['rss'])} of RSS", ""
+    errors = f"character error rate {score(results['after']['hebrew']['cer'])}"
+    yield "600 rendered lines of Hebrew letters and numbers", errors, ""
+
+
+TABLES: dict[str, Callable[[Any], Rows]] = {
+    table.__name__: table for table in (cures, headlines, memory, growth, speed, accuracy, sequences, uses)
+}
+
+
+def filled(page: str, results: Any) -> str:
+    def table(match: re.Match[str]) -> str:
+        header, *rows = (re.sub(" +", " ", f"| {' | '.join(row)} |") for row in TABLES[match[1]](results))
+        rule = "|---" * (header.count("|") - 1) + "|"
+        return "\n".join([f"<!-- {match[1]} -->", header, rule, *rows, f"<!-- /{match[1]} -->"])
+
+    return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- /\1 -->", table, page)
+
+
+def draw(peaks: Any) -> None:
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure(figsize=(8, 3.8), layout="constrained")).subplots()
+    for place, (run, colour) in enumerate({"original": "#d55e00", "reference": "#0072b2", "tuned": "#009e73"}.items()):
+        sizes = [peaks[case][run]["tensor"] for case in CASES]
+        rows = [row + 0.28 * (place - 1) for row in range(len(CASES))]
+        bars = axes.barh(rows, [size / GiB for size in sizes], 0.26, color=colour, label=run)
+        axes.bar_label(bars, list(map(format_bytes, sizes)), padding=3, size=8)
+    axes.set_yticks(range(len(CASES)), list(CASES))
+    axes.set(xscale="log", xlabel="peak of live tensors at the original's size (GiB)", xlim=(1e-3, 200))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(ROOT / "docs" / "memory.png", dpi=110)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(filled(path.read_text("utf-8"), stored()), "utf-8")
+    draw(stored()["memory"])
