@@ -1,8 +1,6 @@
 """fix.py, as someone who copies it meets it."""
 
-import ast
 import shutil
-import sys
 
 import pytest
 import torch
@@ -25,14 +23,6 @@ cube, ours = (w * p.T).sum(2) / w.sum(2), torch.div(*tiled_sums(p[:100], a, p))
 torch.testing.assert_close(*([out, *torch.autograd.grad(out.sin().sum(), [p, a])] for out in (ours, cube)))
 assert not {"oomkit", "cluster_lstm"} & set(sys.modules)
 """
-
-
-def test_the_file_is_short_and_imports_only_torch_and_the_standard_library():
-    nodes = list(ast.walk(ast.parse(text := FILE.read_text())))
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
-    assert len(text.splitlines()) <= 100
 
 
 def test_copied_alone_it_gives_the_cubes_values_and_gradients(tmp_path):

@@ -1,8 +1,6 @@
 """fix.py, as someone who copies it meets it."""
 
-import ast
 import shutil
-import sys
 
 import pytest
 import torch
@@ -34,14 +32,6 @@ torch.testing.assert_close(torch.tensor(ours), sum(alone) / 3)
 assert not {"oomkit", "ocr_crnn"} & set(sys.modules)
 """
 BATCH = torch.randn(2, 3, 50, 200), torch.tensor([200, 200]), torch.arange(1, 11).view(2, 5), torch.tensor([5, 5])
-
-
-def test_the_file_is_short_and_imports_only_torch_and_the_standard_library():
-    nodes = list(ast.walk(ast.parse(text := FILE.read_text())))
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
-    assert len(text.splitlines()) <= 100
 
 
 def test_copied_alone_it_gives_the_mean_of_each_lines_loss_without_padding_or_dropout(tmp_path):

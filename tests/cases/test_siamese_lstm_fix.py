@@ -1,8 +1,6 @@
 """fix.py, as someone who copies it meets it."""
 
-import ast
 import shutil
-import sys
 
 import pytest
 import torch
@@ -27,14 +25,6 @@ alone = torch.stack([original(text[:length])[0].amax(0) for text, length in zip(
 torch.testing.assert_close(*([out, *torch.autograd.grad(out.sin().sum(), words)] for out in (pooled, alone)))
 assert not {"oomkit", "siamese_lstm"} & set(sys.modules)
 """
-
-
-def test_the_file_is_short_and_imports_only_torch_and_the_standard_library():
-    nodes = list(ast.walk(ast.parse(text := FILE.read_text())))
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
-    assert len(text.splitlines()) <= 100
 
 
 def test_copied_alone_it_pools_what_the_originals_lstm_gives_for_each_text_without_padding(tmp_path):

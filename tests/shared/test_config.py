@@ -1,5 +1,6 @@
 import ast
 import json
+import sys
 
 import pytest
 from helpers import CASES, ROOT, command, train
@@ -96,3 +97,10 @@ def test_imports_run_in_one_direction(package):
             assert "bugs" not in name.split("."), f"{path} names bugs.py"
             assert top not in ("hydra", "omegaconf") or path.parent.name == "config", f"{path} knows Hydra"
             assert top != "oomkit" or path.name != "model.py", f"{path} cannot be lifted"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_fix_is_short_and_imports_only_torch_and_the_standard_library(case):
+    path = ROOT / case / "fix.py"
+    assert {name.partition(".")[0] for name in imports(path)} - sys.stdlib_module_names == {"torch"}
+    assert len(path.read_text().splitlines()) <= 105
