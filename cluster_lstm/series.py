@@ -49,15 +49,19 @@ def joined(
 
 
 def fill_gaps(series: Series, missing: str | None, where: Callable[[int], str]) -> None:
-    """Linearly, within each sequence and feature. A gap at either end takes the nearest value."""
     gaps = ~np.isfinite(series.values)
     for row in np.unique(np.searchsorted(series.starts, np.flatnonzero(gaps.any(axis=1)), side="right") - 1):
         own = slice(series.starts[row], series.starts[row] + series.lengths[row])
-        for values, gap in zip(series.values[own].T, gaps[own].T, strict=True):
-            fillable = not gap.all() and not np.isinf(values).any()
-            if gap.any() and not (missing and fillable):
-                cure = "Fill it in, or train with data.missing=interpolate." if fillable else "Mend or remove it."
-                raise InputError(f"{where(row)}: step {gap.argmax()} is missing or not finite. {cure}")
-            values[gap] = np.interp(np.flatnonzero(gap), np.flatnonzero(~gap), values[~gap])
+        fill_sequence(series.values[own], missing, where(row))
     if gaps.any():
         log.info("Interpolated %s missing values of %s.", f"{gaps.sum():,}", f"{gaps.size:,}")
+
+
+def fill_sequence(steps: np.ndarray, missing: str | None, name: str) -> None:
+    """In place and linearly, within each feature. A gap at either end takes the nearest value."""
+    for values, gap in zip(steps.T, ~np.isfinite(steps).T, strict=True):
+        fillable = not gap.all() and not np.isinf(values).any()
+        if gap.any() and not (missing and fillable):
+            cure = "Fill it in, or train with data.missing=interpolate." if fillable else "Mend or remove it."
+            raise InputError(f"{name}: step {gap.argmax()} is missing or not finite. {cure}")
+        values[gap] = np.interp(np.flatnonzero(gap), np.flatnonzero(~gap), values[~gap])

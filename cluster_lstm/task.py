@@ -16,11 +16,13 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from cluster_lstm.data import Sequences, check_features, prediction_batches, scaled_batch
+from cluster_lstm.export import portable
 from cluster_lstm.files import from_arrays, read_series
 from cluster_lstm.kernels import compiled_sums
 from cluster_lstm.model import ClusterLSTM
 from oomkit.data.columns import Columns
 from oomkit.data.table import Reading
+from oomkit.export import Portable
 from oomkit.messages import InputError
 from oomkit.training import Schedule, Task
 from oomkit.training.task import Records
@@ -93,6 +95,9 @@ class SequenceClassifier(Task):
             probabilities[rows], classes[rows] = (best.cpu().numpy() for best in logits.softmax(dim=1).max(dim=1))
         index = np.arange(count) if series.ids is None else series.ids
         yield pa.table({"index": index, "label": self.classes.take(classes), "probability": probabilities})
+
+    def portable(self) -> Portable:
+        return portable(self)
 
     def plot(self, figure: Figure, data: Sequences) -> None:
         """The confusion matrix. Of very many classes, those with the most errors."""

@@ -61,7 +61,8 @@ class _Block(nn.Module):
 def _halve(states: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """The maximum of each two steps of [batch, time, hidden]. A mean would flatten spikes."""
     padding = ~real_steps(lengths, states.size(1))[..., None]
-    states = F.max_pool1d(states.masked_fill(padding, -torch.inf).mT, 2, ceil_mode=True).mT
+    # As an image of one channel, since max_pool1d would fix the length of an exported program.
+    states = F.max_pool2d(states.masked_fill(padding, -torch.inf)[:, None], (2, 1), ceil_mode=True)[:, 0]
     return states.masked_fill(padding[:, ::2], 0), (lengths + 1) // 2
 
 

@@ -33,3 +33,9 @@ def to_logical(shown: str) -> str:
     bases = "RL" if letters >= sum(bidirectional(symbol) == "L" for symbol in shown) else "LR"
     candidates = [_reordered(shown, base) for base in bases]
     return next((text for text in candidates if to_visual(text) == shown), candidates[0])
+
+
+def spell(classes: list[int], alphabet: list[str], bidi: bool) -> str:
+    """The text that users get for decoded classes, which count from 1 and run from left to right."""
+    shown = "".join(alphabet[number - 1] for number in classes).strip()
+    return to_logical(shown) if bidi else shown

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from ocr_crnn.data import stack
-from ocr_crnn.direction import to_logical
+from ocr_crnn.direction import spell
 from ocr_crnn.images import from_memory, prepare, read_image
 from ocr_crnn.model import greedy_decode
 from oomkit.messages import InputError
@@ -33,9 +33,7 @@ class Reader:
         ]
         pixels, widths = stack([prepare(image, self.settings["height"], self.settings["channels"]) for image in opened])
         decoded, confidences = greedy_decode(*self.program(pixels, widths))
-        texts = ["".join(self.settings["alphabet"][number - 1] for number in text).strip() for text in decoded]
-        if self.settings["bidi"]:
-            texts = list(map(to_logical, texts))
+        texts = [spell(classes, self.settings["alphabet"], self.settings["bidi"]) for classes in decoded]
         return [{"text": text, "confidence": p} for text, p in zip(texts, confidences.tolist(), strict=True)]
 
 

@@ -16,7 +16,7 @@ from torch.optim import AdamW, Optimizer
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from ocr_crnn.data import Batch, TextLines, stack
-from ocr_crnn.direction import to_logical
+from ocr_crnn.direction import spell
 from ocr_crnn.export import portable
 from ocr_crnn.files import list_images
 from ocr_crnn.fix import validation_step
@@ -74,8 +74,7 @@ class LineReader(Task):
 
     def read(self, log_probs: Tensor, frames: Tensor) -> tuple[list[str], Tensor]:
         decoded, confidence = greedy_decode(log_probs.detach(), frames)
-        texts = ["".join(self.alphabet[number - 1] for number in text).strip() for text in decoded]
-        return list(map(to_logical, texts)) if self.bidi else texts, confidence
+        return [spell(classes, self.alphabet, self.bidi) for classes in decoded], confidence
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:
         losses, log_probs, frames = validation_step(
