@@ -18,7 +18,7 @@ from oomkit.messages import InputError, examples, log
 _ROW_NUMBERS = re.compile(r"|id|index|row_?id|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)  # are no features
 _SEQUENCE = Role("sequence", "seq series sample instance case id index")
 _LABEL = Role("label", "class target y", optional=True)
-_TIME = Role("time", "t step time_step timestep timestamp frame date", optional=True)
+_TIME = Role("time", "t step time_step timestep timestamp frame date reading_id", optional=True)
 _GAP = r"^(|\?|nan|na|n/a|null)$"
 _LAYOUTS = "Set data.layout=wide if each row is a sequence, or data.layout=long if each is a step."
 
@@ -86,6 +86,8 @@ def read_wide(path: Path, reading: Reading, trained: dict[str, Any] | None, miss
     cells |= {name: column.combine_chunks() for name, column in table.spare.items()}
     sequence, label = _wide_roles(path, cells, reading, trained)
     names = [name for name in cells if name not in (sequence, label) and not _ROW_NUMBERS.fullmatch(name)]
+    if not reading.header and not reading.columns and len(names) > 1 and _counts_rows(cells[names[0]], cells[names[1]]):
+        raise InputError(f"{path}: column {names[0]} may hold ids. If so, set data.columns=[{names[0]},{label}].")
     groups = _by_feature(names, path) if reading.header else [names]
     log.info("%s: %s rows; label = %s; %d values from %s on.", path, f"{len(table):,}", label, len(names), names[0])
     table.columns = {f"value {name}": cells[name] for name in names}
@@ -103,6 +105,11 @@ def read_wide(path: Path, reading: Reading, trained: dict[str, Any] | None, miss
         return series
 
     return table.convert(convert)
+
+
+def _counts_rows(column: pa.Array, following: pa.Array) -> bool:
+    whole = [pc.all(pc.utf8_is_decimal(cells)).as_py() for cells in (column, following)]
+    return whole == [True, False] and len(pc.unique(column)) == len(column) > 4
 
 
 def _is_header(table: Table) -> bool:
@@ -157,7 +164,7 @@ def _classes(labels: pa.Array) -> pa.Array:
 
 
 def _by_feature(names: list[str], path: Path) -> list[list[str]]:
-    """`x1, x2, y1, y2` are two features of two steps. Steps go by their numbers, where each has a single one."""
+    """`x1, x2, y1, y2` are two features of two steps. `x1, x10, x2` were sorted as text, and are put back."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(re.sub(r"[\d.]+", "", name), []).append(name)
@@ -167,6 +174,6 @@ def _by_feature(names: list[str], path: Path) -> list[list[str]]:
     if len(groups) == len(names):  # Jan, Feb, Mar
         return [names]
     numbers = {name: re.findall(r"\d+", name) for name in names}
-    if all(len(found) == 1 for found in numbers.values()):
+    if names == sorted(names) and all(len(found) == 1 for found in numbers.values()):
         return [sorted(group, key=lambda name: int(numbers[name][0])) for group in groups.values()]
     return list(groups.values())

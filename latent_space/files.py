@@ -53,6 +53,8 @@ def read_listing(path: Path, reading: Reading, layout: str | None = None, held_o
         nodes, edges = read(path, reading.encoding)
         sources, targets = ([edge[end] for edge in edges] for end in (0, 1))
         return _listing(*(pa.array(names, pa.large_string()) for names in (sources, targets, nodes)))
+    if extension(path) in (".tgf", ".lgl", ".metis", ".dot", ".gv", ".dl"):
+        reading.ambiguous(f"{path} is in a format that is not read. Export it as GraphML, or as a list of edges.")
     if layout == "adjacency" or extension(path) == ".adjlist":
         lists = read_lists(path, reading)
         return _listing(lists.sources, lists.targets, lists.owners)
@@ -91,9 +93,11 @@ def _check_is_edge_list(table: Table, reading: Reading) -> None:
     if table.headers or width < 3:
         return
     first, second, third = (set(column[:_ROWS_LOOKED_AT].to_pylist()) for column in table.columns.values())
-    for odd, nodes, columns in ((second, first, "0,2"), (first, second, "1,2")):  # `a likes b`, and DIMACS's `e a b`
-        if odd.isdisjoint(nodes) and len(odd) < len(third) and len(third & nodes) > len(third) / 3:
-            reading.ambiguous(f"{path}: a column seems to hold relations. Set data.columns=[{columns}], or [0,1].")
+    for odd, nodes, columns in ((second, first, "0,2"), (first, second, "1,2")):  # `a likes b`, and `time a b`
+        overlap = len(third & nodes) > max(len(third), len(nodes)) / 4
+        few_words = 3 * len(odd) <= min(len(nodes), len(third)) and all(cell[:1].isalpha() for cell in odd | third)
+        if odd.isdisjoint(nodes) and (overlap or few_words):
+            reading.ambiguous(f"{path}: a column may hold relations or times. Set data.columns=[{columns}], or [0,1].")
     rows = min(len(table), _ROWS_LOOKED_AT)
     if len(first) == rows and len(third) > rows / 3 > 2 and len(third & (first | second)) > len(third) / 2:
         reading.ambiguous(

@@ -50,28 +50,42 @@ def list_labelled(source: Path, labels: Path | None, reading: Reading) -> list[E
         if any(transcripts):
             texts = [_read_transcript(path, reading) for path in transcripts]
         else:
-            texts = [label_in_name(entry.path) for entry in entries]
-            if all(_SERIAL.fullmatch(entry.path.stem) for entry in entries):
-                reading.ambiguous(f"{source}: the file names are serial numbers. Give their texts in data.labels.")
+            texts = _in_names(entries, source, reading)
             log.info("%s: there are no .gt.txt files and no label file, so the file names are the labels.", source)
         entries = [entry._replace(text=text) for entry, text in zip(entries, texts, strict=True)]
     return [entry._replace(text=entry.text and _normalised(entry.text)) for entry in entries]
 
 
+def _in_names(entries: list[Entry], source: Path, reading: Reading) -> list[str | None]:
+    stems = [entry.path.stem for entry in entries]
+    counted = all(map(str.isdecimal, stems)) and len(stems) > 9 and min(map(len, stems)) > 2
+    if all(map(_SERIAL.fullmatch, stems)) or (counted and max(map(int, stems)) <= len(stems)):
+        reading.ambiguous(f"{source}: the file names are serial numbers. Give their texts in data.labels.")
+    words, _, numbers = zip(*(stem.rpartition("_") for stem in stems), strict=True)
+    if not reading.settled and all(words) and {*numbers} == {*map(str, range(len(stems)))}:
+        return list(words)  # TRDG numbers its images after their texts
+    return [label_in_name(entry.path) for entry in entries]
+
+
 def _label_file(folder: Path, entries: list[Entry], reading: Reading) -> Path | None:
-    """The file in the folder, or beside it, that speaks of its images. None must be passed over."""
-    stems, names = (
-        {entry.path.stem for entry in entries},
-        {entry.path.name.encode(errors="ignore") for entry in entries},
-    )
-    inside, beside = (_other_files(place) for place in (folder, folder.resolve().parent))
-    found = [path for path in inside if extension(path) in TABLES or path.name.lower() in _LABEL_LISTS]
-    if not found and (own := [path for path in inside if path.stem.removeprefix("gt_") in stems]):
-        reading.ambiguous(f"{own[0]} may hold a label, in a form that is not read. Give a table in data.labels.")
-    for files in (inside, beside):
-        if not found:
-            mentioning = [path for path in files if not names.isdisjoint(_words(path))]
-            found = [path for path in mentioning if _has_labels(path, folder, reading)]
+    """The file in the folder, below it or beside it, that speaks of its images. None must be passed over."""
+    stems = {entry.path.stem for entry in entries}
+    parent = folder.resolve().parent
+    inside, beside = _other_files(folder, "**/*"), _other_files(parent, "*")
+    found = [p for p in inside if p.parent == folder and (extension(p) in TABLES or p.name.lower() in _LABEL_LISTS)]
+    near = [path for name in ("labels", "gt", "annotations") for path in _other_files(parent / name, "*")]
+    if not found and (own := [path for path in inside + near if path.stem.removeprefix("gt_") in stems]):
+        reading.ambiguous(f"{own[0]} may hold a label. Put it beside its image as NAME.gt.txt, or see data.labels.")
+    names = {entry.path.name.encode(errors="ignore") for entry in entries}
+    ids = {stem.encode(errors="ignore") for stem in stems}
+    for path in [] if found else inside + near + beside:
+        if found and path.parent == parent and found[0].parent != parent:
+            break
+        words = set(_words(path))
+        if words & names:
+            found += [path] * _has_labels(path, folder, reading)
+        elif len(words & ids) > min(len(ids) / 2, 1000) and len(words) > 1.5 * len(words & ids) and path in inside:
+            reading.ambiguous(f"{path} may hold the labels, by ids without an ending. Give a table in data.labels.")
     if len(found) > 1:
         listed = examples(path.name for path in found)
         raise InputError(
@@ -82,8 +96,8 @@ def _label_file(folder: Path, entries: list[Entry], reading: Reading) -> Path | 
     return found[0] if found else None
 
 
-def _other_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.glob("*") if not path.name.startswith((".", "~$")))
+def _other_files(folder: Path, pattern: str) -> list[Path]:
+    files = (path for path in folder.glob(pattern) if not path.name.startswith((".", "~$")))
     return sorted(path for path in files if not path.name.lower().endswith(EXTENSIONS) and path.is_file())
 
 

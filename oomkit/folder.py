@@ -103,6 +103,10 @@ class RunFolder:
             if path.exists():
                 raise InputError(f"{path} exists, and a run would write over it. Choose another out=.")
 
+    def abandon(self) -> None:
+        """Free the folder of a run that was refused before its first step."""
+        self._config.unlink(missing_ok=True)
+
     def check_resumable(self) -> None:
         if self.fingerprint() is None:
             raise InputError(f"{self.path} never began to train, so there is nothing to resume. Start a new run.")

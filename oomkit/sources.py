@@ -17,29 +17,47 @@ class Definition(NamedTuple):
     def name(self) -> str:
         return f"{self.module.name}.{self.node.name}"
 
-    def ancestry(self) -> set[str]:
-        """The full names of a class and of all its bases. A function has none."""
-        names, waiting = set(), [self]
+    def lineage(self) -> dict[str, "Definition"]:
+        """A class and all its bases, by their full names. A function has none."""
+        found: dict[str, Definition] = {}
+        waiting = [self]
         while waiting:
-            module, node = definition = waiting.pop()
-            if isinstance(node, ast.ClassDef) and definition.name not in names:
-                names.add(definition.name)
+            module, node = definition = waiting.pop(0)
+            if isinstance(node, ast.ClassDef) and definition.name not in found:
+                found[definition.name] = definition
                 bases = (ast.unparse(base).partition("[")[0] for base in node.bases)
                 waiting += filter(None, (_look_up(module, base.split("."), set()) for base in bases))
-        return names
+        return found
+
+    def member(self, name: str) -> "Definition | None":
+        """Such as a class method, of its own or inherited."""
+        for module, owner in self.lineage().values():
+            for node in owner.body:
+                if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
+                    return Definition(module, node)
+        return None
 
 
 def define(name: str, seen: set[str] | None = None) -> Definition | None:
     """The class or function of this name, through any re-exports. None if no source file shows one."""
     seen = set() if seen is None else seen
-    package, *parts = name.split(".")
-    if name in seen or not (module := find_package(package)):
+    if name in seen or not (modules := modules_of(name)):
         return None
     seen.add(name)
-    while len(parts) > 1 and (inner := PathFinder.find_spec(parts[0], list(module.submodule_search_locations or ()))):
-        inner.name = f"{module.name}.{parts.pop(0)}"
-        module = inner
-    return _look_up(module, parts, seen) if parts else None
+    parts = name.split(".")[len(modules) :]
+    return _look_up(modules[-1], parts, seen) if parts else None
+
+
+def modules_of(name: str) -> list[ModuleSpec]:
+    """The packages, and then the module, that importing this name would run."""
+    package, *parts = name.split(".")
+    modules = list(filter(None, [find_package(package)]))
+    for part in parts[:-1] if modules else ():
+        if not (inner := PathFinder.find_spec(part, list(modules[-1].submodule_search_locations or ()))):
+            break
+        inner.name = f"{modules[-1].name}.{part}"
+        modules.append(inner)
+    return modules
 
 
 def find_package(name: str) -> ModuleSpec | None:
@@ -50,12 +68,10 @@ def _look_up(module: ModuleSpec, parts: list[str], seen: set[str]) -> Definition
     first, *attributes = parts
     for node in reversed(_statements(module.origin)):  # the last binding of a name is the one that holds
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == first:
-            for attribute in attributes:  # such as a class method
-                members = (n for n in node.body if isinstance(n, ast.ClassDef | ast.FunctionDef))
-                if not (member := next((n for n in members if n.name == attribute), None)):
-                    return None
-                node = member
-            return Definition(module, node)
+            found: Definition | None = Definition(module, node)
+            for attribute in attributes:
+                found = found and found.member(attribute)
+            return found
         for origin in _origins(node, first, module):
             if found := define(".".join([origin, *attributes]), seen):
                 return found

@@ -1,5 +1,6 @@
 """What a stored config may name. A run's folder can come from anyone, so it is judged before anything is imported."""
 
+import site
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any
 
 from oomkit.config.catalog import case_files
 from oomkit.messages import InputError, quoted
-from oomkit.sources import Definition, define, find_package
+from oomkit.sources import Definition, define, find_package, modules_of
 
 _TASK = "oomkit.training.task.Task"
 _PARTS = {"torch.optim.optimizer.Optimizer", "torch.optim.lr_scheduler.LRScheduler"}
 _PART_MODULES = ("torch.nn.modules.", "oomkit.training.optim.")
 # These may write files or call out, so they are taken only where a Trainer would get them.
 _PLUGINS = {"pytorch_lightning.callbacks.callback.Callback", "lightning_fabric.loggers.logger.Logger"}
+_PLUGINS |= {"lightning.pytorch.callbacks.callback.Callback", "lightning.fabric.loggers.logger.Logger"}
 _PLUGIN_MODULES = tuple(f"pytorch_lightning.{name}." for name in ("accelerators", "plugins", "profilers", "strategies"))
 _PLUGIN_KEYS = ("trainer.", "callbacks.", "logger.")
 _ARITHMETIC = ("model", "fix", "kernels", "bugs")  # the modules of our own cases whose functions touch no file
@@ -38,7 +40,7 @@ def judge(config: dict[str, Any], folder: Path) -> None:
             package = name.partition(".")[0]
             if package not in sys.modules and not find_package(package):
                 continue  # it cannot run, and predicting does not need a logger's package
-            if not _came_along(package, folder) and (found := define(name)) and _allowed(found, key, node, case):
+            if not _came_along(name, folder) and (found := define(name)) and _allowed(found, key, node, case):
                 continue
         raise InputError(f"{folder}: {key}_target_ is {quoted(name)}, which is no part of a case. Refusing to run it.")
 
@@ -50,17 +52,19 @@ def _nodes_with_a_target(value: Any, key: str = "") -> Iterator[tuple[str, dict[
         yield from _nodes_with_a_target(child, f"{key}{name}.")
 
 
-def _came_along(package: str, folder: Path) -> bool:
-    """Whether the code lies in the run's folder itself, as Python finds it when it is started there."""
-    spec = find_package(package)
-    if not spec or package in case_files(None) or package == "oomkit":
+def _came_along(name: str, folder: Path) -> bool:
+    """Whether importing this would run a file in the run's folder, as Python finds it when it is started nearby."""
+    if name.partition(".")[0] in (*case_files(None), "oomkit"):
         return False
-    places = spec.submodule_search_locations or [spec.origin or ""]
-    return folder.resolve() in {Path(place).resolve().parent for place in places} - _vouched
+    folder = folder.resolve()
+    # With out=. the folder may hold the user's own code, or their environment.
+    own = [path for path in (*_vouched, *map(Path, site.getsitepackages())) if path.resolve().is_relative_to(folder)]
+    files = [Path(module.origin).resolve() for module in modules_of(name) if module.has_location and module.origin]
+    return any(file.is_relative_to(folder) and not any(map(file.is_relative_to, own)) for file in files)
 
 
 def _allowed(found: Definition, key: str, node: dict[str, Any], case: str) -> bool:
-    ancestry, (package, _, module) = found.ancestry(), found.module.name.partition(".")
+    ancestry, (package, _, module) = set(found.lineage()), found.module.name.partition(".")
     if key == "task.":
         return _TASK in ancestry
     if not ancestry:  # a function

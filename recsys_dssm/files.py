@@ -25,7 +25,7 @@ _RATING = Role("rating", "book_rating stars overall score", optional=True)
 _EVENT = Role("event", "event_type action action_type behavior behavior_type behaviour", optional=True)
 _TIME = Role("time", "timestamp ts date datetime event_time unix_time created_at", optional=True)
 _KEYWORD = Role("keyword", "keywords tag tags word term genre genres category categories class")
-_NO_CLICKS = r"impress|shown|dislike|remove|skip|hide|unfollow"  # kinds of event
+_NO_CLICKS = r"impress|shown|dislike|remove|skip|hide|unfollow|negative|^-\d"  # kinds of event
 _MOST_STARS, _EARLIEST_STAMP = 10, 1e8
 
 
@@ -88,7 +88,7 @@ class LogReader:
                 "%s: every row counts as a click. If %s says which are, set data.columns.", table.source, flags[0]
             )
         table.adopt(_RATING)
-        table.adopt(_EVENT)
+        table.adopt(replace(_EVENT, aliases=f"{_EVENT.aliases} {_OUTCOME.aliases}"))
 
     def _name_by_values(self, table: Table) -> None:
         """Without a header, the third and fourth columns are told by what they hold."""

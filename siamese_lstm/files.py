@@ -20,7 +20,7 @@ _SECOND = (
 )
 TEXTS = [Role("text_a", _FIRST, prose=True), Role("text_b", _SECOND, prose=True)]
 _GRADE = Role("score", "similarity similarity_score relatedness relatedness_score quality")
-_NEGATIVE = Role("negative", "neg hard_neg hard_negative")
+_NEGATIVE = Role("negative", "neg hard_neg hard_negative negative_text negative_passage")
 LABEL = Role("label", f"score {_GRADE.aliases} is_duplicate target y gold_label negative {_NEGATIVE.aliases}")
 
 _STRAY_SHARE = 0.02  # of labels beside the two usual ones, up to which they look like slips
@@ -78,7 +78,7 @@ def read_pairs(
         return Ranked(table.columns["text_a"], table.columns["text_b"])
     if scores:
         return _scored(table, scores)
-    if _third_is_text(table):
+    if _third_is_text(table, reading):
         log.info("%s: each row is taken for an anchor, a text like it, and a text unlike it.", table.source)
         return table.convert(lambda table: Ranked(*map(table.ids, ("text_a", "text_b", "label"))))
     return table.convert(lambda table: _numbered(table, reading, allowed, is_train))
@@ -114,9 +114,10 @@ def _holds_labels(table: Table, role: Role) -> bool:
     return few_words or pc.all(pc.match_substring_regex(cells, r"^-?[\d.,]+$")).as_py()
 
 
-def _third_is_text(table: Table) -> bool:
-    if "label" in table.headers and LABEL.find([table.headers["label"]]) is not None:
-        return _NEGATIVE.find([table.headers["label"]]) is not None
+def _third_is_text(table: Table, reading: Reading) -> bool:
+    header = [table.headers.get("label", "")]
+    if LABEL.find(header) is not None or (table.headers and not reading.columns):
+        return _NEGATIVE.find(header) is not None
     cells = table.columns["label"][:1000]
     return len(pc.unique(cells)) > len(cells) / 4 and pc.mean(pc.match_substring_regex(cells, r"\pL \pL")).as_py() > 0.5
 
@@ -163,6 +164,11 @@ def _numbered(table: Table, reading: Reading, allowed: np.ndarray | None, is_tra
             f"{table.source}: the labels may be classes, such as entailment, neutral and contradiction, or grades. "
             f"Say how alike each is in data.label_scores={{{listed}}}, leaving out any whose rows are to be dropped."
         )
-    elif whole and len(values) == len(labels) > 10 and LABEL.find(header) is None and not reading.columns:
-        reading.ambiguous(f"{table.source}: the third column numbers the rows. Please {_BY_COLUMNS}, or without label.")
+    elif (
+        whole
+        and (len(values) == len(labels) > 10 or values[-1] > 100)
+        and LABEL.find(header) is None
+        and not reading.columns
+    ):
+        reading.ambiguous(f"{table.source}: the third column may be no label. Please {_BY_COLUMNS}, or without label.")
     return Labelled(table.columns["text_a"], table.columns["text_b"], labels)

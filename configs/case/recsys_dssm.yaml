@@ -31,6 +31,9 @@ model:
   width: 256
   dim: 32                  # null: no second layer
   bag: {_target_: recsys_dssm.SparseBag, _partial_: true}
+loss:
+  _target_: recsys_dssm.CosineLogitLoss
+  negatives: 100.0  # the weight of a click's sampled negatives, all together
 optimizer:
   _target_: oomkit.training.SplitOptimizer
   _partial_: true

@@ -17,6 +17,13 @@ data:
   skip_bad: false         # go on without the rows that cannot be read, after naming them
   batch_size: 32
   usual_length: null      # samples of more tokens get smaller batches; worked out if unset
+model:
+  _target_: siamese_lstm.Siamese
+  _partial_: true
+  hidden: 300
+  pooling: max
+  margin: 2.0
+  lstm: {_target_: siamese_lstm.kernels.WordwiseBiLSTM, _partial_: true}
 optimizer:
   _target_: oomkit.training.SplitOptimizer
   _partial_: true

@@ -91,7 +91,7 @@ def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
     torch.manual_seed(config["seed"])
     with Trace(config["memory"]["budget"], plan=True, own_packages=own_packages(config)) as trace:
         trace.total_rounds = {STEP: total, VALIDATION: batches}
-        callbacks = [*build(config["callbacks"], "callbacks").values(), MemoryCallback(within=trace)]
+        callbacks = [*filter(None, build(config["callbacks"], "callbacks").values()), MemoryCallback(within=trace)]
         trainer, task = make_trainer(options, callbacks), build_task(config, data.assets)
         trainer.fit(task, data)
         if "test" in data.splits:

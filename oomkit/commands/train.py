@@ -71,6 +71,8 @@ class Run:
                 self._finish("interrupted", trace.report, f"{error} Go on with resume={self.folder.path}")
             return 128 + error.signal_number
         except Exception as error:
+            if self.fit and isinstance(error, InputError) and not (self.fit.history.steps_run or config["resume"]):
+                self.folder.abandon()  # Lightning builds the optimizer and its scheduler this late
             if self.fit and not isinstance(error, InputError):
                 with suppress(OSError):  # the disk may be what failed
                     self._finish("failed", trace.report, f"{type(error).__name__}: {error}")
@@ -102,7 +104,8 @@ class Run:
         options = build(config["trainer"], "trainer") | {"default_root_dir": folder.path}
         if loggers := self._loggers():
             options["logger"] = loggers + ([options["logger"]] if isinstance(options["logger"], Logger) else [])
-        make_trainer(options, [])  # refuses bad settings while there is no folder yet
+        callbacks = list(filter(None, build(config["callbacks"], "callbacks").values()))
+        make_trainer(options, callbacks)  # refuses bad settings while there is no folder yet
         watch = MemoryCallback(within=trace, trace_all=config["memory"]["trace_all"] or bool(config["bug"]))
         torch.manual_seed(config["seed"])
         task = build_task(config, data.assets)
@@ -112,14 +115,20 @@ class Run:
             if not config["resume"]:
                 save_assets(data.assets, folder.assets)
             folder.write_config(config, data.fingerprint)
+            try:
+                folder.config()
+            except InputError as error:
+                log.warning("This run will not open for predict or resume. %s", error)
         for logger in loggers:
             logger.log_hyperparams(config)
-        callbacks = [*build(config["callbacks"], "callbacks").values(), watch]
-        return Fit(task, data, folder, options, callbacks, config["refit"], config["patience"], config["save_every"])
+        return Fit(
+            task, data, folder, options, [*callbacks, watch], config["refit"], config["patience"], config["save_every"]
+        )
 
     def _loggers(self) -> list[Logger]:
         """A relative `save_dir` is inside the run's folder, wherever that has been moved."""
-        nodes = copy.deepcopy(self.config["logger"])
+        given = copy.deepcopy(self.config["logger"])
+        nodes = {"logger": given} if "_target_" in given else {name: node for name, node in given.items() if node}
         for node in nodes.values():
             if node.get("save_dir"):
                 node["save_dir"] = str(self.folder.path / node["save_dir"])

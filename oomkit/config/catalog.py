@@ -14,17 +14,29 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 def group_files(group: str, config_dir: Path | None) -> dict[str, Path]:
     folders = [CONFIGS, config_dir] if config_dir else [CONFIGS]
-    return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
+    return {path.stem: path for folder in folders for path in sorted((folder / group).glob("[!_]*.yaml"))}
 
 
 def case_files(config_dir: Path | None) -> dict[str, Path]:
     return group_files("case", config_dir)
 
 
+def lineage(case: str, config_dir: Path | None) -> list[str]:
+    """The cases that this one's defaults list builds on, and itself."""
+    files = case_files(config_dir)
+    parents = [name for name in read_yaml(files[case]).get("defaults", ()) if isinstance(name, str) and name in files]
+    return [name for parent in parents if parent != case for name in lineage(parent, config_dir)] + [case]
+
+
 def variants(group: str, case: str, config_dir: Path | None) -> list[str]:
     """A case's recipes or sizes: in files of their own, or in the case's file."""
-    inline = read_yaml(case_files(config_dir)[case]).get(f"{group}s", ())
-    return [*group_files(f"{group}/{case}", config_dir), *inline] or [{"recipe": "reference", "size": "demo"}[group]]
+    names = []
+    for owner in lineage(case, config_dir):
+        names += [
+            *group_files(f"{group}/{owner}", config_dir),
+            *read_yaml(case_files(config_dir)[owner]).get(f"{group}s", ()),
+        ]
+    return list(dict.fromkeys(names)) or [{"recipe": "reference", "size": "demo"}[group]]
 
 
 def read_yaml(path: Path) -> Config:

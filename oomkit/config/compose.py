@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from oomkit.config import checks
-from oomkit.config.catalog import CONFIGS, case_files, read_yaml, variants
+from oomkit.config.catalog import CONFIGS, case_files, lineage, read_yaml, variants
 from oomkit.config.literal import as_typed, escaped, key_of, quote
 from oomkit.config.tree import Config, leaves, overlay
 from oomkit.folder import RunFolder
@@ -76,7 +76,7 @@ class Loader(ConfigLoaderImpl):
 
     def load_configuration(self, config_name: Any, overrides: list[str], run_mode: RunMode, *_: Any, **__: Any) -> Any:
         with explained():  # a sweep is set up from its first job
-            job = list(map(_first_value, overrides)) if run_mode is RunMode.MULTIRUN else overrides
+            job = [_first_value(word, self) for word in overrides] if run_mode is RunMode.MULTIRUN else overrides
             groups = [_choice(word) for word in job if self.repository.group_exists(key_of(word).partition("@")[0])]
             values = [word for word in job if _choice(word) not in groups]
             chosen, selection, stored = self._select(config_name, groups, values)
@@ -108,8 +108,8 @@ class Loader(ConfigLoaderImpl):
         stored = RunFolder(expanduser(first.resume)).config() if first.resume else {}
         asked = super().compute_defaults_list(name, groups, RunMode.RUN).overrides.override_choices
         chosen = {key: asked[key] if key in asked else stored.get(key, first[key]) for key in _SELECTORS}
-        case = checks.one_of("case", chosen["case"], cases := case_files(self.config_dir))
-        file = read_yaml(cases[case])
+        case = checks.one_of("case", chosen["case"], case_files(self.config_dir))
+        file: Any = OmegaConf.to_container(self.compose("train", [f"case={quote(case)}"]))
         bugs = file.get("bugs", {})
         flags = chosen["bug"] = checks.bug_flags(chosen, bugs)
         if stored:  # it stands for the whole of its case, as plain data
@@ -125,15 +125,17 @@ class Loader(ConfigLoaderImpl):
         # A case may keep its recipes, sizes and flags in its one file. There, a new `_target_` drops the old arguments.
         inline = [file.get(f"{key}s", {}).get(name) for key, names in files.items() for name in names]
         inline += [*(bugs[flag].get("set") for flag in flags), as_posted and file.get("original")]
-        whole = reduce(overlay, [file, *filter(None, inline)], {"schedule": SHARED["schedule"]})
+        whole = reduce(overlay, filter(None, inline), {key: file[key] for key in file if key != "hydra"})
         files["bug"] = [*flags, "original"] if as_posted else flags
-        selection = [f"{key}=[{','.join(quote(f'{case}/{name}') for name in names)}]" for key, names in files.items()]
+        owners = lineage(case, self.config_dir)
+        paths = {key: [quote(f"{owner}/{name}") for name in names for owner in owners] for key, names in files.items()}
+        selection = [f"{key}=[{','.join(options)}]" for key, options in paths.items()]
         return chosen, [_as_case(whole) if any(inline) else f"case={quote(case)}", *selection], {}
 
 
 def _as_case(settings: Config) -> str:
     """The override that takes these settings for the case. Their schedule replaces the shared one."""
-    whole = settings | {"defaults": ["_no_schedule", *settings.get("defaults", []), "_self_"]}
+    whole = settings | {"defaults": ["_no_schedule", "_self_"]}
     for name, node in (("_no_schedule", {"schedule": None}), ("_whole", whole)):
         ConfigStore.instance().store(name, node, group="case", package="_global_")
     return "case=_whole"
@@ -145,8 +147,8 @@ def _choice(override: str) -> str:
     return re.sub("=null$", "=[]", override.lstrip("+")) if ours and override[0] != "~" else override
 
 
-def _first_value(override: str) -> str:
-    parsed: Any = OverridesParser.create().parse_override(override)
+def _first_value(override: str, loader: Loader) -> str:
+    parsed: Any = OverridesParser.create(loader).parse_override(override)
     if not parsed.is_sweep_override():
         return override
     first = parsed.value().start if parsed.is_interval_sweep() else next(parsed.sweep_string_iterator())

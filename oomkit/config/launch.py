@@ -19,7 +19,7 @@ from oomkit.config.compose import Loader, explained, plain
 from oomkit.config.literal import escaped, key_of, quote
 from oomkit.config.tree import Config
 from oomkit.folder import new_folder
-from oomkit.messages import log
+from oomkit.messages import InputError, log
 
 
 def launch(options: Namespace, train: Callable[[Config], int]) -> int:
@@ -30,7 +30,7 @@ def launch(options: Namespace, train: Callable[[Config], int]) -> int:
         return 0
     first = loader.load_configuration(name, overrides, mode)
     if options.cfg:
-        parsed = OverridesParser.create().parse_overrides(overrides)
+        parsed = OverridesParser.create(loader).parse_overrides(overrides)
         for number, job in enumerate(BasicSweeper.split_arguments(parsed, None)[0]):
             print("---\n" if number else "", end="")
             loader.hydra.show_cfg(name, job, options.cfg, options.package, options.resolve or options.cfg == "job")
@@ -47,7 +47,17 @@ def launch(options: Namespace, train: Callable[[Config], int]) -> int:
             )
         if first.data.train and "size" in map(key_of, overrides):
             log.info("size=%s has no effect: it sets the generated data, and data.train is given.", first.size)
-        return loader.hydra.run(name, lambda config: train(plain(config)), overrides, False).return_value
+        outcome = loader.hydra.run(name, partial(_run, train), overrides, False).return_value
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _run(train: Callable[[Config], int], config: Any) -> int | Exception:
+    try:
+        return train(plain(config))
+    except (InputError, OSError) as error:  # these get one line, and Hydra would add its own
+        return error
 
 
 def _sweep(loader: Loader, name: str, overrides: list[str], first: Any, root: Path) -> int:

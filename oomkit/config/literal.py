@@ -7,10 +7,11 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from oomkit.config.catalog import CONFIGS, read_yaml
 from oomkit.messages import InputError
 
 # A typed path may use the config's values, as in out=runs/${case}. Any other `${` in it is part of its name.
-_INTERPOLATED = r"(case|recipe|size|seed|now|hydra|data|task|model|loss|optimizer|schedule|trainer)[.:}]"
+_INTERPOLATED = rf"({'|'.join(read_yaml(CONFIGS / 'train.yaml'))}|task|model|loss|optimizer|now)[.:}}]"
 _ENTRIES = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]*[^,\s])""")  # of a list, each quoted or not
 
 
@@ -34,9 +35,9 @@ def quote(text: str) -> str:
 
 
 def as_typed(argument: str, paths: Container[str], sweeping: bool = False) -> str:
-    """The override that gives a path, or a list of columns, exactly this text. After `++` the grammar is Hydra's."""
+    """The override that gives a path, or a list of columns, exactly this text. Its own results pass unchanged."""
     key, text = key_of(argument), argument.partition("=")[2]
-    if text == "null" or argument.startswith(("~", "++")):
+    if text == "null" or argument[0] == "~" or (argument.startswith("++") and "'" in text):
         return argument
     if key.endswith("columns") and not (sweeping and text.count("[") > 1):
         names = _ENTRIES.findall(text.strip().removeprefix("[").removesuffix("]"))

@@ -42,7 +42,7 @@ def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Co
     if chosen and any(isinstance(name, str) for name in chosen):
         return True
     named = [role.find(first) is not None for role in roles if not role.optional]
-    if all(named):
+    if all(named) or (first[1:] and first == ["", *map(str, range(len(first) - 1))]):  # the second is pandas' default
         return True
     if any(_NUMBER.fullmatch(cell) for cell in first):
         return False

@@ -43,6 +43,8 @@ def read_lists(path: Path, reading: Reading) -> Lists:
     if len(owners) > 4 and owners.equals(counts):  # as in CiteULike's and LDA-C's files
         log.info("%s: each line starts with the length of its list, so its id is its number, from 0.", path)
         owners = pa.array(np.arange(len(owners))).cast(pa.large_string())
+    elif re.fullmatch(rf"{len(lines) - 1}\s+\d+", lines[0]) and len(pc.unique(owners)) < len(owners):
+        reading.ambiguous(f"{path} begins with counts, and its lines with no id, as in METIS. Give a table of pairs.")
     return Lists(owners, owners.take(owner), ids.filter(~is_first))
 
 

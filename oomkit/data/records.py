@@ -67,18 +67,20 @@ def _cell(value: Any) -> str:
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
 
 
-def read_parquet(path: Path) -> Cells:
+def read_parquet(path: Path, keep_nested: bool = False) -> Cells:
     with open_bytes(path) as file:
         try:
-            return from_arrow(pq.ParquetFile(file).read())
+            return from_arrow(pq.ParquetFile(file).read(), keep_nested)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"{path} is no readable Parquet file ({error}). Write it again.") from None
 
 
-def from_arrow(table: pa.Table) -> Cells:
-    """Nested columns hold no id, text or label, so they are left out."""
+def from_arrow(table: pa.Table, keep_nested: bool = False) -> Cells:
+    """Nested columns hold no id, text or label, so they are left out, or put last where one might pass for a label."""
     names = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
     columns = [_as_text(column) for column in table.columns if not pa.types.is_nested(column.type)]
+    nested = [name for name in table.column_names if keep_nested and name not in names]
+    names, columns = names + nested, columns + [pa.chunked_array([pa.repeat(NESTED, len(table))])] * len(nested)
     return Cells(columns, np.arange(1, table.num_rows + 1), names)
 
 

@@ -274,7 +274,7 @@ def _read_cells(
     with open_bytes(path) as file:
         head = file.read(64)
     if head.startswith(b"PAR1") or extension(path) == ".parquet":
-        return str(path), "row", read_parquet(path)
+        return str(path), "row", read_parquet(path, any(role.expected for role in roles))
     if extension(path) in WORKBOOKS:
         return str(path), "line", read_workbook(path, any(role.prose for role in roles))
     if extension(path) in (".jsonl", ".ndjson", ".json") or head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import ProgressBar as LightningsBar
 from pytorch_lightning.callbacks import Timer
 
 from oomkit.data import DataModule
@@ -39,9 +40,10 @@ def make_trainer(options: dict[str, Any], callbacks: Sequence[Callback], **fixed
         "num_sanity_val_steps": 0,
         "inference_mode": False,  # no_grad does as well, and a bug flag can lift it
     }
-    bar = [ProgressBar()] if options.get("enable_progress_bar") else []
+    has_bar = any(isinstance(callback, LightningsBar) for callback in callbacks)
+    bar = [ProgressBar()] if options.get("enable_progress_bar") and not has_bar else []
     callbacks = [*(options.get("callbacks") or []), *callbacks, *bar]
-    ours.update(options | fixed, callbacks=callbacks, enable_progress_bar=False)
+    ours.update(options | fixed, callbacks=callbacks, enable_progress_bar=has_bar)
     try:
         if limit := ours.pop("max_time", None):  # ahead of the callback that saves the state when training stops
             callbacks.insert(0, Timer(limit))

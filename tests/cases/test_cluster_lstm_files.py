@@ -31,6 +31,7 @@ FORMS = {
     "A_TRAIN.txt": rows("   {y}.0000000e+00  {x}", "  "),
     "a.arff": ARFF + "@attribute target {1,2}\n@data\n" + rows("{x},{y}"),
     "named.csv": f"id,{','.join(STEPS)},y\n" + rows("s{n},{x},{y}"),
+    "lags.csv": ",".join(f"t-{n}" for n in range(12, 0, -1)) + ",y\n" + rows("{x},{y}"),
     "last.csv": rows("{x},{y}.0"),
     "pandas.csv": f",{','.join(map(str, range(12)))},label\n" + rows("{n},{x},{y}"),
     "sorted.csv": f"{','.join(sorted(STEPS))},class\n"
@@ -97,3 +98,5 @@ def test_a_column_that_is_no_step_and_a_label_that_could_be_at_either_end_are_re
         read(tmp_path / "a.csv", f"age,{','.join(STEPS)},y\n" + rows("3{n},{x},{y}"), layout="wide")
     with pytest.raises(InputError, match=r"data\.columns"):
         read(tmp_path / "a.csv", rows("{y},{x},{y}"), layout="wide")
+    with pytest.raises(InputError, match="may hold ids"):
+        read(tmp_path / "a.csv", rows("100{n},{x},{y}"), layout="wide")

@@ -72,6 +72,7 @@ def test_a_damaged_graph_file_is_read_or_refused_and_never_crashes(tmp_path, suf
             ["left:1", "right:1", "right:2"],
             [("left:1", "right:1"), ("left:1", "right:2")],
         ),
+        ("a.csv", ",0,1\n0,a,b\n", "ab", ["ab"]),
         ("out.a", "% sym unweighted\n1 2\n", "12", ["12"]),
         ("a.csv", "userId,movieId\n1,1\n", ["user:1", "item:1"], [("user:1", "item:1")]),
         ("a.csv", "source,target,label\na,b,1\nb,c,0\n", "ab", ["ab"]),
@@ -86,6 +87,7 @@ def test_a_format_is_read_as_its_manual_says(tmp_path, name, text, nodes, pairs)
     [
         ("".join(f"n{a} likes n{b}\n" for a, b in RING), r"columns=\[0,2\]", {"columns": [0, 2]}),
         ("".join(f"e {a} {b}\n" for a, b in RING), r"columns=\[1,2\]", {"columns": [1, 2]}),
+        ("".join(f"{1000 + a} {a} {b}\n" for a, b in RING), r"columns=\[1,2\]", {"columns": [1, 2]}),
         ("12 12\n" + "".join(f"{a} {b}\n" for a, b in RING), "data.header", {"header": True}),
         ("".join(f"{a} {b} {(a - 2) % 12 + 1}\n" for a, b in RING), "data.layout", {"layout": "adjacency"}),
         ("".join(f"{a} {b} 1\n" for a, b in RING) + "1 5 0\n", r"columns=\[0,1,2\]", {"columns": [0, 1, 2]}),

@@ -49,6 +49,12 @@ def test_mjsynth_s_words_are_in_its_file_names(tmp_path, source):
     ]
 
 
+def test_labels_are_found_in_a_subfolder_and_before_trdg_s_numbers(tmp_path):
+    files = {"hub/train/metadata.csv": "file_name,text\n0.png,lamp\n"}
+    assert labels(tmp_path, ["hub/train/0.png"], files, "hub") == ["lamp"]
+    assert labels(tmp_path, ["trdg/a cat_1.jpg", "trdg/dog_0.jpg"], {}, "trdg") == ["a cat", "dog"]
+
+
 def test_a_list_of_names_beside_the_images_holds_no_labels(tmp_path):
     assert labels(tmp_path, ["images/ab.png"], {"train.txt": "images/ab.png\n"}, "images") == ["ab"]
 
@@ -60,6 +66,9 @@ def test_a_list_of_names_beside_the_images_holds_no_labels(tmp_path):
         (["a.png"], {"coco.json": '{"images": [{"file_name": "a.png"}]}'}, "names these images"),
         (["a.png"], {"gt.txt": "a.png,Latin,word\n"}, r"data\.columns"),
         (["a.png", "b.png"], {"train.txt": "a.png\tx\n", "test.txt": "b.png\ty\n"}, "several files"),
+        (["a01-0.png", "a01-1.png"], {"words.txt": "a01-0 ok 154 AT A\na01-1 ok 154 NN MOVE\n"}, "may hold the labels"),
+        (["images/a.png"], {"labels/a.txt": "word"}, "may hold a label"),
+        ([f"{n:04}.png" for n in range(12)], {}, "serial numbers"),
         (["img_1.png", "img_2.png"], {}, "serial numbers"),
     ],
 )

@@ -78,6 +78,7 @@ def test_events_and_outcomes_say_which_rows_are_clicks(tmp_path):
         (LISTS + "13 100\n14 101 102\n", "data.layout"),
         (lines("{0}\t2020-01-0{2}\t{1}"), "data.columns"),
         ("12 11 60\n" + lines("{} {} {}"), "data.header"),
+        (lines("{},{},-{}", "user,item,liked"), "data.events"),
         (lines("{},{},-{}", "user,item,rating"), "data.min_rating"),
     ],
 )

@@ -63,6 +63,8 @@ def test_triplets_keep_their_order(tmp_path, header):
         "".join(f"{n},a cat {n},the cat {n}\n" for n in range(20)),
         "yes,a cat,the cat\nno,a hat,my dog\n" * 10,
         "a fine film,good\na dull film,bad\n" * 10,
+        "question,answer,title\nwho is it,a cat,on cats\nwhy not,a hat,on hats\n",
+        "question,answer,year\nwho is it,a cat,2001\nwhy not,a hat,2019\n",
         "s1,s2,verdict,judge\na,b,1,x\n",
     ],
 )

@@ -103,4 +103,4 @@ def test_imports_run_in_one_direction(package):
 def test_a_fix_is_short_and_imports_only_torch_and_the_standard_library(case):
     path = ROOT / case / "fix.py"
     assert {name.partition(".")[0] for name in imports(path)} - sys.stdlib_module_names == {"torch"}
-    assert len(path.read_text().splitlines()) <= 105
+    assert len(path.read_text().splitlines()) <= 100

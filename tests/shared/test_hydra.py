@@ -116,6 +116,22 @@ CHANGED_ON_PURPOSE = {
 }
 
 
+def test_a_case_may_build_on_one_of_ours_and_write_numbers_with_an_exponent(mine):
+    text = "# @package _global_\ndefaults: [recsys_dssm, _self_]\nloss: {negatives: 7}\n"
+    folder = mine("case/child.yaml", text + "recipes: {slow: {optimizer: {dense: {lr: 1e-5}}}}")
+    slow, tuned = (train_config(["case=child", f"recipe={recipe}"], folder) for recipe in ("slow", "tuned"))
+    assert (slow["optimizer"]["dense"]["lr"], slow["loss"]["negatives"]) == (1e-5, 7)
+    assert tuned | {"case": "recsys_dssm"} == train_config(["recipe=tuned"])
+
+
+def test_lightning_s_own_callbacks_work_and_a_refused_run_frees_its_folder(tmp_path):
+    train(tmp_path, *SMALL, "~schedule", "+schedule._target_=torch.optim.lr_scheduler.StepLR", status=2)
+    stop = "+callbacks.stop={_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val_auc,min_delta:9,patience:1}"
+    bar = "+callbacks.bar._target_=pytorch_lightning.callbacks.TQDMProgressBar"
+    result = train(tmp_path, "case=latent_space", "trainer.max_epochs=9", stop, bar, "+callbacks.none=null")
+    assert result["metrics"]["best_epoch"] == 2
+
+
 def test_another_optimizer_and_a_logger_survive_a_move_and_a_resume(tmp_path):
     settings = "optimizer._target_=torch.optim.SGD", "~optimizer.eps", "optimizer.lr=0.01", "logger=csv"
     train(tmp_path / "run", *SMALL, *settings)

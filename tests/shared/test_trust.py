@@ -127,12 +127,28 @@ def test_plug_ins_are_told_from_other_code_without_importing_them(run, tmp_path,
     assert "mine" not in sys.modules
 
 
-def test_code_that_came_inside_the_folder_is_refused(run, monkeypatch):
+@pytest.mark.parametrize("module", ["stowaway", "run.stowaway"])
+def test_code_that_came_inside_the_folder_is_refused(run, monkeypatch, module):
     (run / "stowaway.py").write_text("from oomkit.training import Task\nclass Mine(Task): ...")
-    (run / "config.yaml").write_text("{format: 1, case: mine, data: {}, task: {_target_: stowaway.Mine}}")
+    (run / "config.yaml").write_text(
+        "{format: 1, case: mine, data: {}, task: {_target_: NAME.Mine}}".replace("NAME", module)
+    )
     monkeypatch.syspath_prepend(run)
     with pytest.raises(oomkit.InputError, match="Refusing"):
         oomkit.load(run)
+
+
+def test_a_case_s_own_class_method_may_be_inherited_but_not_from_a_library(run, tmp_path):
+    source = "from oomkit.training import Task\nclass Base(Task):\n  def make(cls): ...\nclass Mine(Base): ..."
+    (tmp_path / "inheriting.py").write_text(source)
+    text = (
+        "{format: 1, case: mine, data: {}, task: {_target_: inheriting.Mine}, model: {_target_: inheriting.Mine.make}}"
+    )
+    (run / "config.yaml").write_text(text)
+    assert RunFolder(run).config()["case"] == "mine"
+    (run / "config.yaml").write_text(text.replace("make", "load_from_checkpoint"))
+    with pytest.raises(oomkit.InputError, match="Refusing"):
+        RunFolder(run).config()
 
 
 def test_a_stored_value_that_looks_like_an_interpolation_stays_text(run):

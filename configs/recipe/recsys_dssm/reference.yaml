@@ -1,4 +1,2 @@
 # @package _global_
-loss:
-  _target_: recsys_dssm.CosineLogitLoss
-  negatives: 100.0  # the weight of a click's sampled negatives, all together
+# The case's own file is the reference recipe.

@@ -1,4 +1,6 @@
 # @package _global_
+defaults: [_no_loss, _self_]
+
 task: {shortlist: 200}
 data: {non_clicks: false, batch_size: 1024}
 model:

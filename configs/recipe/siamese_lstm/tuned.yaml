@@ -1,4 +1,6 @@
 # @package _global_
+defaults: [_no_model, _self_]
+
 task: {calibrate: true}
 data: {subwords: true}
 model: {_target_: siamese_lstm.AlignedSiamese, _partial_: true, hidden: 128, dropout: 0.15}
