@@ -3,7 +3,7 @@
 original              `nn.LSTM` over texts padded to the data's longest, and all steps flattened into the head
 packed_lstm_bucketed  max-pooling over a packed `nn.LSTM`, which is torch's own way and the peer
 plain_fix             the dense `MaskedBiLSTM` of fix.py
-ours                  the compiled loop over the real tokens
+ours                  the reference recipe's LSTM, which is that same one: this case has no compiled loop
 
 All but the original compute the same. `packed_lstm` is apart: the packed LSTM on the same pairs without bucketing.
 The lengths are those of SICK's training pairs where the real data is present, and generated ones otherwise.

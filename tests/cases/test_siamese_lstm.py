@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table, split_indices
-from siamese_lstm import AlignedSiamese, MaskedBiLSTM, RaggedBiLSTM, SentencePairs, Siamese, WordVectors
+from siamese_lstm import AlignedSiamese, MaskedBiLSTM, SentencePairs, Siamese, WordVectors
 from siamese_lstm.calibration import calibrated, fit_weights, straight
 from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.files import LABEL, TEXTS
@@ -130,52 +130,6 @@ def test_the_dense_lstm_matches_a_packed_one_in_value_and_gradient():
     mine = ours(inputs, lengths) * (torch.arange(6) < lengths[:, None])[..., None]
     torch.testing.assert_close(mine, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(states.square().sum(), inputs) for states in (mine, theirs)))
-
-
-@given(st.lists(st.integers(1, 7), min_size=1, max_size=6), st.integers(1, 2), st.sampled_from([0.1, 1.0, 100.0]))
-def test_the_ragged_lstm_matches_its_twin_in_value_and_in_every_gradient(lengths, layers, scale):
-    torch.manual_seed(0)
-    ours, twin = RaggedBiLSTM(4, 19, layers), MaskedBiLSTM(4, 19, layers).double()
-    twin.load_state_dict(ours.state_dict())
-    inputs, lengths = scale * torch.randn(len(lengths), 8, 4), torch.tensor(lengths)
-    outer = torch.randn(len(lengths), 8, 38) * (torch.arange(8) < lengths[:, None])[..., None]
-
-    def results(lstm, inputs):
-        weighted = lstm(inputs.requires_grad_(), lengths) * outer
-        return weighted, *torch.autograd.grad(weighted.sum(), [inputs, *lstm.parameters()])
-
-    for theirs, mine in zip(results(twin, inputs.double()), results(ours, inputs), strict=True):
-        torch.testing.assert_close(mine.double(), theirs, rtol=1e-4, atol=1e-5 * max(scale, 1))
-
-
-@given(st.lists(st.integers(1, 7), min_size=1, max_size=6), st.integers(1, 3))
-def test_reading_each_word_once_changes_no_value_and_no_gradient(lengths, layers):
-    torch.manual_seed(0)
-    ours, twin = WordwiseBiLSTM(4, 19, layers), MaskedBiLSTM(4, 19, layers)
-    twin.load_state_dict(ours.state_dict())
-    words, ids, lengths = torch.randn(5, 4).requires_grad_(), torch.randint(5, (len(lengths), 8)), torch.tensor(lengths)
-    outer = torch.randn(len(lengths), 8, 38) * (torch.arange(8) < lengths[:, None])[..., None]
-
-    def results(lstm):
-        weighted = lstm.read(words, ids, lengths) * outer
-        return weighted, *torch.autograd.grad(weighted.sum(), [words, *lstm.parameters()])
-
-    torch.testing.assert_close(results(ours), results(twin), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("texts", [1, 33, 70])
-def test_onednn_products_change_no_value_and_no_gradient(texts, monkeypatch):
-    torch.manual_seed(0)
-    lstm, words = WordwiseBiLSTM(70, 257, 2), torch.randn(200, 70).requires_grad_()
-    ids, lengths, outer = torch.randint(200, (texts, 9)), torch.randint(1, 10, (texts,)), torch.randn(texts, 9, 514)
-
-    def results(onednn):
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
-        states = lstm.read(words, ids, lengths)
-        return states, *torch.autograd.grad(states, [words, *lstm.parameters()], outer)
-
-    torch.testing.assert_close(results(True), results(False), rtol=1e-4, atol=1e-4)
 
 
 def test_max_pooling_over_negative_states_is_negative():
