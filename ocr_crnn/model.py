@@ -72,7 +72,7 @@ class CRNN(nn.Module):
             parametrize.register_parametrization(layer, "weight", ZeroMean())
 
     def forward(self, images: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
-        # The first layer's output takes 5 MB an image. One or a few at a time, it is pooled while still in the CPU's cache.
+        # The first layer's output takes 5 MB an image. In pieces, it is pooled while still in the CPU's cache.
         pieces = 32 if images.device.type == "cpu" and not torch.compiler.is_exporting() else 1
         with parametrize.cached():
             parts = [self._convolve(*part) for part in zip(images.chunk(pieces), widths.chunk(pieces), strict=True)]

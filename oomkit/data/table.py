@@ -84,7 +84,8 @@ class Table:
         return self.columns[role]
 
     def is_flag(self, role: str) -> bool:
-        return bool(_matches(self.columns[role], f"{_TRUE}|{_FALSE}").all())
+        column = self.columns[role]  # its first cells settle nearly every column that is none
+        return all(_matches(cells, f"{_TRUE}|{_FALSE}").all() for cells in (column[:100], column))
 
     def flags(self, role: str, cure: str) -> np.ndarray:
         """0/1, true/false or yes/no, as booleans."""
