@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -93,7 +93,7 @@ def _origins(node: ast.AST, name: str, module: ModuleSpec) -> Iterator[str]:
             yield f"{module.name}.{ast.unparse(value)}"
 
 
-@cache
+@lru_cache(maxsize=8)  # torch's files take megabytes as trees
 def _statements(file: str | None) -> list[ast.AST]:
     """Those that run when the file is imported, inside `if` and `try` too."""
 

@@ -75,14 +75,14 @@ class LogReader:
 
     def _name_by_header(self, table: Table) -> None:
         """Look among the columns that were not asked for. Some of them say that a row is no click."""
-        others = replace(table, columns={name: column.combine_chunks() for name, column in table.spare.items()})
+        others = replace(table, columns=dict(table.spare))
         flags = [name for name in others.columns if others.is_flag(name)]
         says_so = [name for name in flags if any(role.find([name]) is not None for role in (_CLICK, _OUTCOME, _RATING))]
         if "click" not in table and (found := flags if len(table.spare) == 1 else says_so):
             log.info(
                 "%s: taking the 0/1 column %s as the click. If it is not, set data.columns.", table.source, found[0]
             )
-            table.columns["click"] = others.columns[found[0]]
+            table.columns["click"] = others.columns[found[0]].combine_chunks()
         elif "click" not in table and flags:
             log.warning(
                 "%s: every row counts as a click. If %s says which are, set data.columns.", table.source, flags[0]

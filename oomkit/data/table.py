@@ -56,7 +56,7 @@ class Table:
     def adopt(self, role: Role) -> bool:
         """Give a role the spare column that has its name. Returns whether it has a column now."""
         if role.name not in self and (position := role.find(names := list(self.spare))) is not None:
-            self.columns[role.name] = self.spare.pop(names[position]).cast(pa.large_string()).combine_chunks()
+            self.columns[role.name] = self.spare.pop(names[position]).combine_chunks()
         return role.name in self
 
     def filter(self, keep: np.ndarray) -> "Table":
