@@ -161,6 +161,8 @@ class PretendedGPU(TorchFunctionMode):
         for names, answer in answers.items():
             for name in names.split():
                 pretend(torch.cuda, name, answer)
+                if "rng_state" in name:  # transformers' Trainer takes these from the module that defines them
+                    pretend(torch.cuda.random, name, answer)
         pretend(torch.accelerator, "is_available", lambda: True)
         pretend(torch.accelerator, "current_accelerator", lambda: CUDA)
         pretend_class("Event", lambda: event)

@@ -188,7 +188,6 @@ model = t.GPT2LMHeadModel(t.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_siz
 data = [dict.fromkeys(["input_ids", "labels"], torch.arange(8))] * 16
 hub = {"push_to_hub": True, "hub_model_id": "a/b"}
 options = t.TrainingArguments("../elsewhere/old", save_steps=1, save_total_limit=1, **hub)
-torch.cuda.random.get_rng_state = torch.get_rng_state
 trainer = t.Trainer(model, options, train_dataset=data)
 trainer.train(), trainer.push_to_hub()
 t.AutoModelForCausalLM.from_pretrained("../elsewhere/old").push_to_hub("a/c")
