@@ -97,7 +97,7 @@ def growth(results: Any) -> Rows:
 
 
 def speed(results: Any) -> Rows:
-    yield "case", "set-up", "row", "time", "against oomkit's"
+    yield "case", "set-up", "row", "time", "over oomkit's time"
     for case in CASES:
         first = f"`{case}`"
         for title, seconds in results["speed"][case]["contests"].items():
@@ -107,7 +107,7 @@ def speed(results: Any) -> Rows:
             for name in sorted(filter(steps.get, seconds), key=seconds.get, reverse=True):
                 ratio = seconds[name] / seconds["ours"]
                 time = f"{1000 * seconds[name]:,.{0 if seconds[name] > 0.1 else 1}f} ms"
-                yield first, title, str(steps[name]), time, f"{ratio:.{0 if ratio > 20 else 2}f}×"
+                yield first, title, str(steps[name]), time, f"{ratio:.3g}×"
                 first = title = ""
 
 

@@ -66,7 +66,8 @@ class Reranker(nn.Module):
         """
         with_hits = np.flatnonzero(hits.any(axis=1) & (features[:, 0, 0] > 0))
         if len(with_hits) < 2 * _LEAST_USERS:  # too few to judge by, so any weights that it has inherited stand
-            return np.take_along_axis(hits, np.argsort(-self(features), kind="stable"), axis=1)
+            order = np.argsort(-self(features), kind="stable")
+            return np.take_along_axis(hits, order, axis=1) if self.in_use else hits
         self.form.zero_()
         forms, reordered = [], hits.copy()
         for own, others in ((with_hits[::2], with_hits[1::2]), (with_hits[1::2], with_hits[::2])):

@@ -14,7 +14,6 @@ import oomkit
 from oomkit import InputError
 from oomkit.config.compose import train_config
 from oomkit.data.table import Reading
-from oomkit.training.metrics import auc
 from siamese_lstm import SentencePairs
 from siamese_lstm.files import read_pairs
 from siamese_lstm.ranking import in_batch_loss
@@ -93,9 +92,7 @@ def test_positives_and_triplets_teach_which_words_go_together(tmp_path, recipe, 
         tmp_path / "run", "case=siamese_lstm", f"recipe={recipe}", f"data.train={tmp_path / 'a.csv'}", *small
     )
     assert result["data"]["pairs"] == 320 * (columns - 1)
-    model = oomkit.load(tmp_path / "run")
-    scores = model.predict([(f"a{n} x", f"b{m} y") for n in range(8) for m in range(8)])["score"].to_numpy()
-    assert auc(scores, np.eye(8, dtype=bool).ravel()) > 0.75
+    assert result["metrics"]["val_auc"] > 0.8  # no word is in both texts of a pair, so spelling alone gives 0.5
 
 
 @pytest.mark.slow

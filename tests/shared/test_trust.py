@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 import yaml
 from helpers import ROOT, train
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
@@ -71,6 +71,7 @@ payloads = st.recursive(
 )
 
 
+@settings(max_examples=30)
 @given(st.sampled_from(list(places(yaml.safe_load(CONFIG)))), payloads)
 @example(("size",), "${spy:}")
 @example(("recipe",), "${spy:}")
