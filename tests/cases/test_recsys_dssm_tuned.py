@@ -71,12 +71,19 @@ def test_a_feature_that_tells_is_taken_up_and_no_bonus_is_negative():
     assert bonus[1:].min() == 0
 
 
-@pytest.mark.parametrize(("users", "worth"), [(600, 0), (60, 2)])
-def test_with_features_of_noise_or_few_users_the_towers_order_stands(users, worth):
+@pytest.mark.parametrize(("users", "worth", "earlier"), [(600, 0, 1), (60, 2, 0)])
+def test_with_features_of_noise_or_few_users_the_towers_order_stands(users, worth, earlier):
     features, hits, wanted = shortlists(users, worth)
-    (reranker := Reranker(30)).form += 1  # of an earlier epoch
+    (reranker := Reranker(30)).form += earlier
     assert np.array_equal(reranker.fit(features, hits, wanted, k=3), hits)
     assert not reranker.in_use
+
+
+def test_too_few_users_do_not_undo_the_weights_that_fine_tuning_starts_from():
+    (reranker := Reranker(30)).fit(*shortlists(600, 2), k=3)
+    learnt, (features, hits, wanted) = reranker.form.clone(), shortlists(60, 2)
+    assert reranker.fit(features, hits, wanted, k=3)[:, :3].sum() > hits[:, :3].sum()
+    assert reranker.form.equal(learnt)
 
 
 def test_a_run_stores_its_choice_and_predicts_with_it_for_any_k(tmp_path):
