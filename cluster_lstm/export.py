@@ -31,7 +31,7 @@ class _Classifier(nn.Module):
         self.model = copy.deepcopy(model)
         self.mean, self.scale = (nn.Buffer(torch.tensor(assets[name])) for name in ("mean", "scale"))
         self.model._sums = self._sums  # type: ignore[method-assign,assignment]
-        self.last_stored = max(int(model.stored_count.count_nonzero()) - 1, 0)
+        self.last_stored = model._last_stored()
         # torch.export takes every size to be at least 2. With this much padding that holds after the last halving too.
         self.margin = 2 ** getattr(model, "halvings", 0)
 

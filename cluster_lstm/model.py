@@ -123,9 +123,11 @@ class ClusterLSTM(nn.Module):
         self.stored[step, :count] = positions[:, :count].transpose(0, 1)
         self.stored_count[step].clamp_(min=count)
 
+    def _last_stored(self) -> int:
+        return max(int(self.stored_count.count_nonzero()) - 1, 0)
+
     def _sums_over_stored(self, positions: Tensor, sensitivity: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        last_stored = max(int(self.stored_count.count_nonzero()) - 1, 0)
-        step = min(step, last_stored)  # a sequence may be longer than any in training
+        step = min(step, self._last_stored())  # a sequence may be longer than any in training
         neighbours = self.stored[step, : self.stored_count[step]].flatten(0, 1)  # [3 * samples, hidden]
         weighted, total = self.sums(positions[0], sensitivity, neighbours)
         # As in training, a sample's own three positions are among its neighbours.

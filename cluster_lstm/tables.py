@@ -48,8 +48,9 @@ def read_long(path: Path, reading: Reading, features: list[str] | None, missing:
 def _steps(table: Table, features: list[str], missing: str | None) -> Series:
     cure = "Every column besides the sequence, the label and the time is a feature."
     values = _numbers(table, [f"feature {name}" for name in features], cure)
-    ids = vocabulary(table.ids("sequence"))
-    sequence = lookup(table.ids("sequence"), ids)
+    owners = table.ids("sequence")
+    ids = vocabulary(owners)
+    sequence = lookup(owners, ids)
     time = table.times("time") if "time" in table else np.arange(len(table))
     order = np.lexsort((time, sequence))
     repeated = np.zeros(len(table), dtype=bool)
@@ -58,8 +59,9 @@ def _steps(table: Table, features: list[str], missing: str | None) -> Series:
         table.refuse("time", repeated, "its sequence already has that step. Give each step one row.")
     labels = None
     if "label" in table and pc.any(pc.not_equal(table.columns["label"], "")).as_py():
-        labels = table.ids("label").take(np.unique(sequence, return_index=True)[1])
-        if (differs := pc.not_equal(table.ids("label"), labels.take(sequence)).to_numpy(zero_copy_only=False)).any():
+        of_rows = table.ids("label")
+        labels = of_rows.take(np.unique(sequence, return_index=True)[1])
+        if (differs := pc.not_equal(of_rows, labels.take(sequence)).to_numpy(zero_copy_only=False)).any():
             table.refuse("label", differs, f"its sequence has another one above. A sequence has one label. {_LAYOUTS}")
     series = Series(values[order], np.bincount(sequence), labels, ids, features)
     fill_gaps(series, missing, lambda row: f"{table.source}, sequence {ids[row]}")

@@ -46,8 +46,8 @@ class Corpus:
         if vectors:
             self.rows, listed = vectors.find(self.words)
             is_word = pc.match_substring_regex(self.words, r"\pL").to_numpy(zero_copy_only=False)[self.ids]
-            self.unknown_share = np.sum(is_word & ~listed[self.ids]) / max(is_word.sum(), 1)
-            self.unknown_words = len(np.unique(self.ids[is_word & ~listed[self.ids]]))
+            unknown = self.ids[is_word & ~listed[self.ids]]
+            self.unknown_share, self.unknown_words = len(unknown) / max(is_word.sum(), 1), len(np.unique(unknown))
 
         spelled = pc.utf8_lower(self.words).to_pylist() if subwords else []
         hashes = [np.array(subword_hashes(word), dtype=np.int64) for word in spelled]
