@@ -105,17 +105,32 @@ def _check(argv: list[str]) -> int:
         description="Say whether a PyTorch script fits a memory budget, which line is to blame, and what to change.",
         epilog="Exit status: 0 it fits, 3 it does not, 5 incomplete, 2 the script failed for a reason of its own.",
     )
-    parser.add_argument("--budget", required=True, help="the card's memory, such as 11GiB")
+    parser.add_argument("--gpu", metavar="NAME", help="the card, such as t4 or a100-80")
+    parser.add_argument("--budget", help="the memory, such as 11GiB: for tensors, or with --gpu the card's size")
     parser.add_argument("--measure", action="store_true", help="run the whole script for real, and not as a plan")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the status, memory and findings here")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write the report here")
-    parser.add_argument("script", type=Path)
+    parser.add_argument("--nproc", type=int, default=1, metavar="N", help="check one rank of a torchrun job of N")
+    parser.add_argument("-m", dest="module", action="store_true", help="the script is a module, as for python -m")
+    parser.add_argument("script", help="a script, a notebook, or after -m a module")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
     options = parser.parse_args(argv)
-    budget = parse_bytes(options.budget)
-    if not options.script.is_file():
-        raise InputError(f"{options.script} is no file. Name the script as you would for python.")
+    if options.budget is None and options.gpu is None:
+        parser.error("name the card with --gpu, such as --gpu t4, or its memory with --budget, such as --budget 11GiB")
+    if options.nproc < 1:
+        parser.error(f"--nproc is {options.nproc}, but must be 1 or more")
+    budget = None if options.budget is None else parse_bytes(options.budget)
 
     from oomkit.commands.check import check
 
-    return check(options.script.absolute(), options.arguments, budget, options.measure, options.json, options.html)
+    return check(
+        options.script if options.module else Path(options.script).absolute(),
+        options.arguments,
+        budget,
+        options.measure,
+        options.json,
+        options.html,
+        module=options.module,
+        gpu=options.gpu,
+        nproc=options.nproc,
+    )

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from types import ModuleType
 from typing import Any, TypedDict
 
 import torch
@@ -20,9 +19,12 @@ from torch.utils.data import dataloader
 
 from oomkit.check import lightning
 from oomkit.check.device import PretendedGPU
+from oomkit.check.entry import Program, find_program
+from oomkit.check.job import Job
 from oomkit.check.loops import Enough, Loops
 from oomkit.check.patching import Patches, after_import
-from oomkit.check.rewrite import HOOKS, Importer, compile_with_hooks
+from oomkit.check.remedies.apply import Changes
+from oomkit.check.rewrite import HOOKS, Importer
 from oomkit.check.sandbox.held import HeldBack
 from oomkit.check.saving import HeldBackSaves
 from oomkit.config.catalog import pages_by_kind
@@ -55,6 +57,7 @@ class Outcome(TypedDict):
     text: str
     errors: str
     html: str
+    survey: dict[str, Any]  # what a search for remedies needs to know
 
 
 @dataclass
@@ -74,24 +77,32 @@ class _IncompleteReport(Report):
 
 
 def run(
-    script: str, arguments: Sequence[str], budget: int | None, html: bool = False, held: HeldBack | None = None
+    script: str,
+    arguments: Sequence[str],
+    budget: int | None,
+    html: bool = False,
+    held: HeldBack | None = None,
+    **options: Any,
 ) -> Outcome:
-    """Plan the script if its writes are `held` back. Otherwise run it for real."""
-    path, measure = Path(script), held is None
-    began, trace = perf_counter(), Trace(budget, plan=not measure)
+    """Plan the script if its writes are `held` back. Otherwise run it for real. `options` are a `Job`'s."""
+    job, measure = Job(script, arguments, budget, html, **options), held is None
+    program = find_program(job, plan=not measure)
+    changes = Changes(job, program)
+    began, trace = perf_counter(), Trace(budget, plan=not measure, own_packages=program.own_packages)
     loops, pretend = Loops(trace, cut=not measure), not (measure and torch.cuda.is_available())
     failure: BaseException | None = None
     notes = []
     try:
         with Patches() as patches:
-            _prepare(patches, path, arguments, loops, pretend)
+            _prepare(patches, program, loops, pretend)
             if held:
                 HeldBackSaves(held).install(patches)
-            trace.tracer.expects_device = measure and bool(re.search(_NAMES_A_GPU, path.read_bytes()))
+            trace.tracer.expects_device = measure and bool(re.search(_NAMES_A_GPU, program.source()))
             patches.enter_context(trace)
             if pretend:
                 PretendedGPU(trace.tracer).install(patches)
-            exec(compile_with_hooks(path.read_bytes(), script), vars(sys.modules["__main__"]))
+            changes.install(patches)
+            program.start()
     except (Enough, torch.OutOfMemoryError) as error:
         failure = None if isinstance(error, Enough) or trace.tracer.overflow else error
     except SystemExit as error:
@@ -106,6 +117,7 @@ def run(
     report = trace.report
     report.pages = pages_by_kind()
     report.notes += [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *notes]
+    report.notes += [*program.notes, *changes.notes()]
     held_back = held.changes() | {"stopped": held.stopped(failure)} if held else {}
     report.notes += _describe(held_back)
     if not trace.tracer.has_device:
@@ -114,7 +126,7 @@ def run(
         report.notes.append(_PRETENDED)
     report.notes.append(_LEFT_OUT)
 
-    message, errors, not_seen = None, "", []
+    message, errors, not_seen = None, "", list(program.not_seen)
     if held_back.get("stopped"):
         not_seen.append("what depends on a write that oomkit's barrier stopped")
         if failure:
@@ -136,7 +148,8 @@ def run(
         json={"format": FORMAT} | report.to_dict() | result,
         text="" if status == "failed" else f"\n{report}\n",
         errors=errors,
-        html=_page(path.name, report, result) if html else "",
+        html=_page(program.name, report, result) if html else "",
+        survey=changes.survey(report),
     )
 
 
@@ -157,16 +170,10 @@ def _page(title: str, report: Report, result: dict[str, Any]) -> str:
         return page.read_text("utf-8")
 
 
-def _prepare(patches: Patches, script: Path, arguments: Sequence[str], loops: Loops, pretend: bool) -> None:
+def _prepare(patches: Patches, program: Program, loops: Loops, pretend: bool) -> None:
     """Set things up as `python script` would, with the hooks in place."""
-    main = ModuleType("__main__")
-    main.__file__ = str(script)
-    patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-    sys.modules["__main__"] = main
-    patches.set(sys, "argv", [str(script), *arguments])
-    patches.set(sys, "path", [str(script.parent), *sys.path])
-    patches.callback(os.chdir, Path.cwd())
-    for namespace in (builtins, main):  # a function's own globals go with it to another process
+    program.prepare(patches)
+    for namespace in (builtins, program.main):  # a function's own globals go with it to another process
         setattr(namespace, HOOKS, loops)
 
     patch_trainer = partial(lightning.patch_trainer, patches=patches, loops=loops, pretend=pretend)

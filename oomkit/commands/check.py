@@ -4,8 +4,11 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+from oomkit.check.entry import Program, find_program
+from oomkit.check.job import Job
 from oomkit.check.sandbox import process
 from oomkit.files import write_text
 from oomkit.signals import Interrupted
@@ -14,21 +17,26 @@ _EXIT = {"ok": 0, "failed": 2, "over_budget": 3, "incomplete": 5}
 
 
 def check(
-    script: Path,
+    script: Path | str,
     arguments: Sequence[str],
     budget: int | None,
     measure: bool,
     to_json: Path | None,
     to_html: Path | None,
+    *,
+    module: bool = False,
+    gpu: str | None = None,
+    nproc: int = 1,
 ) -> int:
+    job = Job(str(script), list(arguments), budget, bool(to_html), module, gpu, nproc)
+    program = find_program(job)
     if measure:
         from oomkit.check.run import run
 
-        outcome = run(str(script), arguments, budget, bool(to_html))
+        outcome = run(**asdict(job))
     else:
-        job = {"script": str(script), "arguments": list(arguments), "budget": budget, "html": bool(to_html)}
         try:
-            outcome = process.call("oomkit.check.run:run", job, _folders_at_stake(script, arguments))
+            outcome = process.call("oomkit.check.run:run", asdict(job), _folders_at_stake(program))
         except Interrupted as interrupt:
             return 128 + interrupt.signal_number
     print(outcome["errors"], end="", file=sys.stderr)
@@ -40,6 +48,6 @@ def check(
     return _EXIT[outcome["json"]["status"]]
 
 
-def _folders_at_stake(script: Path, arguments: Sequence[str]) -> list[Path]:
-    named = filter(os.path.isdir, (word.rpartition("=")[2] for word in arguments))
-    return [Path.cwd(), script.parent, *map(Path, named)]
+def _folders_at_stake(program: Program) -> list[Path]:
+    named = filter(os.path.isdir, (word.rpartition("=")[2] for word in program.arguments))
+    return [Path.cwd(), program.folder, *map(Path, named)]

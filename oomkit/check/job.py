@@ -1,0 +1,16 @@
+"""What to check, and against what. It travels to the plan's process as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    script: str  # the path of a script or a notebook; with `module`, a module's name
+    arguments: Sequence[str] = ()
+    budget: int | None = None
+    html: bool = False
+    module: bool = False  # as `python -m`
+    gpu: str | None = None
+    nproc: int = 1  # the processes of a torchrun job
+    changes: Sequence[str] = ()  # by name, applied from outside
