@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from standin.process import DeviceProcess
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -29,3 +30,10 @@ def notes():
     logger.addFilter(keep)
     yield messages
     logger.removeFilter(keep)
+
+
+@pytest.fixture(scope="module")
+def device():
+    """Runs commands on the stand-in device."""
+    with DeviceProcess() as process:
+        yield process

@@ -3,7 +3,8 @@
     python tests/standin train case=ocr_crnn size=smoke out=runs/a    # accelerator=auto picks the stand-in
     python tests/standin predict run=runs/a input=lines/ device=standin output=read.csv
 
-From Python, call `install()` first. It cannot be undone, so a test does that in a process of its own.
+From Python, call `install()` first. It cannot be undone, so a test takes the `device` fixture, which does that in a
+process of its own: see process.py.
 
 The tensors are plain ones with storages of their own. So the tracer, sparse gradients and autograd's device thread
 behave as on a card, and `.numpy()` or mixing devices raises. There is no cuDNN and no DDP, and an exception inside the

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from standin.usage import USAGE
+
 NAME = "standin"
 aten, Key = torch.ops.aten, torch._C.DispatchKey
 
@@ -69,4 +71,5 @@ def _alias(tensor, target):
         empty = torch.empty(0, dtype=tensor.dtype)
     else:
         empty = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+        USAGE.add(storage)
     return point_at(empty, storage, tensor.storage_offset(), tensor.shape, tensor.stride())
