@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+from oomkit.check.remedies.catalog import CHANGES, parse_changes
 from oomkit.config.catalog import CONFIGS, describe_cases, read_yaml
 from oomkit.config.tree import Config
 from oomkit.console import show_notes
@@ -107,7 +108,11 @@ def _check(argv: list[str]) -> int:
     )
     parser.add_argument("--gpu", metavar="NAME", help="the card, such as t4 or a100-80")
     parser.add_argument("--budget", help="the memory, such as 11GiB: for tensors, or with --gpu the card's size")
-    parser.add_argument("--measure", action="store_true", help="run the whole script for real, and not as a plan")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--measure", action="store_true", help="run the whole script for real, and not as a plan")
+    mode.add_argument("--fix", action="store_true", help="find the changes that make it fit, and plan them")
+    mode.add_argument("--largest", metavar="LOW..HIGH", help="find the largest value of {} in its arguments that fits")
+    parser.add_argument("--with", dest="changes", metavar="A,B", help=f"apply these changes: {', '.join(CHANGES)}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the status, memory and findings here")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write the report here")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="check one rank of a torchrun job of N")
@@ -120,6 +125,7 @@ def _check(argv: list[str]) -> int:
     if options.nproc < 1:
         parser.error(f"--nproc is {options.nproc}, but must be 1 or more")
     budget = None if options.budget is None else parse_bytes(options.budget)
+    changes = [] if options.changes is None else parse_changes(options.changes)
 
     from oomkit.commands.check import check
 
@@ -133,4 +139,7 @@ def _check(argv: list[str]) -> int:
         module=options.module,
         gpu=options.gpu,
         nproc=options.nproc,
+        changes=changes,
+        fix=options.fix,
+        largest=options.largest,
     )

@@ -14,3 +14,5 @@ class Job:
     gpu: str | None = None
     nproc: int = 1  # the processes of a torchrun job
     changes: Sequence[str] = ()  # by name, applied from outside
+    unused_graphs: Sequence[str] = ()  # where `no_grad` goes, as a survey found
+    survey: bool = False  # whether to look for the places of all the other changes too

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -27,7 +27,11 @@ class _Finder:
         self.hooks = hooks
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.hooks or not (spec := PathFinder.find_spec(name, path)) or not spec.loader:
+        if name not in self.hooks:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # one of them may have a hook for this module too
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if not spec or not spec.loader:
             return None
         run = spec.loader.exec_module
 

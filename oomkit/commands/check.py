@@ -1,16 +1,20 @@
 """`oomkit check`: run a script under the tracer, and report."""
 
 import json
-import os
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from oomkit.check.entry import Program, find_program
+from oomkit.check.entry import find_program
 from oomkit.check.job import Job
-from oomkit.check.sandbox import process
+from oomkit.check.remedies.largest import PLACEHOLDER, at_value, find_largest, parse_range
+from oomkit.check.remedies.search import find_remedies
+from oomkit.check.remedies.summary import describe_largest, summarise
+from oomkit.check.remedies.trial import plan, with_unused_graphs
 from oomkit.files import write_text
+from oomkit.messages import InputError
 from oomkit.signals import Interrupted
 
 _EXIT = {"ok": 0, "failed": 2, "over_budget": 3, "incomplete": 5}
@@ -27,20 +31,21 @@ def check(
     module: bool = False,
     gpu: str | None = None,
     nproc: int = 1,
+    changes: Sequence[str] = (),
+    fix: bool = False,
+    largest: str | None = None,
 ) -> int:
-    job = Job(str(script), list(arguments), budget, bool(to_html), module, gpu, nproc)
-    program = find_program(job)
-    if measure:
-        from oomkit.check.run import run
-
-        outcome = run(**asdict(job))
-    else:
-        try:
-            outcome = process.call("oomkit.check.run:run", asdict(job), _folders_at_stake(program))
-        except Interrupted as interrupt:
-            return 128 + interrupt.signal_number
-    print(outcome["errors"], end="", file=sys.stderr)
-    print(outcome["text"], end="")
+    job = Job(str(script), list(arguments), budget, bool(to_html), module, gpu, nproc, list(changes))
+    find_program(job)  # a wrong name is refused before anything starts
+    try:
+        if largest is not None:
+            outcome = _largest(job, parse_range(largest))
+        elif fix:
+            outcome = _fix(with_unused_graphs(job))
+        else:
+            outcome = _once(with_unused_graphs(job), measure)
+    except Interrupted as interrupt:
+        return 128 + interrupt.signal_number
     if to_json:
         write_text(to_json, json.dumps(outcome["json"], indent=2) + "\n")
     if to_html:
@@ -48,6 +53,39 @@ def check(
     return _EXIT[outcome["json"]["status"]]
 
 
-def _folders_at_stake(program: Program) -> list[Path]:
-    named = filter(os.path.isdir, (word.rpartition("=")[2] for word in program.arguments))
-    return [Path.cwd(), program.folder, *map(Path, named)]
+def _once(job: Job, measure: bool) -> Any:
+    if measure:
+        from oomkit.check.run import run
+
+        return _shown(run(**asdict(job)))
+    return _shown(plan(job).outcome)
+
+
+def _fix(job: Job) -> Any:
+    first = plan(replace(job, survey=True))
+    outcome = _shown(first.outcome)
+    outcome["json"]["remedies"] = []
+    if first.status == "failed":
+        return outcome
+    print(flush=True)
+    summary = summarise(first, [] if first.within else find_remedies(first, plan))
+    print(summary, flush=True)
+    outcome["json"]["remedies"] = [remedy.to_dict() for remedy in summary.remedies]
+    return outcome
+
+
+def _largest(job: Job, values: range) -> Any:
+    if not any(PLACEHOLDER in word for word in job.arguments):
+        raise InputError("--largest needs a {} among the script's arguments, as in train.py --batch-size {}.")
+    unused_graphs = with_unused_graphs(at_value(job, values[-1])).unused_graphs
+    largest, trial = find_largest(replace(job, unused_graphs=unused_graphs, survey=True), values, plan)
+    outcome = _shown(trial.outcome)
+    print(f"\n{describe_largest(largest, values, trial)}")
+    outcome["json"]["largest"] = largest
+    return outcome
+
+
+def _shown(outcome: Any) -> Any:
+    print(outcome["errors"], end="", file=sys.stderr)
+    print(outcome["text"], end="")
+    return outcome

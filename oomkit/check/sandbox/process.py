@@ -32,13 +32,13 @@ _CACHE_SETTINGS = (
 )
 
 
-def call(function: str, arguments: dict[str, Any], folders: Iterable[Path]) -> Any:
+def call(function: str, arguments: dict[str, Any], folders: Iterable[Path], quiet: bool = False) -> Any:
     """Call `module:function` with `held`, a `HeldBack`, and these arguments. They and the result travel as JSON.
 
-    `folders` are where it is likely to write.
+    `folders` are where it is likely to write. If `quiet`, what it prints is dropped.
     """
     folders = {folder.resolve() for folder in folders}
-    if not (barrier := landlock.version()):
+    if not (barrier := landlock.version()) and not quiet:
         print(_NO_BARRIER, file=sys.stderr)
     with on_signals(interrupt_now), TemporaryDirectory(prefix="oomkit-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
@@ -51,34 +51,35 @@ def call(function: str, arguments: dict[str, Any], folders: Iterable[Path]) -> A
         }
         (scratch / "job.json").write_text(json.dumps(job))
         (scratch / "tmp").mkdir()
-        status = _run(scratch)
+        status = _run(scratch, quiet)
         if not (scratch / "result.json").exists():
             raise OSError(f"The plan's process ended with status {status} before it had a report.")
         return json.loads((scratch / "result.json").read_text())
 
 
-def _run(scratch: Path) -> int:
+def _run(scratch: Path, quiet: bool) -> int:
     """Its stderr goes through a file, in which it can look for what its own children were refused."""
     environment = {name: value for name, value in os.environ.items() if name not in _TRACKER_SERVERS} | _TRACKERS_OFF
     environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "tmp")) | {"PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, "-P", "-c", _START, str(scratch), *(str(Path(entry).absolute()) for entry in sys.path)]
     sys.stdout.flush()
     with (scratch / "stderr").open("ab") as sink, (scratch / "stderr").open(errors="replace", newline="") as errors:
-        child = subprocess.Popen(command, env=environment, stderr=sink)
+        child = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL if quiet else None, stderr=sink)
         try:
             while child.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(0.05)
-                _relay(errors)
+                _relay(errors, quiet)
         finally:
             child.kill()
             child.wait()
-        _relay(errors)
+        _relay(errors, quiet)
     return child.returncode
 
 
-def _relay(errors: IO[str]) -> None:
-    print(errors.read(), end="", file=sys.stderr, flush=True)
+def _relay(errors: IO[str], quiet: bool) -> None:
+    if not quiet:
+        print(errors.read(), end="", file=sys.stderr, flush=True)
 
 
 def _outermost(folders: set[Path]) -> list[str]:

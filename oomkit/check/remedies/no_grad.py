@@ -1,0 +1,105 @@
+"""`no_grad`: no graph for a call of a model whose graph no backward pass uses.
+
+Only a whole plan can tell which calls those are. So one plan watches, and hands them to the run with the change.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
+
+from oomkit.check.patching import Patches
+from oomkit.check.remedies.change import Call, Change, around_models, around_modules
+from oomkit.check.remedies.script import Script
+from oomkit.memory.sites import Site
+
+
+@dataclass
+class _Place:
+    """The calls of one kind of model, in one mode, that the same lines of the script lead to."""
+
+    site: Site
+    model: str
+    weights: set[int]
+    records: bool = False
+    used: bool = False
+
+    def on_backward(self, gradients: Any) -> None:
+        self.used = True
+
+
+class NoGrad(Change):
+    def __init__(self, script: Script, applied: bool, unused: Sequence[str]) -> None:
+        super().__init__(script, applied)
+        self._known_unused = set(unused)
+        self._places: dict[str, _Place] = {}
+        self._current: _Place | None = None
+        self._waiting: set[int] = set()  # weights that an optimizer holds
+        self._trained: set[int] = set()  # those that it has found with a gradient
+
+    def install(self, patches: Patches) -> None:
+        if self.applied:
+            around_models(patches, self._call)
+        else:
+            around_modules(patches, self._watch_layer)
+            around_models(patches, self._watch_model)
+            patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
+
+    def _name_place(self, model: nn.Module) -> str:
+        """All of the lines count: one helper may serve both training and validation."""
+        lines = " < ".join(f"{file}:{line}" for file, line in self.script.lines())
+        return f"{type(model).__name__} in {'train' if model.training else 'eval'} mode at {lines}"
+
+    def _call(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._name_place(model) not in self._known_unused:
+            return call(model, *args, **kwargs)
+        self._edits[self.script.here()] = _edit(type(model).__name__)
+        try:
+            with torch.no_grad():
+                return call(model, *args, **kwargs)
+        finally:
+            torch.clear_autocast_cache()  # or a later call would train on casts that have no graph
+
+    def _watch_model(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        place = _Place(self.script.here(), type(model).__name__, set())
+        self._current = self._places.setdefault(self._name_place(model), place)
+        self._current.weights.update(map(id, model.parameters()))
+        try:
+            return call(model, *args, **kwargs)
+        finally:
+            self._current = None
+
+    def _watch_layer(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Every layer's result is watched, as a hook may hand an inner one to a loss."""
+        result = call(module, *args, **kwargs)
+        if (place := self._current) and not place.used:
+            for part in tree_leaves(result):
+                # A view's own node is dropped if the view is then written to.
+                if isinstance(part, Tensor) and (node := (part if part._base is None else part._base).grad_fn):
+                    place.records = True
+                    node.register_prehook(place.on_backward)
+        return result
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        for group in optimizer.param_groups:
+            self._waiting.update(map(id, group["params"]))
+            self._trained.update(id(weight) for weight in group["params"] if weight.grad is not None)
+
+    def unused(self) -> dict[str, _Place]:
+        return {name: place for name, place in self._places.items() if self._is_unused(place)}
+
+    def _is_unused(self, place: _Place) -> bool:
+        # A model that an optimizer holds but has yet to train may join the loss after the steps that a plan sees.
+        starts_later = not place.weights.isdisjoint(self._waiting) and place.weights.isdisjoint(self._trained)
+        return place.records and not place.used and not starts_later
+
+    def edits(self) -> dict[Site, str]:
+        return self._edits | {place.site: _edit(place.model) for place in self.unused().values()}
+
+
+def _edit(model: str) -> str:
+    return f"call {model} under `with torch.no_grad():`, as no backward pass uses this graph"
