@@ -1,7 +1,7 @@
 """What to check, and against what. It travels to the plan's process as JSON."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,5 +14,7 @@ class Job:
     gpu: str | None = None
     nproc: int = 1  # the processes of a torchrun job
     changes: Sequence[str] = ()  # by name, applied from outside
-    unused_graphs: Sequence[str] = ()  # where `no_grad` goes, as a survey found
+    unused_graphs: Mapping[str, tuple[str, int]] = field(
+        default_factory=dict
+    )  # where `no_grad` goes, as a survey found
     survey: bool = False  # whether to look for the places of all the other changes too

@@ -71,6 +71,10 @@ def _fix(job: Job) -> Any:
     summary = summarise(first, [] if first.within else find_remedies(first, plan))
     print(summary, flush=True)
     outcome["json"]["remedies"] = [remedy.to_dict() for remedy in summary.remedies]
+    if job.html:
+        from oomkit.page.remedies import add_remedies
+
+        outcome["html"] = add_remedies(outcome["html"], summary)
     return outcome
 
 

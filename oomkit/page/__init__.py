@@ -28,8 +28,8 @@ def write_page(
         "curves": partial(draw_curves, history=history) if history else None,
         "results": draw_results,
     }
-    template = Environment(autoescape=True).from_string((Path(__file__).parent / "report.html").read_text("utf-8"))
-    page = template.render(
+    page = render(
+        "report.html",
         title=title,
         report=report,
         result=result,
@@ -40,3 +40,8 @@ def write_page(
         source_line=source_line,
     )
     write_text(path, page)
+
+
+def render(template: str, **values: Any) -> str:
+    source = (Path(__file__).parent / template).read_text("utf-8")
+    return Environment(autoescape=True).from_string(source).render(**values)

@@ -24,7 +24,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # users' text may hold dollar signs
 }
-_COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
+COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
 _MOST_LABELLED = 30
 
 
@@ -46,7 +46,7 @@ def draw_memory(figure: Figure, report: Report) -> None:
     top = max(sum(point.by_owner.values()) for point in points)
     unit, name = (GiB, "GiB") if top >= GiB else (MiB, "MiB")
     axes, stacked = figure.subplots(), np.zeros(len(points))
-    for owner, colour in zip(OWNERS, _COLOURS, strict=True):
+    for owner, colour in zip(OWNERS, COLOURS, strict=True):
         heights = stacked + [point.by_owner[owner] / unit for point in points]
         axes.stairs(heights, np.arange(len(points) + 1) - 0.5, baseline=stacked, fill=True, color=colour, label=owner)
         stacked = heights

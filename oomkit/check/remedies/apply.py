@@ -79,7 +79,7 @@ class Changes:
         accumulation = self._script.setting("accumulation")
         return {
             "how": {name: how for name in self._changes if (how := self._how(name))},
-            "unused_graphs": list(self._no_grad.unused()),
+            "unused_graphs": self._no_grad.unused(),
             "moments": moments,
             "accumulation": accumulation and f"`{accumulation.text}` at {where(*accumulation.site)}",
         }

@@ -5,14 +5,11 @@ from typing import NamedTuple
 
 from oomkit.messages import InputError, quoted
 
-_PASSES = ("forward", "backward")
-_OF_A_BATCH = ("saved activations", "temporaries")
-
 
 class Saving(NamedTuple):
-    """A change removes at most this `share` of what these owners hold in these phases."""
+    """A change removes at most this `share` of what an owner holds in these phases."""
 
-    owners: tuple[str, ...]
+    owner: str
     phases: tuple[str, ...] | None = None  # None is all
     share: float = 1.0
 
@@ -20,43 +17,30 @@ class Saving(NamedTuple):
 class Kind(NamedTuple):
     exact: bool  # whether training ends with the same weights, within rounding
     slowdown: int  # a rank, and no measurement: it orders remedies that are otherwise equal
+    savings: tuple[Saving, ...]
     price: str
-    savings: tuple[Saving, ...] = ()
 
+
+_GRAPH = Saving("saved activations"), Saving("temporaries", ("forward", "backward", "validation"))
+_STEP = Saving("temporaries", ("optimizer",))
 
 CHANGES = {
-    "no_grad": Kind(True, 0, "none", (Saving(_OF_A_BATCH),)),
-    "expandable_segments": Kind(True, 0, "slower calls to the allocator while memory grows; Linux only"),
-    "single_tensor_step": Kind(
-        True,
-        1,
-        "more kernel launches in the optimizer's step",
-        (Saving(("temporaries",), ("optimizer",)),),
-    ),
-    "checkpointing": Kind(
-        True,
-        3,
-        "more arithmetic, as the blocks run forward twice: up to a third more a step",
-        (Saving(_OF_A_BATCH, _PASSES),),
-    ),
-    "offload": Kind(
-        True,
-        8,
-        "transfers: what the backward pass needs goes to the host's RAM and back in every step",
-        (Saving(_OF_A_BATCH, _PASSES),),
-    ),
+    "no_grad": Kind(True, 0, _GRAPH, "none"),
+    "expandable_segments": Kind(True, 0, (), "slower calls to the allocator while memory grows; Linux only"),
+    "single_tensor_step": Kind(True, 1, (_STEP,), "more kernel launches in the optimizer's step"),
+    "checkpointing": Kind(True, 3, _GRAPH, "up to a third more arithmetic, as the blocks run forward twice"),
+    "offload": Kind(True, 8, _GRAPH, "transfers: the activations go to the host's RAM and back in every step"),
     "bf16": Kind(
         False,
         0,
-        "other numbers, with 8 bits of precision in place of 24. A card before Ampere, such as a T4, needs float16 "
-        "and a GradScaler instead",
-        (Saving(_OF_A_BATCH, share=0.5),),
+        tuple(saving._replace(share=0.5) for saving in _GRAPH),
+        "other numbers, with 8 bits of precision for 24. A card before Ampere, such as a T4, needs float16 instead",
     ),
     "adafactor": Kind(
         False,
         1,
-        "other numbers: it is another optimizer, with no momentum, so tune the learning rate again",
-        (Saving(("optimizer state",)), Saving(("temporaries",), ("optimizer",))),
+        (Saving("optimizer state"), _STEP),
+        "other numbers, from an optimizer with no momentum. Tune the learning rate again",
     ),
 }
 

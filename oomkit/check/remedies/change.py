@@ -9,7 +9,7 @@ from torch import nn
 
 from oomkit.check.patching import Patches
 from oomkit.check.remedies.script import Script
-from oomkit.memory.sites import Site
+from oomkit.memory.sites import Site, layer_being_built
 
 Call = Callable[..., Any]  # takes the module, and then its arguments
 
@@ -39,11 +39,12 @@ def around_modules(patches: Patches, wrapper: Callable[..., Any]) -> None:
 
 
 def around_models(patches: Patches, wrapper: Callable[..., Any]) -> None:
-    """The same for models alone: modules with weights that neither another module nor a backward pass calls."""
+    """The same for models alone: modules with weights that no other module or backward pass calls."""
     thread = threading.local()
 
     def if_model(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(thread, "inside", False) or in_backward() or next(module.parameters(), None) is None:
+        nested = getattr(thread, "inside", False) or in_backward() or layer_being_built() is not None
+        if nested or next(module.parameters(), None) is None:
             return call(module, *args, **kwargs)
         thread.inside = True
         try:

@@ -3,7 +3,7 @@
 Only a whole plan can tell which calls those are. So one plan watches, and hands them to the run with the change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,14 @@ from oomkit.check.remedies.change import Call, Change, around_models, around_mod
 from oomkit.check.remedies.script import Script
 from oomkit.memory.sites import Site
 
+_EDIT = "run this under `with torch.no_grad():`, as no backward pass uses its graph"
+
 
 @dataclass
 class _Place:
     """The calls of one kind of model, in one mode, that the same lines of the script lead to."""
 
-    site: Site
-    model: str
+    lines: list[Site]  # innermost first
     weights: set[int]
     records: bool = False
     used: bool = False
@@ -33,9 +34,9 @@ class _Place:
 
 
 class NoGrad(Change):
-    def __init__(self, script: Script, applied: bool, unused: Sequence[str]) -> None:
+    def __init__(self, script: Script, applied: bool, unused: Mapping[str, tuple[str, int]]) -> None:
         super().__init__(script, applied)
-        self._known_unused = set(unused)
+        self._known_unused = unused
         self._places: dict[str, _Place] = {}
         self._current: _Place | None = None
         self._waiting: set[int] = set()  # weights that an optimizer holds
@@ -55,9 +56,9 @@ class NoGrad(Change):
         return f"{type(model).__name__} in {'train' if model.training else 'eval'} mode at {lines}"
 
     def _call(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._name_place(model) not in self._known_unused:
+        if not (site := self._known_unused.get(self._name_place(model))):
             return call(model, *args, **kwargs)
-        self._edits[self.script.here()] = _edit(type(model).__name__)
+        self._edits[Site(*site)] = _EDIT
         try:
             with torch.no_grad():
                 return call(model, *args, **kwargs)
@@ -65,7 +66,7 @@ class NoGrad(Change):
             torch.clear_autocast_cache()  # or a later call would train on casts that have no graph
 
     def _watch_model(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        place = _Place(self.script.here(), type(model).__name__, set())
+        place = _Place(self.script.lines(), set())
         self._current = self._places.setdefault(self._name_place(model), place)
         self._current.weights.update(map(id, model.parameters()))
         try:
@@ -89,8 +90,14 @@ class NoGrad(Change):
             self._waiting.update(map(id, group["params"]))
             self._trained.update(id(weight) for weight in group["params"] if weight.grad is not None)
 
-    def unused(self) -> dict[str, _Place]:
-        return {name: place for name, place in self._places.items() if self._is_unused(place)}
+    def unused(self) -> dict[str, Site]:
+        """For each such place, the innermost of its lines that leads to no graph in use."""
+        in_use = {line for place in self._places.values() if place.used for line in place.lines}
+        return {
+            name: next((line for line in place.lines if line not in in_use), place.lines[0])
+            for name, place in self._places.items()
+            if place.lines and self._is_unused(place)
+        }
 
     def _is_unused(self, place: _Place) -> bool:
         # A model that an optimizer holds but has yet to train may join the loss after the steps that a plan sees.
@@ -98,8 +105,4 @@ class NoGrad(Change):
         return place.records and not place.used and not starts_later
 
     def edits(self) -> dict[Site, str]:
-        return self._edits | {place.site: _edit(place.model) for place in self.unused().values()}
-
-
-def _edit(model: str) -> str:
-    return f"call {model} under `with torch.no_grad():`, as no backward pass uses this graph"
+        return self._edits | dict.fromkeys(self.unused().values(), _EDIT)

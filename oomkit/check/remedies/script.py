@@ -6,6 +6,7 @@ from functools import partial, wraps
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from oomkit.check import entry
 from oomkit.check.patching import Patches, after_import
 from oomkit.memory.sites import Locator, Site
 
@@ -100,8 +101,9 @@ class Script:
 
 
 def running_frames() -> Iterator[FrameType]:
+    """From here outwards, as far as the program's start."""
     frame: FrameType | None = sys._getframe(1)
-    while frame:
+    while frame and frame.f_code.co_filename != entry.__file__:
         yield frame
         frame = frame.f_back
 

@@ -15,7 +15,7 @@ from oomkit.check.remedies.trial import Planner, Trial
 _PLANS_FOR_ALTERNATIVES = 3  # once something fits, the search ends with this many
 _MISSES_BEFORE_DOUBT = 3  # then all changes are planned together, to see whether anything can fit
 _MOST_PLANS = 10
-_LEAST_SAVING = 0.01  # of the room; a change that can save less is not worth its edit
+_LEAST_SAVING = 0.01  # of the peak; a change that can save less is not worth its edit
 
 
 def find_remedies(first: Trial, plan: Planner) -> list[Trial]:
@@ -65,7 +65,7 @@ class _Search:
             return first.job.gpu is not None
         if name == "offload" and any(finding["kind"] == "graph_growth" for finding in first.findings[:1]):
             return False  # it would move the leak to the host, and a plan would call that a fit
-        enough = min(_LEAST_SAVING * first.room, first.total + first.margin - first.room)
+        enough = min(_LEAST_SAVING * first.total, first.total + first.margin - first.room)
         return any(sum(held.values()) - _left(phase, held, [name]) >= enough for phase, held in first.survey["moments"])
 
     def _candidates(self) -> Iterator[frozenset[str]]:
@@ -109,6 +109,5 @@ def _left(phase: str, held: dict[str, int], changes: Collection[str]) -> float:
     left: dict[str, float] = dict(held)
     for saving in (saving for name in changes for saving in CHANGES[name].savings):
         if saving.phases is None or phase in saving.phases:
-            for owner in saving.owners:
-                left[owner] *= 1 - saving.share
+            left[saving.owner] *= 1 - saving.share
     return sum(left.values())

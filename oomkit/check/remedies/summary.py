@@ -25,8 +25,8 @@ class Remedy:
 
     @property
     def headline(self) -> str:
-        numbers = "the same weights" if is_exact(self.changes) else "other numbers"
-        return f"--with {','.join(self.changes)}: {self.trial.in_brief()}, with {numbers}"
+        exact = "exact" if is_exact(self.changes) else "not exact"
+        return f"--with {','.join(self.changes)} ({exact}): {self.trial.in_brief()}"
 
     @property
     def edits(self) -> list[str]:
