@@ -10,6 +10,7 @@ from typing import Any
 
 from oomkit.messages import InputError, quoted
 
+_CELL_TYPES = ("code", "markdown", "raw")
 # These run the Python that follows them.
 _WRAPPERS = ("time", "timeit", "capture", "prun", "memit")
 _OPTIONS = r"(?:-[nrplsTD]\s*\S+\s+|--?[a-z-]+\s+)*"
@@ -33,8 +34,11 @@ def read_cells(path: Path) -> list[Cell]:
         raise InputError(f"{path.name} is a notebook in {quoted(language)}, and only Python can be checked.")
     cells = []
     for number, cell in enumerate(notebook["cells"], 1):
-        if not isinstance(cell, dict) or "cell_type" not in cell:
-            raise InputError(f"{path.name}, cell {number}: it has no cell_type. Save the notebook again in Jupyter.")
+        if not isinstance(cell, dict) or cell.get("cell_type") not in _CELL_TYPES:
+            raise InputError(
+                f"{path.name}, cell {number}: its cell_type is none of {', '.join(_CELL_TYPES)}. "
+                "Save the notebook again in Jupyter."
+            )
         if cell["cell_type"] != "code":
             continue
         source = cell.get("source") or ""
@@ -76,11 +80,13 @@ def _language(notebook: dict[str, Any]) -> str:
 def to_python(text: str) -> str:
     """Magics and shell lines become calls of `get_ipython()`, as in IPython itself."""
     lines = text.split("\n")
-    first = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    # Colab's forms put a comment above a cell's magic.
+    first = next((index for index, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), 0)
     if magic := re.match(r"\s*%%(\w+)(.*)", lines[first]):
         name, blank, body = magic[1], "\n" * first, "\n".join(lines[first + 1 :])
         if name in _WRAPPERS:
-            return f"{blank}\n{to_python(body)}"
+            setup = re.sub(f"^{_OPTIONS}", "", magic[2].lstrip() + " ").strip() if name == "timeit" else ""
+            return f"{blank}{setup}\n{to_python(body)}"
         return f"{blank}get_ipython().run_cell_magic({name!r}, {magic[2].strip()!r}, {body!r})"
 
     indent = lines[first].removesuffix(lines[first].lstrip())  # IPython forgives a cell that is indented as a whole
