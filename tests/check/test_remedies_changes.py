@@ -1,12 +1,13 @@
 """Each change, applied from outside to a script that runs for real."""
 
+import copy
 import json
 import os
 from dataclasses import asdict, replace
 
 import pytest
 import torch
-from helpers import command, matrix
+from helpers import ROOT, command, matrix
 from torch import nn
 
 from oomkit.check.job import Job
@@ -250,3 +251,14 @@ def test_a_plain_chain_is_cut_into_segments_that_never_begin_in_place():
     head = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
     assert features in find_pieces(nn.ModuleDict({"features": features, "head": head}))[1]
     assert segments(features) == [(0, 6), (6, 12), (12, 18), (18, 24)]
+
+
+def test_the_manuals_checkpoint_updates_running_statistics_once():
+    manual = {}
+    exec((ROOT / "docs" / "fix.md").read_text("utf-8").split("```python")[1].partition("```")[0], manual)
+    plain, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()), torch.randn(8, 4)
+    twin = copy.deepcopy(plain)
+    plain(x).square().sum().backward()
+    manual["checkpointed"](twin, x).square().sum().backward()
+    torch.testing.assert_close(twin.state_dict(), plain.state_dict())
+    torch.testing.assert_close(twin[0].weight.grad, plain[0].weight.grad)
