@@ -25,6 +25,7 @@ refit: 0.0          # then train on train and validation together, for this shar
 
 memory:
   budget: null      # such as 11GiB
+  gpu: null         # the card to plan for, such as t4
   trace_all: false  # trace every step, not only the first ones
 
 data:
@@ -76,7 +77,7 @@ help: |
   Settings are key=value. The main ones (--cfg prints all):
     case=NAME  recipe=reference|tuned  size=smoke|demo|source  seed=0
     data.train=PATH  data.val=PATH  data.test=PATH  data.columns=[a,b]  data.encoding=NAME  data.batch_size=N
-    bug=FLAG|[a,b]|original  memory.budget=11GiB  plan=true
+    bug=FLAG|[a,b]|original  memory.budget=11GiB  memory.gpu=t4  plan=true
     +experiment=NAME  logger=csv|tensorboard  +key=value adds a setting, and ~key removes one
     out=DIR  resume=DIR  init_from=DIR  trainer.max_epochs=N  trainer.max_steps=N  trainer.devices=N
 
@@ -90,6 +91,7 @@ limits:
   save_every: float [0, inf) or null
   refit: float [0, 10]
   memory.budget: any
+  memory.gpu: str or null
   data.columns: list or null
   data.encoding: str or null
   data.header: bool or null

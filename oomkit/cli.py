@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+from oomkit.cards import find_card
 from oomkit.check.remedies.catalog import CHANGES, parse_changes
 from oomkit.config.catalog import CONFIGS, describe_cases, read_yaml
 from oomkit.config.tree import Config
@@ -125,6 +126,8 @@ def _check(argv: list[str]) -> int:
     if options.nproc < 1:
         parser.error(f"--nproc is {options.nproc}, but must be 1 or more")
     budget = None if options.budget is None else parse_bytes(options.budget)
+    if options.gpu is not None:
+        find_card(options.gpu)
     changes = [] if options.changes is None else parse_changes(options.changes)
 
     from oomkit.commands.check import check

@@ -11,9 +11,9 @@ from types import ModuleType
 from oomkit.check.job import Job
 from oomkit.check.kernel import Kernel
 from oomkit.check.notebook import read_cells
-from oomkit.check.patching import Patches
 from oomkit.check.rewrite import compile_with_hooks
 from oomkit.messages import InputError, quoted
+from oomkit.patches import Patches
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from oomkit.check.notebook import Cell, read_cells
-from oomkit.check.patching import Patches
 from oomkit.check.rewrite import compile_with_hooks
 from oomkit.messages import examples, quoted
+from oomkit.patches import Patches
 
 _SHELL_MAGICS = ("pip", "conda", "mamba", "uv", "ls", "mkdir", "rm", "cp", "mv", "cat")
 _SHELL_CELLS = ("bash", "sh", "system", "sx")

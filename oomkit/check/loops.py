@@ -1,201 +1,228 @@
-"""Cutting a script's long loops short. Only a loop whose turns are whole steps or validation batches is cut."""
+"""Cutting a program's long loops short. `_has_seen_enough` alone decides where one ends, and by counts alone.
 
-import re
-import sys
+Only a loop whose turns are whole training steps or validation batches is cut. Its largest batches then run too, and
+the trace is told for how long growing memory would have gone on growing.
+"""
+
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
-from time import perf_counter
 from typing import Any
 
-from oomkit.check.rewrite import NoHooks
-from oomkit.memory import Trace
-from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH, Growth
+from oomkit.check.batches import Batches, may_grow
+from oomkit.check.optimizers import Optimizers
+from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP, VALIDATION, Round
+from oomkit.memory.monitor import Monitor, Progress, Rise
+from oomkit.memory.report import where
+from oomkit.memory.sites import Site
 
 ROUNDS = ROUNDS_TO_SEE_GROWTH + 2
-_STEPS_BEFORE_FORCING = ROUNDS_TO_SEE_GROWTH + 1
-_STEPS_AFTER_FORCING = 2  # what is forced may be the optimizer's first step
-_BUFFER_SECONDS = 8.0  # in all, to see whether plain tensors pile up for ever or only fill a buffer
-# Code after a validation loop may expect all of its results, so that runs on for as long as it is quick.
-_VALIDATION_SECONDS = 2.0
 _MOST_MODELS = 8
-_MOST_STEPS = 200  # in all, for loops inside libraries
+_MOST_UNSEEN_STEPS = 200  # in the loops of a library that has no adapter
+# Patience, in torch operations, of which a plan runs some 15,000 a second.
+_WHOLE_LOOP = 60_000  # code after a validation loop may expect all of its results
+_WHOLE_LOOP_BEFORE_TRAINING = 200_000  # which may be the training data
+_PATIENCE = {  # in all, for each thing that a loop may have to wait for
+    "an optimizer's step": 400_000,
+    "a buffer to fill": 80_000,
+    "the largest input": 60_000,
+}
+_LARGEST_OUTLIER = 64  # inputs of unknown sizes are taken to need at most this many times the memory of those seen
 
 
 class Enough(BaseException):
-    """Ends a script whose loops cannot be cut."""
+    """Ends a program whose loops cannot be cut."""
 
 
-@dataclass
-class _Loop:
-    line: int
-    frame: int
+@dataclass(eq=False)
+class Loop:
+    site: Site
     length: int | None
-    run: Counter[str]  # the rounds run, and those run or skipped, before it began
-    meant: Counter[str]
-    known: dict[str, Growth]  # before it began
-    began: float = field(default_factory=perf_counter)
+    start: Progress
+    skipped_before: Counter[str]
     turns: int = 0
     builds: bool = False  # whether its last turn made new weights
-    steps_wanted: int = ROUNDS
+    least_turns: int = 2
+    least_rounds: int = ROUNDS
+    batches: Batches = field(default_factory=Batches)
+    input_sizes: Counter[int] = field(default_factory=Counter)
     levels: deque[int] = field(default_factory=lambda: deque(maxlen=4))  # live bytes after its last turns with a round
-    reached: set[int] = field(default_factory=set)  # the lines of periodic conditions that have held
-    period: int | None = None  # of the one just forced, if memory was growing until then
-    witnesses: dict[str, Round] = field(default_factory=dict)  # an early round of each kind
+    early_rounds: dict[str, Round] = field(default_factory=dict)  # one of each kind
+    period: int | None = None  # of a branch just forced, if memory was growing until then
+    operations: int = 0  # as its last turn ended
+
+    def rounds(self, now: Progress) -> Counter[str]:
+        return now.rounds - self.start.rounds
+
+    def is_innermost(self, now: Progress, kind: str) -> bool:
+        """Whether a turn is about one round."""
+        return self.rounds(now)[kind] <= self.turns + 1
 
 
 class Loops:
-    """The object that the rewritten loops call. Unless `cut`, it only tells the tracer of their turns."""
+    """Unless `cut`, it only tells the trace of their turns."""
 
-    def __init__(self, trace: Trace, cut: bool) -> None:
-        self.trace, self.cut = trace, cut
-        self.skipped: Counter[str] = Counter()
-        self.totals: Counter[str] = Counter()  # the rounds, run or skipped, over which tensors pile up
-        self.endless: set[str] = set()  # loops of unknown length in which tensors pile up
-        self._cut: set[str] = set()
-        self._open: list[_Loop] = []
-        self._buffer_deadline: float | None = None
+    def __init__(self, monitor: Monitor, optimizers: Optimizers, cut: bool) -> None:
+        self.monitor, self.optimizers, self.cut = monitor, optimizers, cut
+        self.open: list[Loop] = []
+        self.kinds_cut: set[str] = set()
+        self.not_seen: dict[str, None] = {}
+        self._skipped: Counter[str] = Counter()  # rounds
+        self._patience = dict(_PATIENCE)
+        self._searched: set[Site] = set()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return NoHooks, ()  # a function that is sent to another process runs there as it was written
-
-    def over(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
+    def over(self, iterable: Iterable[Any], site: Site, length: int | None = None) -> Iterable[Any]:
         # A short list holds settings, such as sizes, and each may need other memory.
-        if self.trace.detector.inside_module or (isinstance(iterable, list | tuple) and len(iterable) <= _MOST_MODELS):
+        if self.monitor.inside_module or (isinstance(iterable, list | tuple) and len(iterable) <= _MOST_MODELS):
             return iterable
-        length = None
-        with suppress(TypeError, OverflowError, NotImplementedError):
-            length = len(iterable)  # type: ignore[arg-type]
-        return self._follow(iter(iterable), self._begin(line, length))
+        return self._follow(iter(iterable), site, length_of(iterable) if length is None else length)
 
-    def turns(self, bounds: tuple[Any, Any] | None, line: int) -> Iterable[None]:
-        length = bounds[0] - bounds[1] if bounds and all(type(bound) is int for bound in bounds) else None
-        return self._follow(repeat(None), self._begin(line, length))
+    def turns(self, site: Site, length: int | None) -> Iterator[None]:
+        return iter(self.over(repeat(None), site, length))
 
-    def _begin(self, line: int, length: int | None) -> _Loop:
-        run, meant = +self.trace.traced, self.trace.traced + self.skipped
-        return _Loop(line, id(sys._getframe(2)), length, run, meant, dict(self.trace.growth))
-
-    def _follow(self, items: Iterator[Any], loop: _Loop) -> Iterator[Any]:
-        self._open.append(loop)
-        cut = False
+    def _follow(self, items: Iterator[Any], site: Site, length: int | None) -> Iterator[Any]:
+        loop, cut = Loop(site, length, self.monitor.progress(), +self._skipped), False
+        self.open.append(loop)
         try:
             while not (cut := self.cut and self._has_seen_enough(loop)):
-                self.trace.detector.turned()
-                weights, passes = self.trace.weights_made, self.trace.detector.passes
-                # Yielded straight away: a variable here would keep the last batch alive.
-                yield next(items)
-                loop.turns, loop.builds = loop.turns + 1, self.trace.weights_made > weights
-                if self.trace.detector.passes > passes:
-                    self._after_round(loop)
-        except StopIteration:
+                yield from self._turn(loop, items)
+            largest = self._largest_batches(loop, items)
+            while largest:
+                yield from self._turn(loop, (largest.pop() for _ in range(1)))
+        except _Exhausted:
             pass
         finally:
-            self._open = [other for other in self._open if other is not loop]
+            self.open = [other for other in self.open if other is not loop]
             self._end(loop, cut)
 
-    def _rounds(self, loop: _Loop) -> Counter[str]:
-        return self.trace.traced - loop.run
+    def _turn(self, loop: Loop, items: Iterator[Any]) -> Iterator[Any]:
+        monitor = self.monitor
+        monitor.loop_turned()
+        weights, passes = monitor.weights_made, monitor.passes
+        try:  # yielded straight away: a variable here would keep the last batch alive
+            yield loop.batches.measured(next(items)) if loop.levels and self.cut else next(items)
+        except StopIteration:
+            raise _Exhausted from None
+        loop.turns, loop.builds = loop.turns + 1, monitor.weights_made > weights
+        if monitor.passes > passes:
+            self._after_round(loop)
 
-    def _after_round(self, loop: _Loop) -> None:
-        self.trace.detector.end_step()
-        self._check_period(loop)
-        loop.levels.append(self.trace.ledger.bytes)
-        if not (now := self.trace.ledger.round) or (rounds := self._rounds(loop)[now.loop]) < 2:
+    def _after_round(self, loop: Loop) -> None:
+        self.monitor.step_ended()
+        self.check_period(loop)
+        now = self.monitor.progress()
+        loop.levels.append(now.live_bytes)
+        if not now.round or loop.rounds(now)[kind := now.round.loop] < 2:
             return
-        loop.witnesses.setdefault(now.loop, now)
-        growth, flat = self._growth(loop, now.loop), max(loop.levels) - min(loop.levels)
-        if growth and rounds <= loop.turns and len(loop.levels) == loop.levels.maxlen and flat < growth.rate / 2:
-            del self.trace.growth[now.loop]  # it was a buffer, and is full now
-            self.trace.growth |= loop.known
+        loop.early_rounds.setdefault(kind, now.round)
+        if loop.is_innermost(now, kind):
+            loop.input_sizes[now.input_size] += 1
+            rise, flat = now.rising.get(kind), max(loop.levels) - min(loop.levels)
+            if rise and not rise.rebuilt and loop.turns >= ROUNDS and flat < rise.rate / 2:
+                self.monitor.growth_has_ended(kind)
 
-    def _growth(self, loop: _Loop, kind: str) -> Growth | None:
-        growth = self.trace.growth.get(kind)
-        return None if growth is loop.known.get(kind) else growth
-
-    def _piles_up(self, loop: _Loop, kind: str) -> bool:
-        return kind in loop.witnesses and self.trace.still_holds(loop.witnesses[kind])
-
-    def _has_seen_enough(self, loop: _Loop) -> bool:
+    def _has_seen_enough(self, loop: Loop) -> bool:
+        if not loop.levels or loop.turns < loop.least_turns or loop.turns == loop.length:
+            return False
         # A loop over a few models or settings is no training loop: each of its turns may need other memory.
-        if not loop.levels or loop.turns in (1, loop.length) or (loop.turns < _MOST_MODELS and loop.builds):
+        if loop.builds and loop.turns < _MOST_MODELS:
             return False
-        rounds = self._rounds(loop)
-        if rounds[STEP]:
-            return rounds[STEP] >= loop.steps_wanted and not self._may_fill_a_buffer(loop, STEP)
-        patience = _VALIDATION_SECONDS * (1 if self.trace.traced[STEP] else 8)  # before training, it may make the data
-        if loop.turns < ROUNDS or rounds[VALIDATION] < loop.turns:
+        now = self.monitor.progress()
+        rounds, spent, loop.operations = loop.rounds(now), now.operations - loop.operations, now.operations
+        kind = STEP if rounds[STEP] else VALIDATION
+        rise = self.piling_up(loop, now, kind)
+        if rounds[kind] < loop.least_rounds:
             return False
-        growth = self._growth(loop, VALIDATION)
-        lost = bool(growth and (growth.graph or self.trace.tracer.overflow))  # the rest is projected
-        return lost or (perf_counter() - loop.began > patience and not self._may_fill_a_buffer(loop, VALIDATION))
+        if kind == VALIDATION:
+            if loop.turns > 2 * rounds[kind] or (loop.turns < ROUNDS and rounds[kind] <= 2 * ROUNDS):
+                return False
+            if not (rise and (rise.graph or now.over_budget)) and self._is_short(loop, now):
+                return False
+        innermost = loop.is_innermost(now, kind) and not now.over_budget
+        waits = {
+            "an optimizer's step": self.optimizers.pending(now, training=kind == STEP),
+            "a buffer to fill": innermost and rise and not rise.graph,
+            "the largest input": innermost and not rise and not loop.batches.sizes and may_grow(loop.input_sizes),
+        }
+        for reason in (reason for reason, waiting in waits.items() if waiting and self._patience[reason] > 0):
+            self._patience[reason] -= max(min(spent, (now.operations - loop.start.operations) // loop.turns), 1)
+            return False
+        return True
 
-    def _may_fill_a_buffer(self, loop: _Loop, kind: str) -> bool:
-        growth = self._growth(loop, kind)
-        if not growth or growth.graph or self.trace.tracer.overflow or self._rounds(loop)[kind] > loop.turns:
-            return False
-        self._buffer_deadline = self._buffer_deadline or perf_counter() + _BUFFER_SECONDS
-        return perf_counter() < self._buffer_deadline
+    def _is_short(self, loop: Loop, now: Progress) -> bool:
+        done = now.operations - loop.start.operations
+        whole = done * loop.length // loop.turns if loop.length else done
+        return whole <= (_WHOLE_LOOP if now.rounds[STEP] else _WHOLE_LOOP_BEFORE_TRAINING)
 
-    def _end(self, loop: _Loop, cut: bool) -> None:
+    def _largest_batches(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
+        """Those that the rest of the loop holds, as far as it can be searched."""
+        now = self.monitor.progress()
+        if loop.site in self._searched or not loop.is_innermost(now, STEP if loop.rounds(now)[STEP] else VALIDATION):
+            return []
+        self._searched.add(loop.site)
+        largest, left = loop.batches.largest_in(items, self.monitor)
+        if left is not None:
+            loop.length = loop.turns + left
+        elif not any(rise.rebuilt for rise in now.rising.values()):
+            varies = loop.batches.may_grow if loop.batches.sizes else may_grow(loop.input_sizes)
+            worst = now.live_bytes + _LARGEST_OUTLIER * (now.round_peak - min(loop.levels))
+            if varies and worst > (self.monitor.budget or 0):
+                self.not_seen[f"the later batches of the loop at {where(*loop.site)}, which may be larger"] = None
+        return largest
+
+    def piling_up(self, loop: Loop, now: Progress, kind: str) -> Rise | None:
+        """The memory that has grown since this loop's first turns, and has not been released in between."""
+        rise, early = now.rising.get(kind), loop.early_rounds.get(kind)
+        if not rise or not early or not now.round:
+            return None
+        if rise.rebuilt:
+            same_pass = kind != now.round.loop or now.round.run == early.run
+            return rise if loop.is_innermost(now, kind) or (same_pass and rise.first <= early.number) else None
+        return rise if self.monitor.still_holds(early) else None
+
+    def _end(self, loop: Loop, cut: bool) -> None:
         if not loop.levels:
             return
-        run, meant = self._rounds(loop), self.trace.traced + self.skipped - loop.meant
-        self.trace.skipped |= cut
-        self._cut |= {STEP if run[STEP] else VALIDATION} if cut else set()
-        for kind, rounds in meant.items():
-            skipped = rounds * max((loop.length or 0) - loop.turns, 0) // loop.turns if cut else 0
-            self.skipped[kind] += skipped
-            if self._piles_up(loop, kind):
-                total = self.trace.last_round(kind).number + rounds + skipped - run[kind]
-                self.totals[kind] = max(self.totals[kind], total)
-                self.endless |= {kind} if cut and loop.length is None else set()
+        now = self.monitor.progress()
+        run = loop.rounds(now)
+        if cut:
+            self.monitor.rounds_skipped()
+            self.kinds_cut.add(STEP if run[STEP] else VALIDATION)
+        for kind in run:
+            skipped = self._skipped[kind] - loop.skipped_before[kind]  # by the loops inside it
+            turns_left = max((loop.length or 0) - loop.turns, 0) if cut else 0
+            later = (run[kind] + skipped) * turns_left // loop.turns
+            self._skipped[kind] += later
+            if rise := self.piling_up(loop, now, kind):
+                endless = cut and loop.length is None
+                if endless and rise.rebuilt:  # as decoding is, which goes on until the model writes its last token
+                    self.not_seen[f"the end of the loop at {where(*loop.site)}, in which memory grows"] = None
+                else:
+                    self.monitor.growth_goes_on(kind, None if endless else skipped + later)
 
-    def due(self, value: Any, when: bool, period: Any, loop_line: int, line: int) -> Any:
-        """The value of a periodic condition. If it has not yet held in a training loop, it is made to, once."""
-        frame = id(sys._getframe(1))
-        loop = next((loop for loop in reversed(self._open) if (loop.line, loop.frame) == (loop_line, frame)), None)
-        if loop is None or type(value) is not bool or not self.cut:
-            return value
-        self._check_period(loop)
-        if line in loop.reached or not loop.levels:
-            return value
-        if value != when:
-            if (steps := self._rounds(loop)[STEP]) < _STEPS_BEFORE_FORCING:
-                return value
-            loop.steps_wanted = max(loop.steps_wanted, steps + _STEPS_AFTER_FORCING)
-            loop.period = period if type(period) is int and self._piles_up(loop, STEP) else None
-        loop.reached.add(line)
-        return when
-
-    def _check_period(self, loop: _Loop) -> None:
-        """If the forced branch has freed what was piling up, a real run piles it up for one whole period."""
-        if loop.period and not self._piles_up(loop, STEP) and (growth := self.trace.growth.get(STEP)):
-            growth.last = self.trace.last_round(STEP)
-            growth.peak = self.trace.ledger.round_peak  # with its backward pass
-            turns, steps_a_turn = min(loop.period, loop.length or loop.period), self._rounds(loop)[STEP] // loop.turns
-            self.totals[STEP] = max(self.totals[STEP], loop.run[STEP] + turns * max(steps_a_turn, 1))
+    def check_period(self, loop: Loop) -> None:
+        """If a forced branch has freed what was piling up, a real run piles it up for one whole period."""
+        if loop.period and not self.piling_up(loop, now := self.monitor.progress(), STEP):
+            steps, turns = loop.rounds(now)[STEP], min(loop.period, loop.length or loop.period)
+            self.monitor.growth_goes_on(STEP, turns * max(steps // loop.turns, 1) - steps, until_now=True)
         loop.period = None
 
-    def explains(self, error: Exception) -> bool:
-        """Whether the script, having trained, tripped over getting fewer results from its loops than it expected."""
-        if not self._cut or not self.trace.traced[STEP]:
-            return False
-        kinds = (ValueError, RuntimeError) if VALIDATION in self._cut else (ValueError,)
-        about_sizes = re.search(r"size|shape|dimension|length|samples", str(error)) is not None
-        return isinstance(error, IndexError | ZeroDivisionError) or (isinstance(error, kinds) and about_sizes)
-
     def on_batch(self) -> None:
-        if self.cut and self.trace.traced[STEP] > _MOST_STEPS and not self._open:
-            self.trace.skipped = True
+        if self.cut and not self.open and self.monitor.progress().rounds[STEP] > _MOST_UNSEEN_STEPS:
+            self.monitor.rounds_skipped()
+            self.not_seen[f"what follows the first {_MOST_UNSEEN_STEPS} steps of a library's own loop"] = None
             raise Enough
+        self.monitor.batch_requested()
 
-    def project(self) -> None:
-        """Tell each growing loop how long it would have gone on."""
-        for kind, growth in self.trace.growth.items():
-            growth.total_rounds = max(growth.last.number, self.totals[kind])
-            if kind in self.endless and (budget := self.trace.tracer.budget):  # it is taken to run until that is passed
-                growth.total_rounds, growth.endless = max(growth.passes(budget), growth.total_rounds), True
+
+class _Exhausted(Exception):
+    pass
+
+
+def length_of(iterable: Any) -> int | None:
+    with suppress(TypeError, OverflowError, NotImplementedError):
+        return len(iterable)
+    return None

@@ -1,18 +1,12 @@
-"""Replacing attributes for the length of a check."""
+"""Patching a module as soon as the program imports it."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-
-class Patches(ExitStack):
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        """Replace an attribute until the block ends."""
-        self.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+from oomkit.patches import Patches
 
 
 def after_import(patches: Patches, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:

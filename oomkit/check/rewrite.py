@@ -1,6 +1,8 @@
 """Compiling the user's files with a hook in each loop. Line numbers stay as they are, and no file is changed."""
 
 import ast
+import operator
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib.abc import MetaPathFinder
@@ -10,6 +12,9 @@ from types import CodeType
 from typing import Any
 
 HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
+_COUNTS_TURNS = re.compile(r"step|iter|epoch|batch_(idx|nb|num|i)|count|update", re.IGNORECASE)
+_HARMLESS = re.compile(r"^(print|len|int|float|min|max|str|round|math\..*|time\..*)$|\b(log|writer)|\.(format|item)$")
+_TESTS = {ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt", ast.LtE: "le", ast.Lt: "lt"}
 
 
 class NoHooks:
@@ -18,16 +23,38 @@ class NoHooks:
     def over(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
         return iterable
 
+    def together(self, line: int, combine: Any, *iterables: Any, **options: Any) -> Iterable[Any]:
+        return combine(*iterables, **options)
+
     def turns(self, bounds: Any, line: int) -> Iterable[None]:
         return repeat(None)
 
-    def due(self, value: Any, *where: Any) -> Any:
+    def periodic(self, value: Any, *where: Any) -> Any:
         return value
+
+    def threshold(self, left: Any, test: str, right: Any, *where: Any) -> Any:
+        return getattr(operator, test)(left, right)
 
 
 def _is_pure(node: ast.expr) -> bool:
     """Whether a hook may evaluate it once more."""
-    return not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
+    calls = (part for part in ast.walk(node) if isinstance(part, ast.Call | ast.NamedExpr))
+    return all(isinstance(call, ast.Call) and re.search(r"(^len|\.size)$", ast.unparse(call.func)) for call in calls)
+
+
+def _holds(statements: Sequence[ast.AST], kinds: Any) -> bool:
+    return any(isinstance(part, kinds) for statement in statements for part in ast.walk(statement))
+
+
+def _may_take_memory(statements: Sequence[ast.stmt]) -> bool:
+    """Whether a branch does more than log, or reckon with numbers."""
+    for part in (part for statement in statements for part in ast.walk(statement)):
+        match part:
+            case ast.Call(function) if not _HARMLESS.search(ast.unparse(function)):
+                return True
+            case ast.Assign([ast.Name() | ast.Attribute()], value) if not isinstance(value, ast.BinOp):
+                return True
+    return False
 
 
 def compile_with_hooks(source: bytes, path: str) -> CodeType:
@@ -35,14 +62,26 @@ def compile_with_hooks(source: bytes, path: str) -> CodeType:
     return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
 
 
-def _call(method: str, like: ast.AST, *arguments: ast.expr) -> ast.expr:
+def _call(method: str, like: ast.AST, *arguments: ast.expr) -> ast.Call:
     function = ast.Attribute(ast.Name(HOOKS, ast.Load()), method, ast.Load())
     return ast.copy_location(ast.Call(function, list(arguments), []), like)
 
 
+def _followed(iterable: ast.expr, line: int) -> ast.expr:
+    match iterable:
+        case ast.Call(ast.Name("enumerate"), [first, *_]) if not isinstance(first, ast.Starred):
+            iterable.args[0] = _followed(first, line)  # inside, where the length is known
+            return iterable
+        case ast.Call(ast.Name("zip") as combine, parts, options):
+            call = _call("together", iterable, ast.Constant(line), combine, *parts)
+            call.keywords = options
+            return call
+    return _call("over", iterable, iterable, ast.Constant(line))
+
+
 class _Hooks(ast.NodeTransformer):
     def __init__(self) -> None:
-        self.loop_line = 0  # of the innermost loop around the node
+        self.loop_line = 0  # of the innermost loop around the node, within its function
 
     def _visit_loop(self, node: ast.For | ast.While) -> None:
         outer, self.loop_line = self.loop_line, node.lineno
@@ -52,7 +91,11 @@ class _Hooks(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         """A compiler such as Numba could not call the hooks."""
         compiled = any(word in ast.unparse(mark) for mark in node.decorator_list for word in ("jit", "vectorize"))
-        return node if compiled else self.generic_visit(node)
+        if not compiled:
+            outer, self.loop_line = self.loop_line, 0
+            self.generic_visit(node)
+            self.loop_line = outer
+        return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         """A script that swallows a refused write may go on to skip its training."""
@@ -65,24 +108,20 @@ class _Hooks(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self._visit_loop(node)
-        line, outer = ast.Constant(node.lineno), node.iter
-        match outer:
-            case ast.Call(ast.Name("enumerate" | "zip"), [first, *_]) if not isinstance(first, ast.Starred):
-                outer.args[0] = _call("over", outer, first, line)  # inside, where the length is known
-            case _:
-                node.iter = _call("over", outer, outer, line)
+        if not _holds(node.body, ast.Yield):  # a generator's loop is cut by the one that draws from it
+            node.iter = _followed(node.iter, node.lineno)
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         if not node.is_async:
-            node.iter = _call("over", node.iter, node.iter, ast.Constant(node.iter.lineno))
+            node.iter = _followed(node.iter, node.iter.lineno)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
         """`while test:` becomes a `for` over turns, which `while a < b` lets us count."""
         self._visit_loop(node)
-        if node.orelse:
+        if node.orelse or _holds(node.body, ast.Yield):
             return node
         test = node.test
         stop = ast.If(ast.UnaryOp(ast.Not(), test), [ast.Break()], [])
@@ -95,14 +134,47 @@ class _Hooks(ast.NodeTransformer):
         loop = ast.For(ast.Name("__oomkit_turn__", ast.Store()), turns, [ast.copy_location(stop, test), *node.body], [])
         return ast.copy_location(loop, node)
 
+    def visit_If(self, node: ast.If) -> ast.AST:
+        ends = _holds([*node.body, *node.orelse], ast.Break | ast.Return | ast.Raise | ast.Continue)
+        worth_forcing = not ends and _may_take_memory([*node.body, *node.orelse])
+        stops = isinstance(node.body[-1], ast.Break)
+        self.generic_visit(node)
+        node.test = self._condition(node.test, worth_forcing, stops)
+        return node
+
+    def _condition(self, test: ast.expr, worth_forcing: bool, stops: bool) -> ast.expr:
+        """`epoch >= 10` guards what a short run would never reach, such as more layers to train."""
+        match test:
+            case ast.BoolOp(_, parts):
+                test.values = [self._condition(part, worth_forcing, stops) for part in parts]
+            case ast.UnaryOp(ast.Not(), operand):
+                test.operand = self._condition(operand, worth_forcing, stops)
+            case ast.BinOp(counter, ast.Mod(), period):
+                return self._periodic(test, counter, period, False)
+            case ast.Compare(counter, [kind], [bound]) if type(kind) in _TESTS and (worth_forcing or stops):
+                if self._may_count_turns(counter) and not _holds([counter], ast.Call | ast.Mod):
+                    where = map(ast.Constant, (stops, test.lineno, test.col_offset))
+                    return _call("threshold", test, counter, ast.Constant(_TESTS[type(kind)]), bound, *where)
+        return test
+
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        """`step % every == 0` guards what a short run would never reach, such as validation."""
+        """So does `step % every == 0`, such as validation."""
         self.generic_visit(node)
         match node:
-            case ast.Compare(ast.BinOp(_, ast.Mod(), every), [ast.Eq() | ast.NotEq() as test]) if self.loop_line:
-                when, period = ast.Constant(isinstance(test, ast.Eq)), every if _is_pure(every) else ast.Constant(None)
-                return _call("due", node, node, when, period, ast.Constant(self.loop_line), ast.Constant(node.lineno))
+            case ast.Compare(ast.BinOp(counter, ast.Mod(), period), [ast.Eq() | ast.NotEq() as test]):
+                return self._periodic(node, counter, period, isinstance(test, ast.Eq))
         return node
+
+    def _periodic(self, test: ast.expr, counter: ast.expr, period: ast.expr, when: bool) -> ast.expr:
+        if not self._may_count_turns(counter):
+            return test
+        known = period if _is_pure(period) else ast.Constant(None)
+        return _call(
+            "periodic", test, test, ast.Constant(when), known, *map(ast.Constant, (self.loop_line, test.lineno))
+        )
+
+    def _may_count_turns(self, number: ast.expr) -> bool:
+        return bool(self.loop_line or _COUNTS_TURNS.search(ast.unparse(number)))
 
 
 class _Loader(SourceFileLoader):

@@ -2,47 +2,42 @@
 
 import builtins
 import os
+import random
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
-from torch.utils.data import dataloader
 
-from oomkit.check import lightning
-from oomkit.check.device import PretendedGPU
+from oomkit.check.adapters import Context, install_adapters
 from oomkit.check.entry import Program, find_program
+from oomkit.check.failure import judge
+from oomkit.check.hooks import Hooks
 from oomkit.check.job import Job
 from oomkit.check.loops import Enough, Loops
-from oomkit.check.patching import Patches, after_import
+from oomkit.check.optimizers import Optimizers
 from oomkit.check.remedies.apply import Changes
 from oomkit.check.rewrite import HOOKS, Importer
 from oomkit.check.sandbox.held import HeldBack
 from oomkit.check.saving import HeldBackSaves
 from oomkit.config.catalog import pages_by_kind
 from oomkit.folder import FORMAT
-from oomkit.memory import Trace
+from oomkit.memory import internals
+from oomkit.memory.monitor import Monitor
 from oomkit.memory.report import Report
+from oomkit.patches import Patches
 from oomkit.units import format_bytes
 
-_NAMES_A_GPU = rb"""(?m)^[^#\n]*(\.cuda\(|["']cuda|accelerator\W+(gpu|auto))"""
-_LEFT_OUT = (
-    "Not counted: the CUDA context, the workspaces of cuDNN and cuBLAS, and fragmentation. Leave a margin for them."
-)
+_NAMES_A_GPU = rb"""(?m)^[^#\n]*(\.cuda\(|["']cuda|accelerator\W+(gpu|auto)|\b(Trainer|Accelerator|Fabric)\()"""
+_LEFT_OUT = "Not counted: the CUDA context, the kernels' workspaces and fragmentation. A plan with --gpu counts them."
 _WHOLE = "The script names no GPU, so all of its tensors count."
-_PRETENDED = (
-    "The GPU is pretended. Multi-tensor optimizers, fused attention and dropout follow CUDA's choices; "
-    "recurrent layers and autocast follow the CPU's."
-)
-_BARRIER = "This is probably no fault of the script's: a plan may not change your files, and oomkit stopped a write."
 _HELD_BACK = {
     "written": "Writes held back",
     "deleted": "Deletions held back",
@@ -88,66 +83,62 @@ def run(
     job, measure = Job(script, arguments, budget, html, **options), held is None
     program = find_program(job, plan=not measure)
     changes = Changes(job, program)
-    began, trace = perf_counter(), Trace(budget, plan=not measure, own_packages=program.own_packages)
-    loops, pretend = Loops(trace, cut=not measure), not (measure and torch.cuda.is_available())
-    failure: BaseException | None = None
-    notes = []
+    began, pretend = perf_counter(), not (measure and torch.cuda.is_available())
+    monitor = Monitor(budget, job.gpu, plan=not measure, pretend=pretend, own_packages=program.own_packages)
+    loops = Loops(monitor, Optimizers(monitor), cut=not measure)
+    hooks, notes = Hooks(loops), list[str]()
+    error: BaseException | None = None
     try:
         with Patches() as patches:
-            _prepare(patches, program, loops, pretend)
+            _prepare(patches, program, hooks, loops)
             if held:
                 HeldBackSaves(held).install(patches)
-            trace.tracer.expects_device = measure and bool(re.search(_NAMES_A_GPU, program.source()))
-            patches.enter_context(trace)
-            if pretend:
-                PretendedGPU(trace.tracer).install(patches)
+            monitor.start(patches, expects_device=measure and bool(re.search(_NAMES_A_GPU, program.source())))
+            install_adapters(Context(patches, loops, pretend, job.nproc, notes))
             changes.install(patches)
             program.start()
-    except (Enough, torch.OutOfMemoryError) as error:
-        failure = None if isinstance(error, Enough) or trace.tracer.overflow else error
-    except SystemExit as error:
-        failure = error if error.code else None
-    except Exception as error:
-        if loops.explains(error):
-            notes.append(f"The script ended early, probably because its loops were cut short: {error!r}")
-        else:
-            failure = error
+    except Enough:
+        pass
+    except SystemExit as stop:
+        error = stop if stop.code else None
+    except Exception as raised:
+        error = raised
 
-    loops.project()
-    report = trace.report
-    report.pages = pages_by_kind()
-    report.notes += [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *notes]
-    report.notes += [*program.notes, *changes.notes()]
-    held_back = held.changes() | {"stopped": held.stopped(failure)} if held else {}
-    report.notes += _describe(held_back)
-    if not trace.tracer.has_device:
-        report.notes.append(_WHOLE)
-    elif pretend:
-        report.notes.append(_PRETENDED)
-    report.notes.append(_LEFT_OUT)
-
-    message, errors, not_seen = None, "", list(program.not_seen)
-    if held_back.get("stopped"):
+    report = monitor.report
+    if report.stopped_in and not report.planned:  # it was the budget that raised
+        error = None
+    held_back = held.changes() | {"stopped": held.stopped(error)} if held else {}
+    steered, write_stopped = bool(loops.kinds_cut or hooks.forced), bool(held_back.get("stopped"))
+    failure = judge(error, monitor.locator, steered, write_stopped) if error else None
+    not_seen = [*program.not_seen, *loops.not_seen]
+    if write_stopped:
         not_seen.append("what depends on a write that oomkit's barrier stopped")
-        if failure:
-            message = f"The script ended after oomkit's write barrier stopped a write: {failure}"
-            errors = f"{_traceback(failure)}{_BARRIER}\n"
     elif failure:
-        message = f"The script failed: {type(failure).__name__}: {failure}"
-        errors = f"{_traceback(failure)}The script failed for a reason of its own, which is shown above.\n"
+        not_seen = [*not_seen, failure.not_seen] if failure.not_seen else list(program.not_seen)
+    elif loops.kinds_cut:
+        not_seen += loops.optimizers.not_seen()
+
+    report.pages = pages_by_kind()
+    report.notes += [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *notes, *program.notes]
+    report.notes += [*changes.notes(), *_describe(held_back)]
+    if not monitor.used_device:
+        report.notes.append(_WHOLE)
+    if not report.usage:
+        report.notes.append(_LEFT_OUT)
     if report.stopped_in:  # memory would have stopped it first
         status = report.status
+        report.notes += [f"Not seen, so it may need more: {'; '.join(not_seen)}."] if not_seen else []
     elif not_seen:
         report, status = _IncompleteReport(**vars(report), not_seen=not_seen), "incomplete"
     else:
         status = "failed" if failure else "ok"
-    result: dict[str, Any] = {"status": status, "message": message, "not_seen": not_seen}
+    result: dict[str, Any] = {"status": status, "message": failure and failure.message, "not_seen": not_seen}
     result["seconds"] = round(perf_counter() - began, 2)
     result["held_back"] = held_back | {"barrier": held.barrier} if held else None
     return Outcome(
         json={"format": FORMAT} | report.to_dict() | result,
         text="" if status == "failed" else f"\n{report}\n",
-        errors=errors,
+        errors=failure.errors if failure else "",
         html=_page(program.name, report, result) if html else "",
         survey=changes.survey(report),
     )
@@ -170,37 +161,19 @@ def _page(title: str, report: Report, result: dict[str, Any]) -> str:
         return page.read_text("utf-8")
 
 
-def _prepare(patches: Patches, program: Program, loops: Loops, pretend: bool) -> None:
+def _prepare(patches: Patches, program: Program, hooks: Hooks, loops: Loops) -> None:
     """Set things up as `python script` would, with the hooks in place."""
     program.prepare(patches)
     for namespace in (builtins, program.main):  # a function's own globals go with it to another process
-        setattr(namespace, HOOKS, loops)
-
-    patch_trainer = partial(lightning.patch_trainer, patches=patches, loops=loops, pretend=pretend)
-    patches.set(sys, "meta_path", [Importer(loops.trace.tracer.locator.is_users), *sys.meta_path])
-    after_import(patches, dict.fromkeys(lightning.MODULES, patch_trainer))
-
-    fetch = dataloader._SingleProcessDataLoaderIter._next_data
-
-    def in_this_process(loader: Any) -> Any:  # workers would make their batches out of the tracer's sight
-        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
-        return dataloader._SingleProcessDataLoaderIter(loader)
-
-    def next_batch(batches: Any) -> Any:
-        loops.on_batch()
-        loops.trace.detector.fetching()
-        return fetch(batches)
-
-    patches.set(dataloader.DataLoader, "_get_iterator", in_this_process)
-    patches.set(dataloader._SingleProcessDataLoaderIter, "_next_data", next_batch)
+        setattr(namespace, HOOKS, hooks)
+    patches.set(sys, "meta_path", [Importer(loops.monitor.locator.is_users), *sys.meta_path])
+    loops.optimizers.install(patches)
+    internals.load_in_this_process(patches, loops.on_batch)  # workers would make batches out of the tracer's sight
     patches.set(torch, "compile", lambda model=None, **_: (lambda later: later) if model is None else model)
+    patches.set(torch.nn.Module, "compile", lambda *_, **__: None)
+    patches.set_variables(HF_DEACTIVATE_ASYNC_LOAD="1")  # threads would race for the peak
     patches.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", ".*(pin_memory|does not have many workers|worker processes in total)")
-
-
-def _traceback(error: BaseException) -> str:
-    """From the script's first frame on, and without the tracer's."""
-    summary = traceback.TracebackException.from_exception(error)
-    own = str(Path(__file__).parent.parent)
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(own)]
-    return "".join(summary.format())
+    if loops.cut:
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)

@@ -10,11 +10,11 @@ from typing import Any
 from uuid import uuid4
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
-from oomkit.check.patching import Patches, after_import
+from oomkit.check.patching import after_import
 from oomkit.check.sandbox.held import HeldBack
+from oomkit.memory.internals import tree_map_only, untraced
+from oomkit.patches import Patches
 
 _TOKEN_BYTES = 32
 
@@ -38,18 +38,17 @@ class HeldBackSaves:
 
     def save(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         token = uuid4().hex.encode()
-        with _disable_current_modes():
-            self._saved[token] = tree_map_only(torch.Tensor, _stand_in, obj)
+        self._saved[token] = tree_map_only(torch.Tensor, _Saved, obj)
         with self._open(f, "w") as file:
             file.write(token)
 
-    def load(self, f: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(self, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._open(f, "r") as file:
             start, token = file.tell(), file.read(_TOKEN_BYTES)
             if token in self._saved:
-                return tree_map_only(torch.Tensor, _restored, self._saved[token])
+                return tree_map_only(_Saved, lambda saved: saved.restored(map_location), self._saved[token])
             file.seek(start)
-        return self._load(self._held.place(f, "r"), *args, **kwargs)
+        return self._load(self._held.place(f, "r"), map_location, *args, **kwargs)
 
     def save_safetensors(self, tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
         """A valid file, in which large tensors are holes that take no room."""
@@ -58,7 +57,7 @@ class HeldBackSaves:
         header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
         contents, size = {}, 0
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps them aligned
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 alone = save({name: torch.empty(0, dtype=tensor.dtype) if _is_large(tensor) else tensor.contiguous()})
             start = 8 + struct.unpack_from("<Q", alone)[0]
             place = {"shape": list(tensor.shape), "data_offsets": [size, size + tensor.nbytes]}
@@ -84,12 +83,19 @@ def _is_large(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 2**16
 
 
-def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+class _Saved:
     """Keeping the tensor itself would keep its memory counted."""
-    if _is_large(tensor):
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return tensor.detach().clone()
 
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        with untraced():
+            self.values = None if _is_large(tensor) else tensor.detach().clone()
 
-def _restored(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.clone()
+    def restored(self, map_location: Any) -> torch.Tensor:
+        if isinstance(map_location, dict):
+            device = map_location.get(str(self.device), self.device)
+        else:  # a function is nearly always there to keep the storage on the host
+            device = "cpu" if callable(map_location) else self.device if map_location is None else map_location
+        if self.values is None:
+            return torch.zeros(self.shape, dtype=self.dtype, device=device)
+        return self.values.to(device, copy=True)

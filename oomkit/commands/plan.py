@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from oomkit.cards import Card
 from oomkit.config.build import build, build_task, own_packages
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
@@ -14,7 +15,7 @@ from oomkit.memory import MemoryCallback, Report, Trace
 from oomkit.memory.batch_size import largest_fitting
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP, VALIDATION
-from oomkit.memory.machine import free_memory
+from oomkit.memory.machine import free_memory, has_accelerator, own_card
 from oomkit.memory.operators import dense_parts, tensors_in
 from oomkit.training.fit import make_trainer
 from oomkit.units import MiB, format_bytes
@@ -34,11 +35,13 @@ def plan(config: Config, data: DataModule) -> Report:
 
     def peak_at(batch_size: int) -> int:
         data.batch_size = batch_size
-        return _plan_once(config, data, ROUNDS_TO_SEE_GROWTH if grows else 2).peak_tensor_bytes
+        return _plan_once(config, data, ROUNDS_TO_SEE_GROWTH if grows else 2).needed_bytes
 
-    largest = largest_fitting(peak_at, budget, min(given, ceiling), report.peak_tensor_bytes, ceiling)
+    largest = largest_fitting(peak_at, budget, min(given, ceiling), report.needed_bytes, ceiling)
     data.batch_size, report.extra["max_batch_size"] = given, largest
     where = "the budget" if report.budget_bytes else f"this machine's free memory ({format_bytes(budget)})"
+    if report.usage:
+        where = f"the {report.usage.card.name}"
     if largest is not None:
         report.notes.append(
             f"Largest data.batch_size that fits {where}: {largest:,}{' or more' * (largest == ceiling)}."
@@ -67,8 +70,10 @@ def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
     if given["max_steps"] > 0:
         total = min(total, given["max_steps"] * given["accumulate_grad_batches"])
     planned = min(max(rounds, 2 * given["accumulate_grad_batches"]), total)
+    on_device, gpu = _device(config)
     options = {name: given[name] for name in _KEPT} | {
-        "accelerator": "cpu",
+        "accelerator": "cuda" if on_device else "cpu",
+        "devices": 1,
         "logger": False,
         "limit_train_batches": min(planned, steps),
         "max_epochs": -(-planned // steps),
@@ -89,8 +94,9 @@ def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
 
     gc.collect()  # a Trainer and its module refer to each other
     torch.manual_seed(config["seed"])
-    with Trace(config["memory"]["budget"], plan=True, own_packages=own_packages(config)) as trace:
-        trace.total_rounds = {STEP: total, VALIDATION: batches}
+    trace = Trace(config["memory"]["budget"], plan=True, own_packages=own_packages(config), gpu=gpu, pretend=on_device)
+    with trace:
+        trace.rounds.totals = {STEP: total, VALIDATION: batches}
         callbacks = [*filter(None, build(config["callbacks"], "callbacks").values()), MemoryCallback(within=trace)]
         trainer, task = make_trainer(options, callbacks), build_task(config, data.assets)
         trainer.fit(task, data)
@@ -98,8 +104,17 @@ def _plan_once(config: Config, data: DataModule, rounds: int) -> Report:
             task.zero_grad()
             trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = [], []  # as a run frees them
             trainer.test(task, data, verbose=False)
-        trace.skipped, trace.later_steps = planned < total or later > 0, later
+        trace.rounds.skipped, trace.rounds.later_steps = planned < total or later > 0, later
     return trace.report
+
+
+def _device(config: Config) -> tuple[bool, Card | str | None]:
+    """Whether the run would take a device's path, and the card to hold it against. A budget alone counts tensors."""
+    memory, accelerator = config["memory"], config["trainer"]["accelerator"]
+    if memory.get("gpu"):
+        return True, memory["gpu"]
+    on_device = has_accelerator() if accelerator == "auto" else accelerator != "cpu"
+    return on_device, own_card() if on_device and memory["budget"] is None else None
 
 
 def _training_picks(config: Config, data: DataModule, steps: int, total: int, planned: int) -> list[Pick]:

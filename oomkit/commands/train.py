@@ -17,7 +17,7 @@ from oomkit.console import console, is_first_process
 from oomkit.data import DataModule
 from oomkit.folder import RunFolder
 from oomkit.memory import MemoryCallback, Report, Trace
-from oomkit.memory.machine import peak_rss
+from oomkit.memory.machine import is_out_of_memory, peak_rss
 from oomkit.messages import InputError, log
 from oomkit.page import write_page
 from oomkit.signals import Interrupted, interrupt_now, on_signals
@@ -52,7 +52,7 @@ class Run:
             self.folder.check_resumable()
         elif self.is_first:
             self.folder.check_unused()
-        trace = Trace(config["memory"]["budget"], own_packages=own_packages(config))
+        trace = Trace(config["memory"]["budget"], own_packages=own_packages(config), gpu=config["memory"].get("gpu"))
         try:
             with on_signals(interrupt_now):
                 data = self._read_data()
@@ -62,8 +62,6 @@ class Run:
                 with trace:
                     self.fit = self._prepare(data, trace)
                     self.fit.run()
-        except torch.OutOfMemoryError:
-            return self._finish("over_budget", trace.report)
         except Diverged as error:
             return self._finish("diverged", trace.report, str(error))
         except Interrupted as error:
@@ -71,6 +69,8 @@ class Run:
                 self._finish("interrupted", trace.report, f"{error} Go on with resume={self.folder.path}")
             return 128 + error.signal_number
         except Exception as error:
+            if is_out_of_memory(error):
+                return self._finish("over_budget", trace.report)
             if self.fit and isinstance(error, InputError) and not (self.fit.history.steps_run or config["resume"]):
                 self.folder.abandon()  # Lightning builds the optimizer and its scheduler this late
             if self.fit and not isinstance(error, InputError):

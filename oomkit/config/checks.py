@@ -7,6 +7,7 @@ from collections.abc import Collection, Container
 from pathlib import Path
 from typing import Any
 
+from oomkit.cards import find_card
 from oomkit.config.tree import Config, leaves
 from oomkit.messages import InputError
 from oomkit.units import parse_bytes
@@ -68,6 +69,8 @@ def check_run(config: Config) -> None:
         raise InputError("task and data each need a _target_. A case's file must start with: # @package _global_")
     if config["memory"]["budget"] is not None and parse_bytes(config["memory"]["budget"]) < 1024:
         raise InputError(f"memory.budget={config['memory']['budget']} is a few bytes. Add a unit, such as GiB.")
+    if config["memory"].get("gpu") is not None:
+        find_card(config["memory"]["gpu"])
     if config["trainer"]["max_steps"] == 0:
         raise InputError("trainer.max_steps=0 would train nothing. Give at least 1, or -1 for no limit.")
     if isinstance(config["trainer"]["logger"], str):

@@ -1,20 +1,15 @@
 """The tracer as a Lightning callback."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import Tensor
 
+from oomkit.memory.batches import LARGER, Place, sizes_of
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP, VALIDATION, WEIGHTS
 from oomkit.memory.report import Report
 from oomkit.memory.session import Trace
-
-_LARGER = 1.02  # batches that differ by less are not worth tracing
 
 
 class MemoryCallback(Callback):
@@ -31,39 +26,41 @@ class MemoryCallback(Callback):
         if within and budget is not None:
             raise ValueError("Give the budget to trace(), since the callback works within it.")
         self._trace, self._own = within or Trace(budget), within is None
-        self._trace_all = trace_all or self._trace.tracer.planner is not None
-        self._trace.announced = True
+        self._trace_all = trace_all or self._trace.storages.plan
+        self._rounds = self._trace.rounds
+        self._rounds.announced = True
         self._optimizer_steps = 0
         self._passes: set[str] = set()
-        self._largest: dict[tuple[Any, ...], int] = {}  # each size of a batch, at its largest in a traced step
+        self._largest: dict[Place, int] = {}  # each size of a batch, at its largest in a traced step
 
     @property
     def report(self) -> Report:
         return self._trace.report
 
     def _follow(self, wanted: bool) -> bool:
-        if wanted or self._trace_all or self._trace.growth:
+        if wanted or self._trace_all or self._rounds.growth:
             self._trace.resume()
         else:
-            self._trace.skipped = True
+            self._rounds.skipped = True
             self._trace.pause()
         return self._trace.running
 
     @property
     def _starting(self) -> bool:
         # The optimizer's state appears in its first step, and meets the activations in the one after.
-        return self._trace.traced[STEP] < ROUNDS_TO_SEE_GROWTH or self._optimizer_steps < 2
+        return self._rounds.traced[STEP] < ROUNDS_TO_SEE_GROWTH or self._optimizer_steps < 2
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._own:
             self._trace.__enter__()
         if self._trace.running:
             for parameter in pl_module.parameters():
-                self._trace.tracer.add_parameter(parameter)
-            self._trace.tracer.label(list(pl_module.buffers()), WEIGHTS)
+                self._trace.storages.add_parameter(parameter)
+            self._trace.storages.label(list(pl_module.buffers()), WEIGHTS)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._trace.pause()
+        if not self._trace.storages.plan:  # whose tensors have no memory, and may be on a pretended GPU
+            self._trace.pause()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._trace.__exit__(None, exception, None)
@@ -73,39 +70,39 @@ class MemoryCallback(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._follow(self._starting):
-            self._trace.enter("data")
+            self._rounds.enter("data")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        sizes = dict(_sizes(batch))
-        larger = any(size > _LARGER * self._largest.get(place, 0) for place, size in sizes.items())
+        sizes = dict(sizes_of(batch))
+        larger = any(size > LARGER * self._largest.get(place, 0) for place, size in sizes.items())
         if self._follow(self._starting or larger):
             if self._optimizer_steps:  # the same batch may need more once there is optimizer state
                 self._largest |= {place: max(size, self._largest.get(place, 0)) for place, size in sizes.items()}
-            self._trace.later_steps += self._trace.skipped
+            self._rounds.later_steps += self._rounds.skipped
             self._count(STEP, trainer.num_training_batches * max(trainer.max_epochs or 0, 0))
-            self._trace.begin_round(STEP)
+            self._rounds.begin(STEP)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         if self._trace.running:
-            self._trace.enter("backward")
+            self._rounds.enter("backward")
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._optimizer_steps += 1
         if self._trace.running:
-            self._trace.enter("optimizer")
+            self._rounds.enter("optimizer")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._trace.running:
-            self._trace.enter("data")
-            self._trace.end_round()
+            self._rounds.enter("data")
+            self._rounds.end()
             self._follow(self._starting)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         kind = "test" if trainer.testing else "validation"
         if self._follow(kind not in self._passes):
-            self._trace.enter("validation")
+            self._rounds.enter("validation")
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
             self._count(VALIDATION, sum(batches))
         if not trainer.sanity_checking:
@@ -115,7 +112,7 @@ class MemoryCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._trace.running:
-            self._trace.begin_round(VALIDATION, batch_idx + 1)
+            self._rounds.begin(VALIDATION, batch_idx + 1)
 
     def on_validation_batch_end(
         self,
@@ -127,7 +124,7 @@ class MemoryCallback(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if self._trace.running:
-            self._trace.end_round()
+            self._rounds.end()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -135,22 +132,5 @@ class MemoryCallback(Callback):
 
     def _count(self, loop: str, rounds: float) -> None:
         """A loop's length, unless it is known already: a plan cuts its loops short."""
-        if self._trace.total_rounds[loop] is None and 0 < rounds < math.inf:
-            self._trace.total_rounds[loop] = int(rounds)
-
-
-def _sizes(batch: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], int]]:
-    """All that a batch's cost may rise with, by where it is in the batch: each array's axes, and their product."""
-    if isinstance(batch, Tensor | np.ndarray) and not getattr(batch, "is_nested", False):
-        yield from (((*place, axis), size) for axis, size in enumerate((math.prod(batch.shape), *batch.shape)))
-    elif isinstance(batch, list | tuple) and batch and isinstance(batch[0], str):
-        longest = max(len(text) for text in batch if isinstance(text, str))
-        yield from (((*place, "longest"), longest), ((*place, "padded"), longest * len(batch)))
-    elif isinstance(batch, Mapping):
-        for name, part in batch.items():
-            yield from _sizes(part, (*place, name))
-    elif isinstance(batch, list | tuple):
-        for number, part in enumerate(batch):
-            yield from _sizes(part, (*place, number))
-    elif dataclasses.is_dataclass(batch):
-        yield from _sizes([getattr(batch, field.name, None) for field in dataclasses.fields(batch)], place)
+        if self._rounds.totals[loop] is None and 0 < rounds < math.inf:
+            self._rounds.totals[loop] = int(rounds)

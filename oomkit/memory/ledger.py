@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from oomkit.memory.record import Event, Free, Request
 from oomkit.memory.sites import Site
 
 OWNERS = ("weights", "gradients", "optimizer state", "saved activations", "inputs", "temporaries")
 WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, INPUTS, TEMPORARIES = OWNERS
 STEP, VALIDATION = "training step", "validation batch"
 _MAX_POINTS = 2000
+_LONG_RECORD = 100_000
 _UNSETTLED = 8  # segments whose blocks may still turn out to be gradients or optimizer state
 
 
@@ -51,7 +55,7 @@ class Block:
     unknown: bool = False  # in a plan: its values were not computed
 
 
-@dataclass
+@dataclass(eq=False)
 class Snapshot:
     """The blocks alive at the highest point of a stretch of one phase."""
 
@@ -79,14 +83,18 @@ class Point(NamedTuple):
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, plan: bool) -> None:
         self.phase = "setup"
         self.round: Round | None = None
         self.live: set[Block] = set()
         self.bytes = 0
         self.peaks: dict[str, Snapshot] = {}  # by phase
         self.survivors: Counter[Round | None] = Counter()  # live bytes, by the round that made them
-        self.round_peak = 0
+        self.curve = [0]  # the live bytes at each allocation of this round; outside a plan, only their peak
+        self.recorded: list[Block] = []  # the blocks with a graph that this round has made, if it validates
+        self.record: list[Event] | None = None  # kept for a pretended GPU
+        self.drain: Callable[[], None] | None = None  # empties a long record, where nothing else will read it
+        self._plan = plan
         self._points: list[Point] = []
         self._recent: deque[Snapshot] = deque()
         self._clock = 0
@@ -107,7 +115,14 @@ class Ledger:
         self.live.add(block)
         self.bytes += block.bytes
         self.survivors[block.round] += block.bytes
-        self.round_peak = max(self.round_peak, self.bytes)
+        if self._plan:
+            self.curve.append(self.bytes)
+        else:
+            self.curve[0] = max(self.curve[0], self.bytes)
+        if block.graph and block.phase == "validation":
+            self.recorded.append(block)
+        if block.bytes:
+            self.note(Request(block.born, block.bytes, self.phase))
         if self.bytes > self._peak:
             self._peak, self._peak_time, self._died = self.bytes, self._clock, []
 
@@ -121,6 +136,34 @@ class Ledger:
             del self.survivors[block.round]
         if block.born <= self._peak_time:
             self._died.append(block)
+        if block.bytes:
+            self.note(Free(block.born))
+
+    def note(self, event: Event) -> None:
+        if self.record is not None:
+            self.record.append(event)
+            if self.drain and len(self.record) > _LONG_RECORD:
+                self.drain()
+
+    def request(self, size: int) -> int:
+        """Record device memory that is no tensor. The result is its key."""
+        self._clock += 1
+        self.note(Request(self._clock, size, self.phase))
+        return self._clock
+
+    @contextmanager
+    def workspaces(self, *sizes: int) -> Iterator[None]:
+        keys = [self.request(size) for size in sizes if size > 0]
+        yield
+        for key in keys:
+            self.note(Free(key))
+
+    @property
+    def round_peak(self) -> int:
+        return max(self.curve)
+
+    def begin_round(self, round_: Round) -> None:
+        self.round, self.curve, self.recorded = round_, [self.bytes], []
 
     def move(self, block: Block, phase: str, round_: Round | None) -> None:
         """Correct when a block was made."""
@@ -134,7 +177,8 @@ class Ledger:
         for block in list(self.live):
             block.counted = False
             self.remove(block)
-        self.peaks, self._points, self._recent, self.round_peak = {}, [], deque(), 0
+        self.peaks, self._points, self._recent, self.curve, self.recorded = {}, [], deque(), [0], []
+        self.record = None if self.record is None else []
         self._start_segment()
 
     def close_segment(self) -> None:

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import torch
 
+from oomkit.cards import Card
+from oomkit.memory import internals
+
 
 def _field(path: str, name: str) -> int:
     """A line such as `VmHWM:  1234 kB` or `inactive_file 1234`, in bytes."""
@@ -42,6 +45,24 @@ def free_memory() -> int:
         limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
         free = min(free, limit - used + _field("/sys/fs/cgroup/memory.stat", "inactive_file"))
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def has_accelerator() -> bool:
+    return torch.accelerator.is_available() or internals.has_custom_device()
+
+
+def own_card() -> Card | None:
+    """This machine's first CUDA card."""
+    if not torch.cuda.is_available():
+        return None
+    found = torch.cuda.get_device_properties(0)
+    return Card(found.name, found.total_memory, (found.major, found.minor))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """MPS reports a full device as a plain RuntimeError."""
+    on_mps = isinstance(error, RuntimeError) and "MPS backend out of memory" in str(error)
+    return on_mps or isinstance(error, torch.OutOfMemoryError)
 
 
 def cuda_peaks() -> dict[str, int]:

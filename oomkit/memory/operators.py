@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.nn.parameter import is_lazy
+
+from oomkit.memory.internals import OpOverload, has_kernel, schema_of, sparse_parts, wrapped_tensors
 
 # These form the loss of every element before they reduce it, in a tensor that they never return.
 ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
@@ -32,14 +33,13 @@ class Operator:
 
 @cache
 def describe(call: OpOverload) -> Operator:
-    schema, name = call._schema, call.overloadpacket.__name__
+    schema, name = schema_of(call), call.overloadpacket.__name__
     written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     known = call.namespace not in ("prim", "profiler")
     return Operator(
         call,
         name,
-        composite=known and has_kernel(call.name(), "CompositeImplicitAutograd") and not has_kernel(call.name(), "CPU"),
+        composite=known and has_kernel(call, "CompositeImplicitAutograd") and not has_kernel(call, "CPU"),
         view=not known or call.is_view or (torch.Tag.inplace_view in call.tags and not name.startswith("resize")),
         in_place=bool(written) and all(result.alias_info for result in schema.returns),
         pointwise=torch.Tag.pointwise in call.tags or name in ELEMENTWISE_LOSSES,
@@ -68,15 +68,22 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that holds other tensors, as a sharded or a quantized one does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def dense_parts(tensors: list[Tensor]) -> list[Tensor]:
     """The strided tensors that hold these tensors' data."""
     parts = []
     for tensor in tensors:
         if (layout := tensor.layout) is torch.strided:
-            if not tensor.is_meta and not is_lazy(tensor):
+            if is_wrapper(tensor):
+                parts += dense_parts(wrapped_tensors(tensor))
+            elif not tensor.is_meta and not is_lazy(tensor):
                 parts.append(tensor)
         elif layout is torch.sparse_coo:
-            parts += tensor._indices(), tensor._values()
+            parts += sparse_parts(tensor)
         elif layout in (torch.sparse_csr, torch.sparse_bsr):
             parts += tensor.crow_indices(), tensor.col_indices(), tensor.values()
         elif layout in (torch.sparse_csc, torch.sparse_bsc):

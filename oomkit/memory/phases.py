@@ -1,19 +1,17 @@
 """Telling the phases of a training loop that does not announce them."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from oomkit.memory.internals import in_backward
 from oomkit.memory.ledger import STEP, VALIDATION, WEIGHTS, Block
 from oomkit.memory.operators import Operator, tensors_in
-
-if TYPE_CHECKING:
-    from oomkit.memory.session import Trace
+from oomkit.memory.rounds import Rounds
+from oomkit.patches import Patches
 
 _MOST_PASSES = 4  # in one step, such as a GAN's two
 
@@ -21,21 +19,22 @@ _MOST_PASSES = 4  # in one step, such as a GAN's two
 class PhaseDetector:
     """A step begins when weights are used with autograd on. Validation is a model called in eval mode, or without."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.ledger = trace, trace.tracer.ledger
-        self.stepping = 0  # how many optimizers' `step` are running
+    def __init__(self, rounds: Rounds) -> None:
+        self.rounds, self.ledger = rounds, rounds.ledger
+        self._stepping = 0  # how many optimizers' `step` are running
         self.passes = 0  # through a model, so far
+        self.input_size = 0  # of the latest, in elements
         self._room = 0  # for more passes in this step. There is none unless the program's loops can be seen.
         self._sees_loops = False
         self._depth = 0
         self._turned = False  # whether a loop of the program has come round since the last outermost module
         self._called: set[int] = set()  # the outermost modules of this round
 
-    def install(self) -> list[RemovableHandle]:
-        return [
-            register_module_forward_pre_hook(self._before_module),
-            register_module_forward_hook(self._after_module, always_call=True),
-        ]
+    def install(self, patches: Patches) -> None:
+        patches.enter_context(register_module_forward_pre_hook(self._before_module))
+        patches.enter_context(register_module_forward_hook(self._after_module, always_call=True))
+        patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        patches.enter_context(register_optimizer_step_post_hook(self._after_step))
 
     @property
     def inside_module(self) -> bool:
@@ -50,13 +49,13 @@ class PhaseDetector:
 
     def fetching(self) -> None:
         """A DataLoader is asked for a batch, so whatever comes next is a new round."""
-        if not self.trace.announced and not self.inside_module:
-            self.trace.end_round()
-            self.trace.enter("data")
+        if not self.rounds.announced and not self.inside_module:
+            self.rounds.end()
+            self.rounds.enter("data")
 
     def _before_module(self, module: nn.Module, inputs: Any) -> None:
         self._depth += 1
-        if self._depth > 1 or _in_backward() or next(module.parameters(), None) is None or self.trace.announced:
+        if self._depth > 1 or in_backward() or next(module.parameters(), None) is None or self.rounds.announced:
             return
         phase, again = self.ledger.phase, id(module) in self._called
         if module.training and torch.is_grad_enabled():
@@ -69,38 +68,51 @@ class PhaseDetector:
         elif phase == "validation":
             if again:
                 self._begin(VALIDATION)
-        # A frozen extractor or a teacher is part of the training step that it is called in.
-        elif (phase != "forward" or again) and (phase == "setup" or any(p.requires_grad for p in module.parameters())):
+        elif (phase != "forward" or again) and self._is_evaluated(module, again):
             self._begin(VALIDATION)
+        if not self._called:
+            self.input_size = sum(tensor.numel() for tensor in tensors_in(inputs))
         self._called.add(id(module))
         self._turned = False
+
+    def _is_evaluated(self, module: nn.Module, again: bool) -> bool:
+        """A frozen extractor or a teacher is part of the training step that it is called in, unless it runs alone."""
+        alone = self.ledger.phase == "setup" or (again and self._turned)
+        return alone or any(weight.requires_grad for weight in module.parameters())
 
     def _after_module(self, module: nn.Module, inputs: Any, output: Any) -> None:
         self._depth = max(self._depth - 1, 0)
 
-    def observe(self, op: Operator, inputs: list[Block], recording: bool) -> None:
-        if self.trace.announced:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self.rounds.optimizers.add(optimizer)
+        self._stepping += 1
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._stepping = max(self._stepping - 1, 0)
+        if not self.rounds.announced and not self._stepping:
+            self.rounds.enter("data")
+
+    def observe(self, op: Operator | None, inputs: list[Block], recording: bool) -> None:
+        if op and op.name in ("cat", "stack"):
+            self.rounds.joining(inputs)
+        if self.rounds.announced:
             return
         phase = self.ledger.phase
-        if _in_backward():
+        if in_backward():
             if phase == "validation":  # training in eval mode, as with frozen batch norm
-                self.trace.mistook_for_validation()
-            self.trace.enter("backward")
+                self.rounds.mistook_for_validation()
+            self.rounds.enter("backward")
         elif recording and phase not in ("forward", "validation") and any(b.owner == WEIGHTS for b in inputs):
             self._begin(STEP)
-        elif phase == "backward" and (self.stepping or (op.in_place and inputs and inputs[0].owner == WEIGHTS)):
-            self.trace.enter("optimizer")
+        elif phase == "backward" and (self._stepping or (op and op.in_place and inputs and inputs[0].owner == WEIGHTS)):
+            self.rounds.enter("optimizer")
 
     def _begin(self, loop: str) -> None:
         self._called.clear()
         self.passes += 1
-        if loop == STEP and self._room and self.trace.round_open:
+        if loop == STEP and self._room and self.rounds.is_open:
             self._room -= 1
-            self.trace.enter("forward")
+            self.rounds.enter("forward")
         else:
             self._room = _MOST_PASSES - 1 if loop == STEP and self._sees_loops else 0
-            self.trace.begin_round(loop)
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+            self.rounds.begin(loop)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oomkit.memory.internals import schema_of, storage_key
 from oomkit.memory.ledger import Block
 from oomkit.memory.operators import Operator, dense_parts, map_leaves, tensors_in
 from oomkit.memory.shapes import Result, results_in
@@ -19,6 +20,7 @@ from oomkit.units import GiB, KiB, MiB, format_bytes
 
 _LARGE_FLOATS, _LARGE_INTEGERS = 256 * KiB, 64 * MiB
 _MOST_RUN_BLIND = 1 * GiB  # of inputs, for an operation whose results cannot be told ahead
+_FINDS_OVERFLOW = "_amp_foreach_non_finite_check_and_unscale_"  # in a plan it finds none, or no optimizer would step
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -39,12 +41,18 @@ class Planner:
     def begin(self) -> None:
         self.hollow, self.skipped = set(), False
 
+    def leaves_unknown(self, op: Operator, inputs: list[Block]) -> bool:
+        """Whether the values of the operation that has just run are not those of a real run."""
+        return op.name != _FINDS_OVERFLOW and (self.skipped or any(block.unknown for block in inputs))
+
     def run(self, op: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Block], expected: Any) -> Any:
         hollow, unknown = any(block.hollow for block in inputs), any(block.unknown for block in inputs)
         if op.name == "_local_scalar_dense" and unknown and args[0].is_floating_point():
             return 1.0  # a loss of 0 or NaN would end the loop or raise an alarm
+        if op.name == _FINDS_OVERFLOW:
+            return None
         tensors = tensors_in([args, kwargs])
-        if any(not tensor.is_cpu for tensor in tensors) or not op.call._schema.returns + list(op.written):
+        if any(not tensor.is_cpu for tensor in tensors) or not schema_of(op.call).returns + list(op.written):
             return op.call(*args, **kwargs)
         if op.name == "_embedding_bag_backward" and args[9]:
             return self._sparse_bag_gradient(op, args)
@@ -61,11 +69,12 @@ class Planner:
             if not (self.skipped or hollow or any(map(_is_large, results))):
                 try:
                     return _finite(op.call(*args, **kwargs)) if unknown else op.call(*args, **kwargs)
-                except (RuntimeError, IndexError):
-                    if not unknown:  # otherwise it may only have choked on stand-in values
+                except (RuntimeError, IndexError) as error:
+                    # It may only have choked on stand-in values, or lack a kernel that CUDA has for this dtype.
+                    if not unknown and not isinstance(error, NotImplementedError):
                         raise
             return self._skip(op, args, kwargs, expected)
-        if any(str(result.type) != "Tensor" for result in op.call._schema.returns) and not op.data_dependent:
+        if any(str(result.type) != "Tensor" for result in schema_of(op.call).returns) and not op.data_dependent:
             return op.call(*args, **kwargs)
         if (size := sum(block.bytes for block in inputs if block.hollow)) > _MOST_RUN_BLIND:
             raise NotImplementedError(f"{op.name} cannot be planned, and its {format_bytes(size)} are too much to run.")
@@ -83,7 +92,7 @@ class Planner:
         for target, result in zip(tensors_in(targets), results_in(expected), strict=False):
             if target.shape != result.shape:  # an `out=` that was to be resized
                 target.set_(self._make(result).untyped_storage(), 0, result.shape, result.stride)
-        returned = len(op.call._schema.returns)
+        returned = len(schema_of(op.call).returns)
         return None if not returned else targets[0] if returned == 1 else tuple(targets)
 
     def _make(self, result: Result) -> Tensor:
@@ -93,9 +102,9 @@ class Planner:
             pages = mmap.mmap(-1, result.bytes)
         else:
             pages = mmap.mmap(-1, result.bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-        storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-        self.hollow.add(storage._cdata)
-        return torch.empty(0, dtype=result.dtype).set_(storage, 0, result.shape, result.stride)
+        untouched = torch.frombuffer(pages, dtype=torch.uint8)
+        self.hollow.add(storage_key(untouched))
+        return torch.empty(0, dtype=result.dtype).set_(untouched.untyped_storage(), 0, result.shape, result.stride)
 
     def _packed(self, op: Operator, padded: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         steps, batch_sizes = op.call(torch.zeros(padded.shape[:2]), *rest)
@@ -130,9 +139,9 @@ class Planner:
             return (result,)
         if not result.is_sparse:
             return (self._make(Result.dense(tables[0].shape, result.dtype)),)
-        if op.in_place and result._nnz() == args[0]._nnz():
+        if op.in_place and _entries(result) == _entries(args[0]):
             return (args[0],)
-        values = self._make(Result.dense((result._nnz(), tables[0].size(1)), result.dtype))
+        values = self._make(Result.dense((_entries(result), tables[0].size(1)), result.dtype))
         wide = _coo(dense_parts([result])[0], values, tables[0].shape, result.is_coalesced())
         if op.in_place:
             args[0].data = wide
@@ -149,6 +158,10 @@ def _is_large(result: Result) -> bool:
     return result.bytes >= (_LARGE_FLOATS if result.dtype.is_floating_point else _LARGE_INTEGERS)
 
 
+def _entries(sparse: Tensor) -> int:
+    return len(dense_parts([sparse])[1])
+
+
 def _coo(indices: Tensor, values: Tensor, shape: Any, coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=False)
 
@@ -158,6 +171,9 @@ def _narrow(value: Any) -> Any:
         return value
     if value.is_sparse:
         return _coo(
-            value._indices(), torch.zeros(value._nnz(), 1, dtype=value.dtype), (len(value), 1), value.is_coalesced()
+            dense_parts([value])[0],
+            torch.zeros(_entries(value), 1, dtype=value.dtype),
+            (len(value), 1),
+            value.is_coalesced(),
         )
     return torch.zeros(len(value), 1, dtype=value.dtype)

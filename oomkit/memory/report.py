@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oomkit.memory.cuda.usage import Usage
 from oomkit.memory.diagnose import Finding
 from oomkit.memory.ledger import Point
 from oomkit.units import format_bytes
@@ -31,19 +32,32 @@ class Report:
     timeline: list[Point] = field(repr=False)
     extra: dict[str, Any] = field(default_factory=dict)  # CUDA's figures, and a plan's largest batch size
     pages: dict[str, str] = field(default_factory=dict)  # for a kind of finding, the page that shows its fix
+    usage: Usage | None = None  # in a plan for a card, all that it would hold
 
     @property
     def status(self) -> str:
         return "over_budget" if self.stopped_in else "ok"
 
+    @property
+    def needed_bytes(self) -> int:
+        """What `budget_bytes` is held against."""
+        if not self.usage:
+            return self.peak_tensor_bytes
+        needed = self.usage.total + self.usage.margin
+        return max(needed, self.usage.card.bytes + 1) if self.stopped_in else needed
+
     def to_dict(self) -> dict[str, Any]:
         """The `status`, `memory` and `findings` of result.json."""
-        apart = ("findings", "timeline", "extra", "pages")
+        apart = ("findings", "timeline", "extra", "pages", "usage")
         memory = {name: value for name, value in vars(self).items() if name not in apart}
+        if self.usage:
+            memory |= self.usage.to_dict()
         return {"status": self.status, "memory": memory | self.extra, "findings": list(map(asdict, self.findings))}
 
     @property
     def verdict(self) -> str:
+        if self.usage:
+            return self.usage.verdict
         peak, budget = format_bytes(self.peak_tensor_bytes), format_bytes(self.budget_bytes or 0)
         if self.free_memory_cap_bytes:
             free = format_bytes(self.free_memory_cap_bytes)
@@ -61,11 +75,14 @@ class Report:
         def listed(sizes: dict[str, int]) -> str:
             return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "none"
 
-        process = f"peak RSS {format_bytes(self.peak_rss_bytes)}" + " (of the plan itself)" * self.planned
+        process = f"peak RSS {format_bytes(self.peak_rss_bytes)}"
+        if self.planned:
+            process += " (of the plan itself)"
         if "cuda_peak_reserved_bytes" in self.extra:
             cuda = {name: self.extra[f"cuda_peak_{name}_bytes"] for name in ("allocated", "reserved")}
             process += f"; CUDA {listed(cuda)}"
         return [
+            *([f"On the card: {listed(self.usage.parts)}"] if self.usage else []),
             f"At the peak: {listed(self.by_owner)}",
             f"By phase: {listed(self.by_phase)}",
             f"Traced: {self.traced}; {process}",
@@ -84,7 +101,9 @@ class Report:
             lines += ["", f"{number}. {finding.kind}{share}, at {where(finding.file, finding.line)}"]
             lines += [f"     {code}"] if (code := source_line(finding)) else []
             lines += [_wrapped(text, "   ") for text in (finding.cause, f"Fix: {finding.fix}", self.advice(finding))]
-        return "\n".join([*lines, *[""] * bool(self.findings), *(_wrapped(text, "  ") for text in self.details)])
+        if self.findings:
+            lines.append("")
+        return "\n".join([*lines, *(_wrapped(text, "  ") for text in self.details)])
 
 
 def where(file: str, line: int) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oomkit.memory.internals import schema_of, storage_key
 from oomkit.memory.operators import Operator, map_leaves, tensors_in
 
 _MAX_CACHED = 20_000
@@ -96,17 +97,16 @@ def _to_meta(value: Any) -> Any:
 
 def _on_meta(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_leaves(_to_meta, [tuple(args), kwargs])
-    if any(argument.name == "device" and argument.kwarg_only for argument in op.call._schema.arguments):
+    if any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op.call).arguments):
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": "meta"}
     elif not tensors_in([args, kwargs]):
         return None
-    shared = {tensor.untyped_storage()._cdata for tensor in tensors_in([args, kwargs])}
+    shared = {storage_key(tensor) for tensor in tensors_in([args, kwargs])}
 
     def result(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        storage = value.untyped_storage()
-        size = 0 if storage._cdata in shared and not op.in_place else storage.nbytes()
+        size = 0 if storage_key(value) in shared and not op.in_place else value.untyped_storage().nbytes()
         return Result(tuple(value.shape), value.stride(), value.dtype, size)
 
     try:

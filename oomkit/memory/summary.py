@@ -1,73 +1,91 @@
 """From a trace's books to its report: the peak, the projected growth, and the findings."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
+from oomkit.cards import Card
 from oomkit.memory import machine
+from oomkit.memory.cuda.usage import usage
 from oomkit.memory.diagnose import Diagnosis, Finding, evaluation_finding, growth_finding
 from oomkit.memory.growth import Growth
 from oomkit.memory.ledger import ACTIVATIONS, STEP, VALIDATION, Block, Snapshot
 from oomkit.memory.report import Report, where
+from oomkit.memory.rounds import Rounds
+from oomkit.memory.sites import Site
 from oomkit.units import format_bytes
 
-if TYPE_CHECKING:
-    from oomkit.memory.session import Trace
 
-
-def summarise(trace: Trace) -> Report:
-    tracer, planned = trace.tracer, trace.tracer.planner is not None
-    peaks = dict(trace.ledger.peaks)
-    if tracer.overflow and not planned:
-        peaks[tracer.overflow.phase] = tracer.overflow
+def summarise(rounds: Rounds, doubts: dict[str, Site], card: Card | None) -> Report:
+    storages, ledger, planned = rounds.storages, rounds.ledger, rounds.storages.plan
+    peaks, timeline = dict(ledger.peaks), ledger.timeline()
+    if storages.overflow and not planned:
+        peaks[storages.overflow.phase] = storages.overflow
+        timeline.append(storages.overflow.point())
     by_phase = {phase: snapshot.bytes for phase, snapshot in peaks.items()}
-    peak = max(peaks.values(), key=lambda snapshot: snapshot.bytes, default=trace.ledger.now())
-    stopped_in = tracer.overflow.phase if tracer.overflow else None
+    peak = max(peaks.values(), key=_size, default=ledger.now())
+    stopped_in = storages.overflow.phase if storages.overflow else None
 
-    growth = max(trace.growth.values(), key=lambda growth: growth.peak + growth.to_come, default=None)
-    projected = 0
-    if growth and planned and growth.peak + growth.to_come > peak.bytes:
-        in_loop = [s for s in peaks.values() if s.round and s.round.loop == growth.last.loop]
-        peak = max(in_loop, key=lambda snapshot: snapshot.bytes, default=peak)
-        projected = by_phase[peak.phase] = growth.peak + growth.to_come
-        projected -= peak.bytes
-        if tracer.budget and peak.bytes + projected > tracer.budget:
-            stopped_in = stopped_in or peak.phase
+    growth, seen, projected = rounds.worst_growth, peak.bytes, 0
+    if growth and planned and growth.rounds_to_come:
+        base, final = _project(growth, list(peaks.values()) or [peak])
+        if final > peak.bytes:
+            peak, projected, by_phase[base.phase] = base, final - base.bytes, final
+            if storages.budget and final > storages.budget:
+                stopped_in = stopped_in or peak.phase
+    tensors = peak.bytes + projected
+    on_card = usage(ledger.record or (), card, tensors, tensors - seen, peak.phase) if card and planned else None
+    if on_card:
+        stopped_in = on_card.full_in
+    if growth and growth.rebuilt and not (stopped_in and projected):
+        growth = None  # a cache that fits is no fault
 
     by_owner = peak.by_owner()
     by_owner[ACTIVATIONS] += projected
-    findings, notes = _explain(trace, peak, growth, projected, over=stopped_in is not None)
-    timeline = trace.ledger.timeline()
-    if tracer.overflow and not planned:
-        timeline.append(tracer.overflow.point())
+    findings, notes = _explain(rounds, peak, growth, projected, over=stopped_in is not None)
     return Report(
         planned=planned,
-        budget_bytes=tracer.budget,
-        peak_tensor_bytes=peak.bytes + projected,
+        budget_bytes=card.bytes if on_card and card else storages.budget,
+        peak_tensor_bytes=tensors,
         peak_rss_bytes=machine.peak_rss(),
         stopped_in=stopped_in,
-        free_memory_cap_bytes=tracer.cap if tracer.capped else None,
+        free_memory_cap_bytes=storages.cap if storages.capped else None,
         by_owner=by_owner,
         by_phase=by_phase,
         largest=[_describe(block) for block in sorted(peak.blocks, key=lambda block: -block.bytes)[:10]],
-        traced=_coverage(trace),
+        traced=_coverage(rounds),
         findings=findings,
         notes=notes,
-        uncertain=[f"{where(*site)}: {reason}." for reason, site in tracer.doubts.items()],
+        uncertain=[f"{where(*site)}: {reason}." for reason, site in doubts.items()],
         timeline=timeline,
-        extra=machine.cuda_peaks(),
+        extra={} if planned or storages.pretending else machine.cuda_peaks(),
+        usage=on_card,
     )
 
 
+def _size(snapshot: Snapshot) -> int:
+    return snapshot.bytes
+
+
+def _project(growth: Growth, peaks: list[Snapshot]) -> tuple[Snapshot, int]:
+    """The peak that the rounds not run would raise the highest, and how high."""
+    in_loop = [peak for peak in peaks if peak.round and peak.round.loop == growth.last.loop]
+    candidates = [(max(in_loop or peaks, key=_size), growth.final_peak)]
+    if not growth.rebuilt:  # what a loop has kept weighs on all that runs while it is held
+        to_come, kept = growth.rate * growth.rounds_to_come, max(growth.kept, key=lambda block: block.bytes)
+        later = [peak for peak in peaks if peak not in in_loop and kept in peak.blocks]
+        candidates += [(peak, peak.bytes + to_come) for peak in later]
+    return max(candidates, key=lambda candidate: candidate[1])
+
+
 def _explain(
-    trace: Trace, peak: Snapshot, growth: Growth | None, projected: int, over: bool
+    rounds: Rounds, peak: Snapshot, growth: Growth | None, projected: int, over: bool
 ) -> tuple[list[Finding], list[str]]:
+    storages, peaks = rounds.storages, rounds.ledger.peaks
     findings, notes = [], []
     if over:
-        limit = (trace.tracer.cap if trace.tracer.capped else trace.tracer.budget) or peak.bytes
+        limit = (storages.cap if storages.capped else storages.budget) or peak.bytes
         # A plan goes on past the phase that would stop a real run. If that has the largest cause, it explains most.
-        first = trace.ledger.peaks.get(trace.tracer.overflow.phase) if trace.tracer.overflow else None
-        others = [first] if first and trace.tracer.planner and not projected else []
+        first = peaks.get(storages.overflow.phase) if storages.overflow else None
+        others = [first] if first and storages.plan and not projected else []
         diagnoses = [Diagnosis(snapshot, limit, growth, projected) for snapshot in (*others, peak)]
         diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
         findings = diagnosis.findings
@@ -78,24 +96,28 @@ def _explain(
             notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")
     kinds = {finding.kind for finding in findings}
     if growth and "graph_growth" not in kinds:
-        findings.append(
-            growth_finding(growth, trace.tracer.budget, min(growth.held + projected, peak.bytes + projected))
-        )
-    if trace.recorded and "grad_in_eval" not in kinds:
-        alive = set(trace.recorded) & set(trace.ledger.peaks.get("validation", peak).blocks)
+        findings.append(growth_finding(growth, storages.budget, min(growth.held, peak.bytes) + projected))
+    if rounds.recorded and "grad_in_eval" not in kinds:
+        alive = set(rounds.recorded) & set(peaks.get("validation", peak).blocks)
         # Over the budget its blocks already count toward another cause, or are too few to matter.
-        size = 0 if over else min(sum(block.bytes for block in alive or trace.recorded), peak.bytes)
-        findings.append(evaluation_finding(trace.recorded, size))
+        size = 0 if over else min(sum(block.bytes for block in alive or rounds.recorded), peak.bytes)
+        findings.append(evaluation_finding(rounds.recorded, size))
     return sorted(findings, key=lambda finding: -finding.bytes), notes
 
 
-def _coverage(trace: Trace) -> str:
-    steps, batches = trace.traced[STEP] - trace.later_steps, trace.traced[VALIDATION]
-    parts = [f"{'the first ' * trace.skipped}{steps:,} training step{'s' * (steps != 1)}"]
-    if trace.later_steps:
-        parts[0] += f", {trace.later_steps:,} more with larger batches or a new optimizer,"
-    parts.append(f"{batches:,} validation batch{'es' * (batches != 1)}" if batches else "no validation")
-    return "the set-up, " + " and ".join(parts)
+def _coverage(rounds: Rounds) -> str:
+    steps = _counted(rounds.traced[STEP] - rounds.later_steps, "training step", "training steps")
+    if rounds.skipped:
+        steps = f"the first {steps}"
+    if rounds.later_steps:
+        steps += f", {rounds.later_steps:,} more with larger batches or a new optimizer,"
+    batches = rounds.traced[VALIDATION]
+    validation = _counted(batches, "validation batch", "validation batches") if batches else "no validation"
+    return f"the set-up, {steps} and {validation}"
+
+
+def _counted(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"
 
 
 def _describe(block: Block) -> dict[str, Any]:

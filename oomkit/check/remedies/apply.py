@@ -5,7 +5,6 @@ from typing import Any
 
 from oomkit.check.entry import Program
 from oomkit.check.job import Job
-from oomkit.check.patching import Patches
 from oomkit.check.remedies.catalog import CHANGES
 from oomkit.check.remedies.change import Change
 from oomkit.check.remedies.checkpointing import Checkpointing
@@ -15,6 +14,7 @@ from oomkit.check.remedies.optimizers import Adafactor, SingleTensorStep
 from oomkit.check.remedies.script import Script
 from oomkit.memory.report import Report, where
 from oomkit.memory.sites import Site
+from oomkit.patches import Patches
 
 _ALLOCATOR, _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from oomkit.check.patching import Patches
 from oomkit.check.remedies.script import Script
 from oomkit.memory.sites import Site, layer_being_built
+from oomkit.patches import Patches
 
 Call = Callable[..., Any]  # takes the module, and then its arguments
 

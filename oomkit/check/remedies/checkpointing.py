@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from oomkit.check.patching import Patches
 from oomkit.check.remedies.blocks import find_pieces, segments
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules, in_backward
 from oomkit.check.remedies.script import running_frames
 from oomkit.memory.sites import Site
+from oomkit.patches import Patches
 
 _LARGEST_STATE = 2**20  # values. A buffer of this size is a mask or a table, and no running statistic.
 _TWICE = (

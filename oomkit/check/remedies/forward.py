@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from oomkit.check.patching import Patches
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules, device_type
 from oomkit.memory.sites import Site
+from oomkit.patches import Patches
 
 
 class Bf16(Change):

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from oomkit.check.patching import Patches
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules
 from oomkit.check.remedies.script import Script
 from oomkit.memory.sites import Site
+from oomkit.patches import Patches
 
 _EDIT = "run this under `with torch.no_grad():`, as no backward pass uses its graph"
 

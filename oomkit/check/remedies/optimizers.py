@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 from torch import optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from oomkit.check.patching import Patches, after_import
+from oomkit.check.patching import after_import
 from oomkit.check.remedies.change import Change
 from oomkit.check.remedies.script import TRANSFORMERS
 from oomkit.memory.sites import Site
+from oomkit.patches import Patches
 
 # Each keeps a moment or two for every weight. AdamW is built by Adam's constructor.
 _ADAPTIVE = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop, optim.Adagrad)

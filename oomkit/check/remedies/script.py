@@ -7,8 +7,9 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from oomkit.check import entry
-from oomkit.check.patching import Patches, after_import
+from oomkit.check.patching import after_import
 from oomkit.memory.sites import Locator, Site
+from oomkit.patches import Patches
 
 
 class Library(NamedTuple):

@@ -7,11 +7,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from oomkit.check.patching import Patches
 from oomkit.check.sandbox import landlock, libraries, overlay, redirect
 from oomkit.check.sandbox.held import HeldBack
 from oomkit.check.sandbox.libc import libc
 from oomkit.check.sandbox.shadow import Shadow
+from oomkit.patches import Patches
 
 _PR_SET_PDEATHSIG = 1
 

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from oomkit.check.patching import Patches
 from oomkit.check.sandbox import overlay
 from oomkit.check.sandbox.redirect import unredirected
 from oomkit.check.sandbox.shadow import Shadow
+from oomkit.patches import Patches
 
 # Landlock tells nobody but the writer, so a refusal is known only by its words. The last two are an overlay's.
 _REFUSAL = re.compile(

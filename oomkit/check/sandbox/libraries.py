@@ -9,8 +9,9 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from oomkit.check.patching import Patches, after_import
+from oomkit.check.patching import after_import
 from oomkit.check.sandbox.held import HeldBack
+from oomkit.patches import Patches
 
 # For each module: a function, the position and the name of its path, and the mode in which it opens that.
 # Where that is empty, the caller gives the mode next.

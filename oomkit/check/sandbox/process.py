@@ -25,6 +25,8 @@ _TRACKERS_OFF = {
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
 }
+# A plan gives the same answer wherever it runs: it sees no real GPU, and takes no kernel from the Hub for one.
+_ANY_HOST = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "CUDA_VISIBLE_DEVICES": "", "USE_HUB_KERNELS": "0"}
 _TRACKER_SERVERS = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 _CACHE_SETTINGS = (
     "HF_HOME HF_HUB_CACHE HF_XET_CACHE HF_ASSETS_CACHE HF_DATASETS_CACHE HF_MODULES_CACHE TORCH_HOME "
@@ -60,7 +62,7 @@ def call(function: str, arguments: dict[str, Any], folders: Iterable[Path], quie
 def _run(scratch: Path, quiet: bool) -> int:
     """Its stderr goes through a file, in which it can look for what its own children were refused."""
     environment = {name: value for name, value in os.environ.items() if name not in _TRACKER_SERVERS} | _TRACKERS_OFF
-    environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "tmp")) | {"PYTHONDONTWRITEBYTECODE": "1"}
+    environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "tmp")) | _ANY_HOST
     command = [sys.executable, "-P", "-c", _START, str(scratch), *(str(Path(entry).absolute()) for entry in sys.path)]
     sys.stdout.flush()
     with (scratch / "stderr").open("ab") as sink, (scratch / "stderr").open(errors="replace", newline="") as errors:

@@ -14,8 +14,8 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-from oomkit.check.patching import Patches
 from oomkit.check.sandbox.shadow import Shadow
+from oomkit.patches import Patches
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _thread = threading.local()

@@ -1,0 +1,72 @@
+"""torch.distributed: the program is the first rank of its job, and the others are pretended."""
+
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from oomkit.check.adapters import Context
+from oomkit.memory import internals
+
+_FIRST_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+
+
+def adapt(module: ModuleType, context: Context) -> None:
+    if not context.pretend or not module.is_available():
+        return
+    patches, start = context.patches, module.init_process_group
+    if context.nproc > 1:
+        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(context.nproc))
+        patches.set_variables(**_FIRST_RANK, **sizes)
+        patches.set(torch.cuda, "device_count", lambda: context.nproc)
+
+    def init_process_group(*args: Any, world_size: int = -1, **kwargs: Any) -> None:
+        size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
+        start("fake", rank=0, world_size=size, store=internals.fake_store())
+        patches.callback(lambda: module.is_initialized() and module.destroy_process_group())
+
+    def gather_objects(gathered: list[Any], own: Any, *args: Any, **kwargs: Any) -> None:
+        gathered[:] = [own] * len(gathered)
+
+    def spawn(fn: Callable[..., Any], args: Any = (), *rest: Any, **kwargs: Any) -> None:
+        fn(0, *args)
+
+    patches.set(module, "init_process_group", init_process_group)
+    patches.set(module, "is_nccl_available", lambda: True)
+    patches.set(module, "all_gather_object", gather_objects)
+    patches.set(module, "broadcast_object_list", lambda *args, **kwargs: None)
+    patches.set(module, "barrier", lambda *args, **kwargs: None)
+    patches.set(torch.multiprocessing, "spawn", spawn)
+    patches.set(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward)
+    patches.set(DistributedDataParallel, "__init__", _replicate)
+    patches.set(DistributedDataParallel, "forward", _forward)
+    patches.set(DistributedDataParallel, "register_comm_hook", lambda *args: None)
+
+
+def gradient_buckets(model: nn.Module) -> Tensor | None:
+    """DDP sends gradients from buckets, which are a second copy of them."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not weights:
+        return None
+    buckets = torch.empty(sum(weight.nbytes for weight in weights), dtype=torch.uint8, device=weights[0].device)
+    # As a weight's gradient, so that it counts with the model and not with the data.
+    return nn.Parameter(buckets, requires_grad=False)
+
+
+def _replicate(wrapper: Any, module: nn.Module, device_ids: Any = None, *args: Any, **options: Any) -> None:
+    nn.Module.__init__(wrapper)
+    wrapper.module, wrapper.device_ids, wrapper.device = module, device_ids, next(module.parameters()).device
+    wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
+    wrapper.find_unused_parameters = wrapper.static_graph = False
+    wrapper.process_group = torch.distributed.group.WORLD
+    wrapper.buckets = [] if options.get("gradient_as_bucket_view") else [gradient_buckets(module)]
+
+
+def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        args, kwargs = internals.tree_map_only(Tensor, lambda tensor: tensor.to(wrapper.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)

@@ -1,0 +1,184 @@
+"""CUDA's caching allocator, after torch's c10/cuda/CUDACachingAllocator.cpp, whose names are in brackets.
+
+It models one stream and the default settings, with or without `expandable_segments`.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from oomkit.memory.record import EmptyCache, Event, Free, Request, Unknown
+from oomkit.units import MiB
+
+_ROUNDING = 512  # [kMinBlockSize]
+_MOST_SMALL = 1 * MiB  # a request up to this goes to the small pool [kSmallSize]
+_SMALL_SEGMENT, _LARGE_SEGMENT = 2 * MiB, 20 * MiB  # [kSmallBuffer, kLargeBuffer]
+_OWN_SEGMENT = 10 * MiB  # a request from this size on gets a segment of its own [kMinLargeAlloc]
+_SEGMENT_ROUNDING = 2 * MiB  # [kRoundLarge]
+_ENDLESS = _LARGE_SEGMENT << 36  # the address range of an expandable segment
+
+
+@dataclass
+class Peaks:
+    allocated: int = 0
+    reserved: int = 0
+    with_unknown: int = 0  # allocated, if a kernel takes all that it may
+    full_in: str | None = None  # the phase of the first request that the capacity could not meet
+
+
+def replay(record: Iterable[Event], capacity: float = math.inf, expandable: bool = False) -> Peaks:
+    """What CUDA's counters would show. A request that finds no room is noted, and then served all the same."""
+    allocator = Allocator(capacity, expandable)
+    allocator.run(record)
+    return allocator.peaks
+
+
+@dataclass(eq=False, slots=True)
+class Chunk:
+    """A part of a segment, linked to its neighbours there [Block]."""
+
+    address: int
+    size: int
+    small: bool
+    free: bool = True
+    before: Chunk | None = None
+    after: Chunk | None = None
+
+
+def _by_fit(chunk: Chunk) -> tuple[int, int]:
+    return chunk.size, chunk.address
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Allocator:
+    def __init__(
+        self, capacity: float = math.inf, expandable: bool = False, driver: Callable[[int], int] | None = None
+    ) -> None:
+        self.capacity, self.expandable = capacity, expandable
+        self.allocated = self.reserved = 0
+        self.peaks = Peaks()
+        self.used: dict[int, Chunk] = {}
+        self._free: dict[bool, list[Chunk]] = {True: [], False: []}  # of the small and the large pool, by fit
+        self._pages: set[tuple[int, int]] = set()  # the address and size of each mapped page of expandable segments
+        self._driver, self._lowest = driver or self._below_the_last, 0
+
+    def run(self, record: Iterable[Event]) -> None:
+        for event in record:
+            match event:
+                case Request(key, size, phase):
+                    self.used[key] = self._allocate(size)
+                    self._note_peaks(phase)
+                case Free(key):
+                    self.allocated -= self.used[key].size
+                    self._give_back(self.used.pop(key))
+                case Unknown(size):
+                    self.peaks.with_unknown = max(self.peaks.with_unknown, self.allocated + size)
+                case EmptyCache():
+                    self._release()
+
+    def _allocate(self, size: int) -> Chunk:
+        size = round_up(size, _ROUNDING)
+        small = size <= _MOST_SMALL
+        pool = self._free[small]
+        if not pool or pool[-1].size < size:
+            self.add_segment(_ENDLESS if self.expandable else _segment_size(size), small)
+        chunk = self.take(pool[bisect_left(pool, (size, -math.inf), key=_by_fit)], size)
+        if self.expandable:
+            self._map(chunk)
+        if self.reserved > self.capacity:  # the driver refuses, so all that is free goes back to it first
+            self._release()
+        return chunk
+
+    def add_segment(self, size: int, small: bool) -> Chunk:
+        segment = Chunk(self._driver(size), size, small)
+        insort(self._free[small], segment, key=_by_fit)
+        if not self.expandable:
+            self.reserved += size
+        return segment
+
+    def _below_the_last(self, size: int) -> int:
+        """The address of a new segment. In traces of real cards they mostly descend."""
+        self._lowest -= size
+        return self._lowest
+
+    def take(self, chunk: Chunk, size: int) -> Chunk:
+        """Use the start of a free chunk. A rest that is too small to split off counts as allocated [should_split]."""
+        self._unlist(chunk)
+        left = chunk.size - size
+        if left >= _ROUNDING if chunk.small or self.expandable else left > _MOST_SMALL:
+            rest = Chunk(chunk.address + size, left, chunk.small, before=chunk, after=chunk.after)
+            if rest.after:
+                rest.after.before = rest
+            chunk.size, chunk.after = size, rest
+            insort(self._free[rest.small], rest, key=_by_fit)
+        chunk.free = False
+        self.allocated += chunk.size
+        return chunk
+
+    def _give_back(self, chunk: Chunk) -> None:
+        """Free a chunk, and merge it with its free neighbours [free_block]."""
+        chunk.free = True
+        if chunk.after and chunk.after.free:
+            self._unlist(chunk.after)
+            _absorb_next(chunk)
+        if chunk.before and chunk.before.free:
+            chunk = chunk.before
+            self._unlist(chunk)
+            _absorb_next(chunk)
+        insort(self._free[chunk.small], chunk, key=_by_fit)
+
+    def _unlist(self, chunk: Chunk) -> None:
+        pool = self._free[chunk.small]
+        del pool[bisect_left(pool, _by_fit(chunk), key=_by_fit)]
+
+    def _release(self) -> None:
+        """Return wholly free segments, or free pages, to the driver [release_cached_blocks]."""
+        if self.expandable:
+            self._pages, self.reserved = set(), 0
+        for pool in self._free.values():
+            for chunk in [chunk for chunk in pool if not chunk.before and not chunk.after and not self.expandable]:
+                self._unlist(chunk)
+                self.reserved -= chunk.size
+            if self.expandable and pool:
+                self._map_used(pool[-1])
+
+    def _map_used(self, last: Chunk) -> None:
+        chunk: Chunk | None = last
+        while chunk:
+            if not chunk.free:
+                self._map(chunk)
+            chunk = chunk.before
+
+    def _map(self, chunk: Chunk) -> None:
+        """An expandable segment holds memory only for the pages that have been used [map_block]."""
+        page = _SMALL_SEGMENT if chunk.small else _LARGE_SEGMENT
+        starts = range(chunk.address // page * page, chunk.address + chunk.size, page)
+        new = {(start, page) for start in starts} - self._pages
+        self._pages |= new
+        self.reserved += page * len(new)
+
+    def _note_peaks(self, phase: str) -> None:
+        peaks = self.peaks
+        peaks.allocated, peaks.reserved = max(peaks.allocated, self.allocated), max(peaks.reserved, self.reserved)
+        if self.reserved > self.capacity and peaks.full_in is None:
+            peaks.full_in = phase
+
+
+def _segment_size(size: int) -> int:
+    """[get_allocation_size]"""
+    if size <= _MOST_SMALL:
+        return _SMALL_SEGMENT
+    return _LARGE_SEGMENT if size < _OWN_SEGMENT else round_up(size, _SEGMENT_ROUNDING)
+
+
+def _absorb_next(chunk: Chunk) -> None:
+    assert chunk.after
+    chunk.size, chunk.after = chunk.size + chunk.after.size, chunk.after.after
+    if chunk.after:
+        chunk.after.before = chunk

@@ -1,0 +1,127 @@
+"""`scaled_dot_product_attention` on CUDA.
+
+The choice of kernel is that of native/transformers/cuda/sdp_utils.cpp. The buffers are those of flash_api.cpp
+(FlashAttention-2, Dao 2023), and of attention.cu and attention_backward.cu for the memory-efficient kernel. cuDNN's
+kernel counts as FlashAttention, and only where the program allows no other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda as enabled
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from oomkit.memory import internals
+from oomkit.memory.cuda.allocator import round_up
+from oomkit.memory.cuda.fused import run_fused
+from oomkit.memory.ledger import Ledger
+from oomkit.memory.tracer import Tracer
+
+_HALF = torch.float16, torch.bfloat16
+_AMPERE = 8, 0
+
+
+def attention(
+    tracer: Tracer,
+    capability: tuple[int, int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    kernel = choose_kernel(capability, query, key, value, attn_mask, is_causal, options.get("enable_gqa", False))
+    mask = attn_mask
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), query.new_full((), -torch.inf))
+    if kernel == "math":  # it forms the whole matrix, in float32
+        return internals.math_attention(query, key, value, mask, dropout_p, is_causal, **options)
+    if mask is not None and any(stride % 8 for stride in mask.stride()[:-1]):  # preprocess_mask
+        mask = F.pad(mask, (0, 8 - mask.size(-1) % 8))[..., : mask.size(-1)]
+    if mask is not None:
+        mask = mask.expand(*query.shape[:3], key.size(2))
+    fused = _FusedAttention(tracer.ledger, kernel == "flash", dropout_p, is_causal, options)
+    return run_fused(tracer, fused, query, key, value, mask)[0]
+
+
+def choose_kernel(
+    capability: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, grouped: bool
+) -> str:
+    """Each tensor is [batch, heads, length, head size]."""
+    tensors = query, key, value
+    if all(t.ndim == 4 and t.stride(-1) == 1 and t.numel() and t.dtype == query.dtype for t in tensors):
+        half, size = query.dtype in _HALF, query.size(-1)
+        same_heads = query.shape[:2] == key.shape[:2] == value.shape[:2]
+        in_groups = grouped and len(query) == len(key) and key.shape[:2] == value.shape[:2]
+        flash_like = half and capability >= _AMPERE and (same_heads or in_groups)
+        flash_like &= size == key.size(-1) == value.size(-1) <= 256
+        square = not causal or query.size(2) == key.size(2)
+        if enabled.flash_sdp_enabled() and flash_like and square and mask is None:
+            return "flash"
+        alignment = 8 if half and capability >= (7, 0) else 4 if capability >= _AMPERE else 1  # minimum_gemm_alignment
+        aligned = size == key.size(-1) and not size % alignment and not value.size(-1) % alignment
+        dtypes = (torch.float32, *_HALF) if capability >= _AMPERE else (torch.float32, torch.float16)
+        if enabled.mem_efficient_sdp_enabled() and same_heads and aligned and query.dtype in dtypes:
+            return "efficient"
+        if enabled.cudnn_sdp_enabled() and flash_like and not enabled.math_sdp_enabled():
+            return "flash"
+    if enabled.math_sdp_enabled():
+        return "math"
+    raise RuntimeError("No available kernel: on this card, none of those that sdpa_kernel allows takes these inputs.")
+
+
+@dataclass
+class _FusedAttention:
+    ledger: Ledger
+    flash: bool
+    dropout: float
+    causal: bool
+    options: dict[str, Any]
+
+    @property
+    def random(self) -> bool:
+        return self.dropout > 0
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[list[Tensor], list[Tensor]]:
+        batch, heads, length, _ = query.shape
+        output = torch.empty_like(query) if self.flash else _heads_last(query, value.size(-1))
+        rows = length if self.flash else round_up(length, 32)
+        log_sum_exp = query.new_empty(batch, heads, rows, dtype=torch.float32)
+        return [output], [output, log_sum_exp]
+
+    def backward(
+        self, gradients: Sequence[Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Any
+    ) -> list[Tensor | None]:
+        batch, heads, length, size = query.shape
+        [gradient] = gradients
+        copy = 0 if gradient.transpose(1, 2).is_contiguous() else gradient.numel() * gradient.itemsize
+        with self.ledger.workspaces(copy):
+            like = torch.empty_like if self.flash else lambda tensor: _heads_last(tensor, tensor.size(-1))
+            results: list[Tensor | None] = [like(tensor) for tensor in (query, key, value)]
+            results.append(mask.new_empty(mask.shape) if mask is not None and mask.requires_grad else None)
+            rows = batch * heads * round_up(length, 128 if self.flash else 64)
+            sizes = [
+                4 * rows,
+                4 * rows * round_up(size, 32),
+            ]  # in float32: a sum for each row, and the query's gradient
+            if key.size(1) != heads:  # the gradients of key and value, before they are summed over each group
+                sizes += [batch * heads * key.size(2) * size * key.itemsize] * 2
+            with self.ledger.workspaces(*sizes):
+                return results
+
+    def compute(self, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> list[Tensor]:
+        call = torch.ops.aten.scaled_dot_product_attention.default
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            return [internals.decomposed(call, query, key, value, mask, self.dropout, self.causal, **self.options)]
+
+
+def _heads_last(like: Tensor, size: int) -> Tensor:
+    """[batch, heads, length, size], laid out so that joining the heads needs no copy."""
+    batch, heads, length, _ = like.shape
+    return like.new_empty_strided((batch, heads, length, size), (length * heads * size, size, heads * size, 1))

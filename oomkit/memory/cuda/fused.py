@@ -1,0 +1,67 @@
+"""A kernel that only CUDA has, as one step of autograd: CUDA's memory, with values computed on the side."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from oomkit.memory.tracer import Tracer
+
+
+class Kernel(Protocol):
+    """`forward` and `backward` only allocate, in the order in which CUDA's code does."""
+
+    @property
+    def random(self) -> bool: ...
+
+    def forward(self, *inputs: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The outputs, and what is kept for the backward pass besides the inputs."""
+
+    def backward(self, gradients: Sequence[Tensor], *inputs: Any) -> Sequence[Tensor | None]:
+        """A gradient for each input."""
+
+    def compute(self, *inputs: Any) -> Sequence[Tensor]:
+        """The values of the outputs, in plain torch."""
+
+
+def run_fused(tracer: Tracer, kernel: Kernel, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    with tracer.as_one_operation([tensor for tensor in inputs if tensor is not None]):
+        return _Fused.apply(tracer, kernel, *inputs)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tracer: Tracer, kernel: Kernel, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        def compute() -> Sequence[Tensor]:
+            ctx.random_state = torch.get_rng_state() if kernel.random else None
+            return kernel.compute(*inputs)
+
+        outputs, kept = kernel.forward(*inputs)
+        ctx.tracer, ctx.kernel, ctx.inputs, ctx.random_state = tracer, kernel, len(inputs), None
+        tracer.fill(outputs, inputs, compute)
+        ctx.save_for_backward(*inputs, *kept)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, wanted = ctx.saved_tensors[: ctx.inputs], ctx.needs_input_grad[2:]
+        twice = torch.is_grad_enabled()  # the gradient will be differentiated in its turn
+
+        def compute() -> list[Tensor | None]:
+            leaves = [
+                x.detach().requires_grad_() if want and not twice else x for x, want in zip(inputs, wanted, strict=True)
+            ]
+            with torch.enable_grad(), torch.random.fork_rng(devices=[], device_type="cpu"):
+                if ctx.random_state is not None:
+                    torch.set_rng_state(ctx.random_state)
+                outputs = ctx.kernel.compute(*leaves)
+            chosen = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
+            found = iter(torch.autograd.grad(outputs, chosen, gradients, create_graph=twice, allow_unused=True))
+            return [next(found) if want else None for want in wanted]
+
+        if twice:
+            return None, None, *compute()
+        results = ctx.kernel.backward(gradients, *inputs)
+        ctx.tracer.fill(results, [*inputs, *gradients], compute)
+        return None, None, *(result if want else None for result, want in zip(results, wanted, strict=True))

@@ -1,0 +1,184 @@
+"""Every private name of torch and Lightning that tracing rests on. A test fails when a new release drops one."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction as no_function_modes
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import dataloader
+
+from oomkit.patches import Patches
+
+__all__ = ["DeviceContext", "OpOverload", "no_dispatch_modes", "no_function_modes", "tree_map_only"]
+
+parse_to = torch._C._nn._parse_to  # how `Module.to` reads its arguments
+in_function_transform = torch._C._are_functorch_transforms_active
+_CUDA_AUTOCAST = DispatchKey.AutocastCUDA
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps each call for torch.compile, and imports all of it
+
+
+def in_new_threads(patches: Patches, mode: TorchDispatchMode, context: Callable[[], Any]) -> None:
+    """Modes belong to a thread. Let each thread that starts from now on run under this one, and in this context."""
+    start = threading.Thread.start
+
+    def start_within(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_within() -> None:
+            del thread.run
+            _push_mode(mode)
+            try:
+                with context(), through_cuda_autocast():
+                    run()
+            finally:
+                _pop_mode()
+
+        thread.run = run_within  # type: ignore[method-assign]
+        start(thread)
+
+    patches.set(threading.Thread, "start", start_within)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    with no_function_modes(), no_dispatch_modes():
+        yield
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for all views of one storage, even an empty one."""
+    return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def wrapped_tensors(wrapper: Any) -> list[Tensor]:
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else []
+    return [inner for name in names if isinstance(inner := getattr(wrapper, name), Tensor)]
+
+
+def has_custom_device() -> bool:
+    """Whether a backend from outside torch has been registered."""
+    return torch._C._get_privateuse1_backend_name() != "privateuseone" or hasattr(torch, "privateuseone")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def schema_of(call: OpOverload) -> Any:
+    return call._schema
+
+
+def has_kernel(call: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(call.name(), key)
+
+
+def decomposed(call: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator as the other operators that torch makes it of."""
+    return call._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def math_attention(*args: Any, **kwargs: Any) -> Tensor:
+    return torch._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+def makes_tensors(function: Any) -> bool:
+    """Whether a default device applies to this function."""
+    return function in _device_constructors()
+
+
+def through_cuda_autocast() -> Any:
+    """A context in which every tensor meets CUDA's autocast, if that is on, as if it were on a GPU."""
+    return torch._C._IncludeDispatchKeyGuard(_CUDA_AUTOCAST)
+
+
+def below_cuda_autocast() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_CUDA_AUTOCAST))
+
+
+def replaced_kernels(patches: Patches) -> torch.library.Library:
+    """Kernels that are registered here stand in for torch's own until the patches end."""
+    library = torch.library.Library("aten", "IMPL")
+    patches.callback(library._destroy)
+    return library
+
+
+def around_backward(patches: Patches, context: Callable[[], Any]) -> None:
+    run = torch.autograd._engine_run_backward
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
+
+    patches.set(torch.autograd, "_engine_run_backward", backward)
+
+
+def skip_cuda_start(patches: Patches) -> None:
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+        patches.set(module, "_lazy_init", lambda: None)
+    patches.set(torch.cuda.random, "_lazy_call", lambda call, **_: call())
+    patches.set(torch.cuda, "_initialized", True)
+    patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
+
+
+def load_in_this_process(patches: Patches, before_batch: Callable[[], None]) -> None:
+    """Make every DataLoader do without workers, and call `before_batch` whenever one is asked for a batch."""
+    iterator = dataloader._SingleProcessDataLoaderIter
+    fetch = iterator._next_data
+
+    def without_workers(loader: Any) -> Any:
+        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
+        return iterator(loader)
+
+    def next_batch(batches: Any) -> Any:
+        before_batch()
+        return fetch(batches)
+
+    patches.set(dataloader.DataLoader, "_get_iterator", without_workers)
+    patches.set(iterator, "_next_data", next_batch)
+
+
+def fake_store() -> Any:
+    """Importing it registers the backend "fake", whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
+
+
+# Lightning's. They take its modules and objects, so that nothing here imports it.
+
+
+def set_loaders(combined: Any, loaders: list[Any]) -> None:
+    combined._flattened = loaders
+
+
+def weights_checkpoint(trainer: Any) -> dict[str, Any]:
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+
+
+def keep_no_checkpoints(patches: Patches, trainer_module: Any, callbacks_module: Any) -> None:
+    patches.set(trainer_module._CheckpointConnector, "_parse_ckpt_path", lambda *_, **__: None)  # nor "best"
+    patches.set(trainer_module.Strategy, "remove_checkpoint", lambda *_: None)
+    patches.set(callbacks_module.ModelCheckpoint, "_link_checkpoint", staticmethod(lambda *_: None))

@@ -1,0 +1,118 @@
+"""A trace as seen by one who steers the program: records of how far it has got, and a few things to tell it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oomkit.memory.ledger import Round
+from oomkit.memory.report import Report
+from oomkit.memory.session import Trace
+from oomkit.patches import Patches
+
+
+class Rise(NamedTuple):
+    """Memory that has been growing in a loop until now."""
+
+    first: int  # the number of the first round that is known to have added to it
+    rate: int  # bytes a round
+    graph: bool  # whether it is part of a graph
+    rebuilt: bool  # whether it is made anew in each round, as a cache is by `cat`
+
+
+@dataclass(frozen=True)
+class Progress:
+    rounds: Counter[str]  # the training steps and validation batches so far
+    round: Round | None  # the latest
+    input_size: int  # of its first call of a model, in elements
+    round_peak: int
+    live_bytes: int
+    operations: int
+    over_budget: bool
+    rising: Mapping[str, Rise]
+
+
+class Monitor:
+    def __init__(
+        self, budget: int | None, gpu: str | None, *, plan: bool, pretend: bool, own_packages: Sequence[str]
+    ) -> None:
+        self._trace = trace = Trace(budget, plan=plan, own_packages=own_packages, gpu=gpu, pretend=pretend)
+        self._rounds, self._storages, self._detector = trace.rounds, trace.storages, trace.detector
+        self.budget, self.locator = trace.storages.budget, trace.storages.locator
+
+    def start(self, patches: Patches, expects_device: bool) -> None:
+        """If the program `expects_device`, what its set-up makes on the host is not refused."""
+        self._storages.expects_device = expects_device
+        patches.enter_context(self._trace)
+
+    # These four are asked for in every turn of every loop, where a whole record would cost too much.
+
+    @property
+    def passes(self) -> int:
+        return self._detector.passes
+
+    @property
+    def weights_made(self) -> int:
+        return self._trace.weights_made
+
+    @property
+    def inside_module(self) -> bool:
+        return self._detector.inside_module
+
+    @property
+    def operations(self) -> int:
+        return self._trace.tracer.operations
+
+    @property
+    def used_device(self) -> bool:
+        return self._storages.has_device
+
+    @property
+    def report(self) -> Report:
+        return self._trace.report
+
+    def progress(self) -> Progress:
+        rounds, ledger = self._rounds, self._rounds.ledger
+        rising = {
+            loop: Rise(growth.last.number - growth.streak + 1, growth.rate, growth.graph, growth.rebuilt)
+            for loop, growth in rounds.growth.items()
+            if rounds.is_recent(growth)
+        }
+        over = self._storages.overflow is not None
+        sizes = self._detector.input_size, ledger.round_peak, ledger.bytes
+        return Progress(+rounds.traced, ledger.round, *sizes, self.operations, over, rising)
+
+    def still_holds(self, round_: Round) -> bool:
+        return self._rounds.still_holds(round_)
+
+    def loop_turned(self) -> None:
+        self._detector.turned()
+
+    def step_ended(self) -> None:
+        self._detector.end_step()
+
+    def batch_requested(self) -> None:
+        self._detector.fetching()
+
+    def rounds_skipped(self) -> None:
+        self._rounds.skipped = True
+
+    def growth_goes_on(self, loop: str, rounds: int | None, until_now: bool = False) -> None:
+        """For so many more rounds, or with None until the budget is passed.
+
+        `until_now` says that it also lasted into the latest round, in which the program released it.
+        """
+        if not (growth := self._rounds.growth.get(loop)):
+            return
+        last = self._rounds.last(loop)
+        if until_now:
+            growth.last, growth.peak = last, self._rounds.ledger.round_peak
+        if rounds is not None:
+            reached = last if last.run == growth.last.run else growth.last
+            growth.total_rounds = max(growth.total_rounds or 0, reached.number + rounds)
+        elif self.budget:
+            growth.total_rounds, growth.endless = max(growth.total_rounds or 0, growth.passes(self.budget)), True
+
+    def growth_has_ended(self, loop: str) -> None:
+        """It was a buffer, which is full now."""
+        self._rounds.growth.pop(loop, None)

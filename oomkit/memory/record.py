@@ -1,0 +1,26 @@
+"""The plain record of a program's requests for device memory, in the order in which it made them."""
+
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    key: int
+    bytes: int
+    phase: str = ""
+
+
+class Free(NamedTuple):
+    key: int
+
+
+class Unknown(NamedTuple):
+    """At this moment a kernel may ask for this much more. Whether it does is decided inside a closed library."""
+
+    bytes: int
+
+
+class EmptyCache(NamedTuple):
+    """`torch.cuda.empty_cache()`."""
+
+
+Event = Request | Free | Unknown | EmptyCache

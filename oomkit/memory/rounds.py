@@ -1,0 +1,116 @@
+"""A program's way through its phases, steps and validation batches, and the memory that grows along it."""
+
+import weakref
+from collections import Counter, deque
+
+import torch
+
+from oomkit.memory.growth import CURVES_TO_SEE_GROWTH, Growth, find_growth, kept_from
+from oomkit.memory.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, Block, Round
+from oomkit.memory.storages import Storages
+
+
+class Rounds:
+    def __init__(self, storages: Storages) -> None:
+        self.storages, self.ledger = storages, storages.ledger
+        self.announced = False  # whether the loop reports its phases itself
+        self.is_open = False  # whether a round is under way
+        self.traced: Counter[str] = Counter()
+        self.totals: dict[str, int | None] = {STEP: None, VALIDATION: None}  # the length of each loop, if announced
+        self.skipped = False  # whether any round went untraced
+        self.later_steps = 0  # traced after that
+        self.growth: dict[str, Growth] = {}  # the latest of each loop
+        self.recorded: list[Block] = []  # the largest graph that a validation batch has made
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that have stepped
+        self._worst_past: Growth | None = None
+        self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}
+        self._levels: dict[str, deque[int]] = {loop: deque(maxlen=9) for loop in self._rounds}  # as rounds ended
+        self._curves: dict[str, deque[list[int]]] = {loop: deque(maxlen=CURVES_TO_SEE_GROWTH) for loop in self._rounds}
+
+    def enter(self, phase: str) -> None:
+        if phase != self.ledger.phase:
+            self.storages.settle()
+            self.close_phase()
+            self.ledger.phase = phase
+
+    def close_phase(self) -> None:
+        """What is alive as a phase ends shows what it was for."""
+        if self.ledger.phase == "forward":
+            for block in list(self.ledger.live):
+                if block.owner == TEMPORARIES and block.phase == "forward":
+                    block.owner = ACTIVATIONS
+        elif self.ledger.phase in ("setup", "backward", "optimizer"):
+            self.storages.label_model(self.optimizers)
+        self.ledger.close_segment()
+
+    def begin(self, loop: str, number: int | None = None) -> None:
+        previous = self.ledger.round
+        self.enter("forward" if loop == STEP else "validation")
+        self.ledger.close_segment()
+        self.end()
+        rounds = self._rounds[loop]
+        if loop == VALIDATION and (number == 1 or (number is None and previous and previous.loop == STEP)):
+            rounds.clear()
+        self.traced[loop] += 1
+        run = rounds[0].run if rounds else self.traced[loop]
+        rounds.append(Round(loop, number or (rounds[-1].number + 1 if rounds else 1), run))
+        del rounds[1:-8]
+        self.ledger.begin_round(rounds[-1])
+        self.is_open = True
+
+    def end(self) -> None:
+        ledger = self.ledger
+        if not self.is_open or ledger.round is None:
+            return
+        self.is_open, loop = False, ledger.round.loop
+        self.recorded = max(self.recorded, ledger.recorded, key=lambda made: sum(block.bytes for block in made))
+        self._levels[loop].append(ledger.bytes)
+        if self.storages.plan:
+            self._curves[loop].append(list(ledger.curve))
+        found = find_growth(ledger, self._rounds[loop], self._levels[loop], self._curves[loop], self.totals[loop])
+        known = self.growth.get(loop)
+        if found:
+            if known and (known.total_rounds or found.peak < known.peak):
+                self._worst_past = _worst(self._worst_past, known)
+            if known and known.rebuilt and found.rebuilt and self.is_recent(known) and found.peak > known.peak:
+                found.streak = known.streak + found.last.number - known.last.number
+            self.growth[loop] = found
+        elif known and known.rebuilt and not known.total_rounds and ledger.round_peak <= known.peak:
+            del self.growth[loop]  # a sliding window is full
+
+    def last(self, loop: str) -> Round:
+        return self._rounds[loop][-1]
+
+    @property
+    def worst_growth(self) -> Growth | None:
+        return _worst(self._worst_past, *self.growth.values())
+
+    def still_holds(self, round_: Round) -> bool:
+        """Whether a growing loop has kept what it made in this round."""
+        growth = self.growth.get(round_.loop)
+        return growth is not None and sum(block.bytes for block in kept_from(self.ledger, round_)) >= growth.rate / 4
+
+    def is_recent(self, growth: Growth) -> bool:
+        last = self.last(growth.last.loop)
+        return last.run == growth.last.run and last.number - growth.last.number <= CURVES_TO_SEE_GROWTH + 1
+
+    def joining(self, parts: list[Block]) -> None:
+        """`cat` or `stack` is about to copy these."""
+        for growth in self.growth.values():
+            if not growth.rebuilt and (share := sum(block.bytes for block in set(growth.kept).intersection(parts))):
+                growth.joined = self.ledger.bytes + sum(block.bytes for block in parts), share
+
+    def mistook_for_validation(self) -> None:
+        """The round under way calls `backward`, so it is a training step."""
+        made = self.ledger.recorded
+        self.is_open, self.ledger.phase = False, "forward"
+        self.traced[VALIDATION] -= 1
+        self.begin(STEP)
+        for block in made:
+            self.ledger.move(block, "forward", self.ledger.round)
+        if (overflow := self.storages.overflow) and overflow.phase == "validation" and not self.traced[VALIDATION]:
+            overflow.phase = "forward"
+
+
+def _worst(*candidates: Growth | None) -> Growth | None:
+    return max(filter(None, candidates), key=lambda growth: growth.final_peak, default=None)
