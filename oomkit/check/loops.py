@@ -21,6 +21,7 @@ from oomkit.memory.sites import Site
 
 ROUNDS = ROUNDS_TO_SEE_GROWTH + 2
 _MOST_MODELS = 8
+_MOST_FETCHED_AHEAD = 2
 _MOST_UNSEEN_STEPS = 200  # in the loops of a library that has no adapter
 # Patience, in torch operations, of which a plan runs some 15,000 a second.
 _WHOLE_LOOP = 60_000  # code after a validation loop may expect all of its results
@@ -193,8 +194,9 @@ class Loops:
             self.kinds_cut.add(STEP if run[STEP] else VALIDATION)
         for kind in run:
             skipped = self._skipped[kind] - loop.skipped_before[kind]  # by the loops inside it
-            turns_left = max((loop.length or 0) - loop.turns, 0) if cut else 0
-            later = (run[kind] + skipped) * turns_left // loop.turns
+            # A library may have fetched a few batches that it has not run yet.
+            turns = run[kind] if 0 < loop.turns - run[kind] <= _MOST_FETCHED_AHEAD else loop.turns
+            later = (run[kind] + skipped) * max((loop.length or 0) - turns, 0) // turns if cut else 0
             self._skipped[kind] += later
             if rise := self.piling_up(loop, now, kind):
                 endless = cut and loop.length is None

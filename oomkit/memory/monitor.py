@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from oomkit.memory.ledger import Round
+from torch import Tensor
+
+from oomkit.memory.ledger import GRADIENTS, Round
 from oomkit.memory.report import Report
 from oomkit.memory.session import Trace
 from oomkit.patches import Patches
@@ -93,6 +95,9 @@ class Monitor:
 
     def batch_requested(self) -> None:
         self._detector.fetching()
+
+    def count_as_gradients(self, tensors: list[Tensor]) -> None:
+        self._storages.label(tensors, GRADIENTS)
 
     def rounds_skipped(self) -> None:
         self._rounds.skipped = True

@@ -26,13 +26,14 @@ def summarise(rounds: Rounds, doubts: dict[str, Site], card: Card | None) -> Rep
 
     growth, seen, projected = rounds.worst_growth, peak.bytes, 0
     if growth and planned and growth.rounds_to_come:
-        base, final = _project(growth, list(peaks.values()) or [peak])
-        if final > peak.bytes:
-            peak, projected, by_phase[base.phase] = base, final - base.bytes, final
+        for base, final in _project(growth, list(peaks.values()) or [peak]):
+            by_phase[base.phase] = max(final, base.bytes)
             if storages.budget and final > storages.budget:
-                stopped_in = stopped_in or peak.phase
+                stopped_in = stopped_in or base.phase
+            if final > peak.bytes + projected:
+                peak, projected = base, final - base.bytes
     tensors = peak.bytes + projected
-    on_card = usage(ledger.record or (), card, tensors, tensors - seen, peak.phase) if card and planned else None
+    on_card = usage(ledger.record or (), card, tensors, tensors - seen, stopped_in or peak.phase) if card and planned else None
     if on_card:
         stopped_in = on_card.full_in
     if growth and growth.rebuilt and not (stopped_in and projected):
@@ -65,15 +66,15 @@ def _size(snapshot: Snapshot) -> int:
     return snapshot.bytes
 
 
-def _project(growth: Growth, peaks: list[Snapshot]) -> tuple[Snapshot, int]:
-    """The peak that the rounds not run would raise the highest, and how high."""
+def _project(growth: Growth, peaks: list[Snapshot]) -> list[tuple[Snapshot, int]]:
+    """The peaks that the rounds not run would raise, and how high: the loop's own first."""
     in_loop = [peak for peak in peaks if peak.round and peak.round.loop == growth.last.loop]
     candidates = [(max(in_loop or peaks, key=_size), growth.final_peak)]
     if not growth.rebuilt:  # what a loop has kept weighs on all that runs while it is held
         to_come, kept = growth.rate * growth.rounds_to_come, max(growth.kept, key=lambda block: block.bytes)
         later = [peak for peak in peaks if peak not in in_loop and kept in peak.blocks]
         candidates += [(peak, peak.bytes + to_come) for peak in later]
-    return max(candidates, key=lambda candidate: candidate[1])
+    return candidates
 
 
 def _explain(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partialmethod
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oomkit.check.adapters import Context
 from oomkit.memory import internals
+from oomkit.memory.monitor import Monitor
 
 _FIRST_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
 
@@ -42,28 +44,27 @@ def adapt(module: ModuleType, context: Context) -> None:
     patches.set(module, "barrier", lambda *args, **kwargs: None)
     patches.set(torch.multiprocessing, "spawn", spawn)
     patches.set(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward)
-    patches.set(DistributedDataParallel, "__init__", _replicate)
+    patches.set(DistributedDataParallel, "__init__", partialmethod(_replicate, context.loops.monitor))
     patches.set(DistributedDataParallel, "forward", _forward)
     patches.set(DistributedDataParallel, "register_comm_hook", lambda *args: None)
 
 
-def gradient_buckets(model: nn.Module) -> Tensor | None:
+def gradient_buckets(model: nn.Module, monitor: Monitor) -> list[Tensor]:
     """DDP sends gradients from buckets, which are a second copy of them."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    if not weights:
-        return None
-    buckets = torch.empty(sum(weight.nbytes for weight in weights), dtype=torch.uint8, device=weights[0].device)
-    # As a weight's gradient, so that it counts with the model and not with the data.
-    return nn.Parameter(buckets, requires_grad=False)
+    buckets = [torch.empty_like(weight) for weight in model.parameters() if weight.requires_grad]
+    monitor.count_as_gradients(buckets)
+    return buckets
 
 
-def _replicate(wrapper: Any, module: nn.Module, device_ids: Any = None, *args: Any, **options: Any) -> None:
+def _replicate(
+    wrapper: Any, monitor: Monitor, module: nn.Module, device_ids: Any = None, *args: Any, **options: Any
+) -> None:
     nn.Module.__init__(wrapper)
     wrapper.module, wrapper.device_ids, wrapper.device = module, device_ids, next(module.parameters()).device
     wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
     wrapper.find_unused_parameters = wrapper.static_graph = False
     wrapper.process_group = torch.distributed.group.WORLD
-    wrapper.buckets = [] if options.get("gradient_as_bucket_view") else [gradient_buckets(module)]
+    wrapper.buckets = [] if options.get("gradient_as_bucket_view") else gradient_buckets(module, monitor)
 
 
 def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

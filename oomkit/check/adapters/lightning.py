@@ -30,7 +30,7 @@ def adapt_fabric(module: ModuleType, context: Context) -> None:
     def set_up_replica(fabric: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         result = set_up(fabric, model, *args, **kwargs)
         if fabric.oomkit_replicated:
-            model.oomkit_buckets = gradient_buckets(model)
+            model.oomkit_buckets = gradient_buckets(model, context.loops.monitor)
         return result
 
     if context.pretend:
@@ -102,7 +102,7 @@ class _Steering:
         self._loops, self._accumulated, self._replicated = loops, accumulated, replicated
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        self._buckets = gradient_buckets(model) if self._replicated else None
+        self._buckets = gradient_buckets(model, self._loops.monitor) if self._replicated else None
         epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
         if trainer.max_steps > 0:
             needed = -(-trainer.max_steps * self._accumulated // min(trainer.num_training_batches, 2**62))
