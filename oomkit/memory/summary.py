@@ -33,7 +33,11 @@ def summarise(rounds: Rounds, doubts: dict[str, Site], card: Card | None) -> Rep
             if final > peak.bytes + projected:
                 peak, projected = base, final - base.bytes
     tensors = peak.bytes + projected
-    on_card = usage(ledger.record or (), card, tensors, tensors - seen, stopped_in or peak.phase) if card and planned else None
+    on_card = (
+        usage(ledger.record or (), card, tensors, tensors - seen, stopped_in or peak.phase)
+        if card and planned
+        else None
+    )
     if on_card:
         stopped_in = on_card.full_in
     if growth and growth.rebuilt and not (stopped_in and projected):

@@ -90,6 +90,8 @@ class Tracer(internals.EagerDispatchMode):
             block, size = storages.block_of(tensor), tensor.untyped_storage().nbytes()
             if block is None or block.bytes != size:
                 block = new_block(tensor.shape, tensor.dtype, size, tensor.device)
+                if op.name == "_pack_padded_sequence" and tensor is result[1]:  # the batch sizes stay on the host
+                    block.counted = not storages.has_device
                 block.tensor = weakref.ref(tensor) if block.graph else None
                 block.hollow = block.unknown = bool(self.planner and storage_key(tensor) in self.planner.hollow)
                 storages.register(block, tensor, later=accumulates)

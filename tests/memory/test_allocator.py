@@ -33,7 +33,10 @@ def test_every_address_and_the_reserved_peak_of_a_real_trace_are_predicted(entry
     allocator, initial = Allocator(driver=driver), []
     blocks = sorted((event["addr"], event["size"]) for event in events if event["action"] == "initial_block")
     for segment in (event for event in events if event["action"] == "initial_segment"):
-        rest, end = allocator.add_segment(segment["size"], segment["size"] == 2 * MiB), segment["addr"] + segment["size"]
+        rest, end = (
+            allocator.add_segment(segment["size"], segment["size"] == 2 * MiB),
+            segment["addr"] + segment["size"],
+        )
         for address, size in ((a, size) for a, size in blocks if segment["addr"] <= a < end):
             if address > rest.address:
                 initial.append(Free(-address))

@@ -113,7 +113,9 @@ def test_training_holds_two_workspaces_of_cublas_and_the_report_shows_each_part(
     report = planned(lambda: nn.Linear(2048, 2048).cuda()(torch.ones(2, 2048).cuda()).sum().backward(), gpu)
     memory = report.to_dict()["memory"]
     assert memory["on_card"]["workspaces"] == pytest.approx(2 * workspace, rel=0.01)
-    assert memory["device_bytes"] == memory["cuda_peak_reserved_bytes"] + CONTEXT_BYTES == sum(memory["on_card"].values())
+    assert (
+        memory["device_bytes"] == memory["cuda_peak_reserved_bytes"] + CONTEXT_BYTES == sum(memory["on_card"].values())
+    )
     assert all(part in str(report) for part in ("tensors", "workspaces", "fragmentation", "context"))
 
 
@@ -192,7 +194,10 @@ def test_cudas_counters_follow_the_allocator():
         assert torch.cuda.memory_stats()["reserved_bytes.all.current"] == GiB + 2 * MiB
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        assert (torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info(kept.device)[1]) == (2 * MiB, CARDS["t4"].bytes)
+        assert (torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info(kept.device)[1]) == (
+            2 * MiB,
+            CARDS["t4"].bytes,
+        )
 
 
 def test_torch_is_as_it_was_afterwards():

@@ -47,7 +47,8 @@ class Workspaces:
         """native/Convolution.cpp makes the operands dense, and native/cudnn/Conv_v8.cpp lets cuDNN pick an algorithm.
 
         Tensor cores read channels last, so other layouts are transposed in the workspace (cuDNN's developer guide,
-        "Tensor Core operations"). Some algorithms unfold the input instead, once for each position of the filter.
+        "Tensor Core operations"). Some algorithms also unfold the input, once for each position of the filter; for
+        filters beyond 3 × 3 they are passed over for those with smaller workspaces.
         """
         if op.name == "convolution":
             output, (image, weight), groups = result, args[:2], args[8]
@@ -63,7 +64,7 @@ class Workspaces:
         tensor_cores = self._capability >= ((7, 0) if image.itemsize == 2 else (8, 0))
         transposed = sum(map(_dense_bytes, (image, weight, output))) if tensor_cores and not channels_last else 0
         unfolded = math.prod(weight.shape[1:]) * output.numel() // max(output.size(1), 1) * image.itemsize
-        return [*copies, transposed], max(min(unfolded, 9 * _dense_bytes(image)) - transposed, 0)
+        return [*copies, transposed], min(unfolded, 9 * _dense_bytes(image))
 
 
 def _dense_bytes(tensor: Tensor) -> int:
