@@ -54,13 +54,11 @@ for step in range(3):
 """),
     "hidden state never detached": Script("graph_growth", 20000, 30, """
 rnn, hidden = nn.RNN(64, 256).to(device), None
-optimizer = torch.optim.SGD(rnn.parameters(), 0.1)
 step = 0
 while step < N:
-    out, hidden = rnn(torch.randn(8, 64, 64, device=device), hidden)  # here
+    out, hidden = rnn(torch.randn(2, 256, 64, device=device), hidden)  # here
     out.mean().backward(retain_graph=not FIXED)
     hidden, step = hidden.detach() if FIXED else hidden, step + 1
-optimizer.step()
 """),
     "outputs collected with their graphs": Script("graph_growth", 3000, 30, """
 model = nn.Sequential(nn.Linear(64, 8192), nn.ReLU(), nn.Linear(8192, 10)).to(device).eval()

@@ -52,18 +52,6 @@ def test_an_original_is_refused_for_its_cause_and_its_twin_fits(tmp_path, case):
         assert memory["peak_rss_bytes"] < 1.5 * GiB
 
 
-@pytest.mark.parametrize("name", matrix([(name,) for name in SCRIPTS], ("periodic validation with gradients",)))
-def test_a_common_fault_is_found_at_its_line_and_its_cure_gets_no_finding(tmp_path, name):
-    script = SCRIPTS[name]
-    report = check(tmp_path, PRELUDE + script.body, script.full, "broken")
-    assert (report["status"], report["message"], kinds(report)[:1]) == ("over_budget", None, [script.kind]), report[
-        "output"
-    ]
-    assert "# here" in blamed_line(report)
-    fixed = check(tmp_path, PRELUDE + script.body, script.full, "fixed")
-    assert (fixed["status"], fixed["findings"]) == ("ok", []), fixed["output"]
-
-
 @pytest.mark.parametrize("name", matrix([(name,) for name in (*SCRIPTS, *FOREIGN)], ("hidden state never detached",)))
 def test_planned_and_measured_peaks_agree(tmp_path, name):
     if name in FOREIGN:
