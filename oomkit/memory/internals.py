@@ -13,12 +13,12 @@ from torch._ops import OpOverload
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import dataloader
 
 from oomkit.patches import Patches
 
-__all__ = ["DeviceContext", "OpOverload", "no_dispatch_modes", "no_function_modes", "tree_map_only"]
+__all__ = ["DeviceContext", "OpOverload", "no_dispatch_modes", "no_function_modes", "tree_leaves", "tree_map_only"]
 
 parse_to = torch._C._nn._parse_to  # how `Module.to` reads its arguments
 in_function_transform = torch._C._are_functorch_transforms_active

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from oomkit.check.remedies.script import Script
+from oomkit.memory.internals import in_backward
 from oomkit.memory.sites import Site, layer_being_built
 from oomkit.patches import Patches
 
@@ -53,10 +53,6 @@ def around_models(patches: Patches, wrapper: Callable[..., Any]) -> None:
             thread.inside = False
 
     around_modules(patches, if_model)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def device_type(model: nn.Module) -> str:

@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from oomkit.check.remedies.blocks import find_pieces, segments
-from oomkit.check.remedies.change import Call, Change, around_models, around_modules, in_backward
+from oomkit.check.remedies.change import Call, Change, around_models, around_modules
 from oomkit.check.remedies.script import running_frames
+from oomkit.memory.internals import in_backward
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules, device_type
+from oomkit.memory.internals import tree_map_only
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches
 

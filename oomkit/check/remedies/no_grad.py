@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves
 
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules
 from oomkit.check.remedies.script import Script
+from oomkit.memory.internals import base_of, tree_leaves
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches
 
@@ -80,7 +80,7 @@ class NoGrad(Change):
         if (place := self._current) and not place.used:
             for part in tree_leaves(result):
                 # A view's own node is dropped if the view is then written to.
-                if isinstance(part, Tensor) and (node := (part if part._base is None else part._base).grad_fn):
+                if isinstance(part, Tensor) and (node := base_of(part).grad_fn):
                     place.records = True
                     node.register_prehook(place.on_backward)
         return result
