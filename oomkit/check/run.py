@@ -27,6 +27,7 @@ from oomkit.check.remedies.apply import Changes
 from oomkit.check.rewrite import HOOKS, Importer
 from oomkit.check.sandbox.held import HeldBack
 from oomkit.check.saving import HeldBackSaves
+from oomkit.check.script import Script
 from oomkit.config.catalog import pages_by_kind
 from oomkit.folder import FORMAT
 from oomkit.memory import internals
@@ -82,11 +83,11 @@ def run(
     """Plan the script if its writes are `held` back. Otherwise run it for real. `options` are a `Job`'s."""
     job, measure = Job(script, arguments, budget, html, **options), held is None
     program = find_program(job, plan=not measure)
-    changes = Changes(job, program)
     began, pretend = perf_counter(), not (measure and torch.cuda.is_available())
     monitor = Monitor(budget, job.gpu, plan=not measure, pretend=pretend, own_packages=program.own_packages)
     loops = Loops(monitor, Optimizers(monitor), cut=not measure)
-    hooks, notes = Hooks(loops), list[str]()
+    hooks, source, notes = Hooks(loops), Script(monitor.locator), list[str]()
+    changes = Changes(job, source)
     error: BaseException | None = None
     try:
         with Patches() as patches:
@@ -95,6 +96,7 @@ def run(
                 HeldBackSaves(held).install(patches)
             monitor.start(patches, expects_device=measure and bool(re.search(_NAMES_A_GPU, program.source())))
             install_adapters(Context(patches, loops, pretend, job.nproc, notes))
+            source.install(patches)
             changes.install(patches)
             program.start()
     except Enough:
@@ -104,7 +106,7 @@ def run(
     except Exception as raised:
         error = raised
 
-    report = monitor.report
+    report = monitor.report(source.settings())
     if report.stopped_in and not report.planned:  # it was the budget that raised
         error = None
     held_back = held.changes() | {"stopped": held.stopped(error)} if held else {}

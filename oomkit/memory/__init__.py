@@ -5,7 +5,7 @@ This package needs torch only. Lightning is imported when `MemoryCallback` is fi
 
 from typing import TYPE_CHECKING, Any
 
-from oomkit.memory.diagnose import Finding
+from oomkit.memory.findings import Finding
 from oomkit.memory.report import Report
 from oomkit.memory.session import Trace, trace
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Round
+from oomkit.memory.sites import Site
 from oomkit.units import KiB, MiB, format_bytes
 
 # The first round sets things up, and one or two more may be held for a while. Three in a row is a trend.
@@ -44,6 +45,7 @@ class Growth:
     streak: int = 0  # and for how many rounds it has been
     endless: bool = False  # the loop does not say how long it is
     joined: tuple[int, int] | None = None  # the live bytes as the kept tensors were joined, and a round's share
+    kept_at: Site | None = None
 
     @property
     def rebuilt(self) -> bool:
@@ -94,7 +96,7 @@ def _kept(ledger: Ledger, rounds: list[Round], levels: Sequence[int], total_roun
         return None
     kept = [kept_from(ledger, round_) for round_ in earlier]
     least, rate, _ = sorted(sum(block.bytes for block in blocks) for blocks in kept)
-    graph = any(block.tensor and block.tensor() is not None for block in kept[1])
+    graph = any(block.in_graph for block in kept[1])
     # A full buffer keeps each new tensor too, but drops an old one for it.
     if least < (_LEAST_WITH_GRAPH if graph else _LEAST_WITHOUT) or levels[-1] - levels[-1 - _ROUNDS_IN_A_ROW] < least:
         return None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from oomkit.memory.modules import Node
 from oomkit.memory.record import Event, Free, Request
 from oomkit.memory.sites import Site
 
@@ -41,6 +42,8 @@ class Block:
     phase: str
     round: Round | None
     counted: bool = True  # False for host memory beside a device
+    module: Node | None = None
+    operator: str = ""
     owner: str = TEMPORARIES
     born: int = 0
     graph: bool = False  # made while autograd was recording
@@ -49,10 +52,16 @@ class Block:
     multi_hot: bool = False  # nearly all zeros; of a weight, that its input is
     zeros: bool = False
     table: bool = False  # a weight whose rows are looked up
+    multiplied: bool = False  # a weight that is used whole, in a product
+    cast_from: Block | None = None  # the weight that autocast made this copy of
     trainable: bool = False
     pairwise: Block | None = None  # the broadcast or outer product that this descends from
     hollow: bool = False  # in a plan: not backed by memory
     unknown: bool = False  # in a plan: its values were not computed
+
+    @property
+    def in_graph(self) -> bool:
+        return self.tensor is not None and self.tensor() is not None
 
 
 @dataclass(eq=False)

@@ -24,9 +24,12 @@ def mark_inputs(op: Operator, tensors: list[Tensor], inputs: list[Block]) -> Non
     first = inputs[0]
     if op.name in _LOOKUPS or (op.name in ("index", "index_select") and first.owner == WEIGHTS):
         first.table = True
-    elif op.name in _PRODUCTS and any(block.multi_hot and block.owner != WEIGHTS for block in inputs):
-        for block in inputs:
-            block.multi_hot |= block.owner == WEIGHTS and len(block.shape) == 2
+    elif op.name in _PRODUCTS:
+        multi_hot = any(block.multi_hot and block.owner != WEIGHTS for block in inputs)
+        for weight in (block.cast_from or block for block in inputs):
+            if weight.owner == WEIGHTS and len(weight.shape) == 2:
+                weight.multiplied = True
+                weight.multi_hot |= multi_hot
     elif op.name in _SCATTERS | {"fill_", "copy_"} and first.zeros:
         if op.name in _SCATTERS or tensors[0].numel() * 20 < math.prod(first.shape[-1:]):
             _mark_multi_hot(first)
@@ -57,6 +60,7 @@ def _mark_multi_hot(block: Block) -> None:
 
 
 def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[Block]) -> None:
+    block.operator = op.name
     block.zeros = op.name in ("zeros", "new_zeros", "zeros_like")
     block.batched = any(map(_is_data, inputs)) if inputs else math.prod(block.shape) > 1
     if block.phase == "data" or (block.phase == "setup" and not block.graph):
@@ -66,15 +70,18 @@ def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[
     if op.name in _COPIES and inputs:
         if inputs[0].owner == WEIGHTS and not block.graph:  # a layer moved to a device is still made where it was
             source = inputs[0]
-            block.site, block.table = source.site, source.table
+            block.site, block.module, block.table = source.site, source.module, source.table
             if block.phase == "setup":
                 block.owner, block.trainable = WEIGHTS, source.trainable
+        elif inputs[0].owner == WEIGHTS:
+            block.cast_from = inputs[0]
         elif inputs[0].multi_hot and inputs[0].owner != WEIGHTS:
             _mark_multi_hot(block)
     elif op.name == "_to_dense" or (op.name in _SCATTERS and inputs[0].zeros):
         _mark_multi_hot(block)
     if op.name in _ON_LOGITS and inputs and inputs[0].graph and max(block.shape[-1:], default=0) >= WIDE:
-        block.site = inputs[0].site  # the logits are freed, but the layer that made them is the cause
+        # The logits are freed, but the layer that made them is the cause.
+        block.site, block.module = inputs[0].site, inputs[0].module
     if block.bytes >= _SIZEABLE and tensors and block.phase != "optimizer":
         block.pairwise = _pairwise_origin(block, op, tensors, inputs)
 
@@ -85,9 +92,9 @@ def _is_data(block: Block) -> bool:
 
 def _pairwise_origin(block: Block, op: Operator, tensors: list[Tensor], inputs: list[Block]) -> Block | None:
     count = math.prod(block.shape)
-    origins = [source.pairwise for source in inputs if source.pairwise and 4 * count >= math.prod(source.shape)]
-    if origins:
-        return max(origins, key=lambda origin: origin.bytes)
+    if origins := [source.pairwise for source in inputs if source.pairwise and _keeps_pairs(block, op, source)]:
+        origin = max(origins, key=lambda origin: origin.bytes)
+        return block if count >= 4 * math.prod(origin.shape) and block.phase != "backward" else origin
     if block.phase == "backward":
         return None
     # An expanded tensor has a stride of 0, and no more elements than it had before.
@@ -100,6 +107,15 @@ def _pairwise_origin(block: Block, op: Operator, tensors: list[Tensor], inputs: 
             op.pointwise if len(tensors) > 1 else square and op.name in ("repeat", "clone")
         )
     return block if grew else None
+
+
+def _keeps_pairs(block: Block, op: Operator, source: Block) -> bool:
+    """A product sums the pairs away, and a small mask is not the cause of the large tensor that it is applied to."""
+    side = repeated_size(source.pairwise.shape) if source.pairwise else None
+    if side and block.shape.count(side) > 1:
+        return True
+    alike = 1 / 4 <= math.prod(block.shape) / max(math.prod(source.shape), 1) <= 4
+    return alike and op.name not in _PRODUCTS and "attention" not in op.name
 
 
 def repeated_size(shape: tuple[int, ...]) -> int | None:

@@ -69,8 +69,9 @@ class Monitor:
     def used_device(self) -> bool:
         return self._storages.has_device
 
-    @property
-    def report(self) -> Report:
+    def report(self, settings: dict[str, tuple[str, str]]) -> Report:
+        """Its advice names these settings: by topic, a library and its words."""
+        self._trace.settings = settings
         return self._trace.report
 
     def progress(self) -> Progress:

@@ -26,7 +26,7 @@ class PhaseDetector:
         self.input_size = 0  # of the latest, in elements
         self._room = 0  # for more passes in this step. There is none unless the program's loops can be seen.
         self._sees_loops = False
-        self._depth = 0
+        self._running = rounds.storages.modules.running
         self._turned = False  # whether a loop of the program has come round since the last outermost module
         self._called: set[int] = set()  # the outermost modules of this round
 
@@ -38,7 +38,7 @@ class PhaseDetector:
 
     @property
     def inside_module(self) -> bool:
-        return self._depth > 0
+        return bool(self._running)
 
     def turned(self) -> None:
         self._turned = self._sees_loops = True
@@ -54,8 +54,12 @@ class PhaseDetector:
             self.rounds.enter("data")
 
     def _before_module(self, module: nn.Module, inputs: Any) -> None:
-        self._depth += 1
-        if self._depth > 1 or in_backward() or next(module.parameters(), None) is None or self.rounds.announced:
+        nested = self.inside_module
+        self.rounds.storages.enter_module(module)
+        if in_backward():
+            self.rounds.recomputes = True
+            return
+        if nested or next(module.parameters(), None) is None or self.rounds.announced:
             return
         phase, again = self.ledger.phase, id(module) in self._called
         if module.training and torch.is_grad_enabled():
@@ -81,7 +85,7 @@ class PhaseDetector:
         return alone or any(weight.requires_grad for weight in module.parameters())
 
     def _after_module(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        self._depth = max(self._depth - 1, 0)
+        del self._running[-1:]
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.rounds.optimizers.add(optimizer)
@@ -95,8 +99,12 @@ class PhaseDetector:
     def observe(self, op: Operator | None, inputs: list[Block], recording: bool) -> None:
         if op and op.name in ("cat", "stack"):
             self.rounds.joining(inputs)
-        if self.rounds.announced:
-            return
+        if not self.rounds.announced:
+            self._follow(op, inputs, recording)
+        if recording:
+            self.rounds.recording(inputs, in_place=bool(op and op.in_place))
+
+    def _follow(self, op: Operator | None, inputs: list[Block], recording: bool) -> None:
         phase = self.ledger.phase
         if in_backward():
             if phase == "validation":  # training in eval mode, as with frozen batch norm

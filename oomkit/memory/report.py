@@ -2,13 +2,14 @@
 
 import linecache
 import textwrap
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from oomkit.memory.cuda.usage import Usage
-from oomkit.memory.diagnose import Finding
+from oomkit.memory.findings import Finding
 from oomkit.memory.ledger import Point
+from oomkit.memory.sites import Site
 from oomkit.units import format_bytes
 
 
@@ -52,7 +53,11 @@ class Report:
         memory = {name: value for name, value in vars(self).items() if name not in apart}
         if self.usage:
             memory |= self.usage.to_dict()
-        return {"status": self.status, "memory": memory | self.extra, "findings": list(map(asdict, self.findings))}
+        return {
+            "status": self.status,
+            "memory": memory | self.extra,
+            "findings": list(map(Finding.to_dict, self.findings)),
+        }
 
     @property
     def verdict(self) -> str:
@@ -92,14 +97,17 @@ class Report:
 
     def advice(self, finding: Finding) -> str:
         batch = "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
-        return batch + (f" A worked fix: {self.pages[finding.kind]}" if finding.kind in self.pages else "")
+        page = finding.like_a_case and self.pages.get(finding.kind)
+        return f"{batch} A worked fix: {page}" if page else batch
 
     def __str__(self) -> str:
         lines = [self.verdict]
         for number, finding in enumerate(self.findings, 1):
             share = f", {format_bytes(finding.bytes)}" if finding.bytes else ""
-            lines += ["", f"{number}. {finding.kind}{share}, at {where(finding.file, finding.line)}"]
+            lines += ["", f"{number}. {finding.kind}{share}, {place(finding)}"]
             lines += [f"     {code}"] if (code := source_line(finding)) else []
+            if kept := kept_elsewhere(finding):
+                lines += [f"   kept at {where(*kept)}", f"     {source_line(kept)}"]
             lines += [_wrapped(text, "   ") for text in (finding.cause, f"Fix: {finding.fix}", self.advice(finding))]
         if self.findings:
             lines.append("")
@@ -111,8 +119,17 @@ def where(file: str, line: int) -> str:
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
 
 
-def source_line(finding: Finding) -> str:
-    return linecache.getline(finding.file, finding.line).strip()
+def place(finding: Finding) -> str:
+    line = f"at {where(finding.file, finding.line)}"
+    return f"{line}, in {finding.module}" if finding.module else line
+
+
+def kept_elsewhere(finding: Finding) -> Site | None:
+    return None if finding.kept_at == (finding.file, finding.line) else finding.kept_at
+
+
+def source_line(at: Finding | Site) -> str:
+    return linecache.getline(at.file, at.line).strip()
 
 
 def _wrapped(text: str, indent: str) -> str:

@@ -6,7 +6,10 @@ from collections import Counter, deque
 import torch
 
 from oomkit.memory.growth import CURVES_TO_SEE_GROWTH, Growth, find_growth, kept_from
-from oomkit.memory.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, Block, Round
+from oomkit.memory.internals import untraced
+from oomkit.memory.keeper import find_keeper
+from oomkit.memory.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, WEIGHTS, Block, Round
+from oomkit.memory.sites import Site
 from oomkit.memory.storages import Storages
 
 
@@ -22,7 +25,10 @@ class Rounds:
         self.growth: dict[str, Growth] = {}  # the latest of each loop
         self.recorded: list[Block] = []  # the largest graph that a validation batch has made
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that have stepped
+        self.recomputes = False  # whether modules have run inside a backward pass, as under a checkpoint
         self._worst_past: Growth | None = None
+        self._carried_at: dict[str, Site] = {}  # the latest line that tied a round's graph to an earlier one
+        self._keepers: dict[Site, Site | None] = {}  # by the line that makes the tensor, since a search is slow
         self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}
         self._levels: dict[str, deque[int]] = {loop: deque(maxlen=9) for loop in self._rounds}  # as rounds ended
         self._curves: dict[str, deque[list[int]]] = {loop: deque(maxlen=CURVES_TO_SEE_GROWTH) for loop in self._rounds}
@@ -70,6 +76,7 @@ class Rounds:
         found = find_growth(ledger, self._rounds[loop], self._levels[loop], self._curves[loop], self.totals[loop])
         known = self.growth.get(loop)
         if found:
+            found.kept_at = self._keeper(found)
             if known and (known.total_rounds or found.peak < known.peak):
                 self._worst_past = _worst(self._worst_past, known)
             if known and known.rebuilt and found.rebuilt and self.is_recent(known) and found.peak > known.peak:
@@ -77,6 +84,28 @@ class Rounds:
             self.growth[loop] = found
         elif known and known.rebuilt and not known.total_rounds and ledger.round_peak <= known.peak:
             del self.growth[loop]  # a sliding window is full
+
+    def _keeper(self, growth: Growth) -> Site | None:
+        made_at = max(growth.kept, key=lambda block: block.bytes).site
+        if growth.rebuilt:
+            return made_at
+        kept = set(growth.kept)
+
+        def is_kept(tensor: torch.Tensor) -> bool:
+            return tensor.requires_grad == growth.graph and not kept.isdisjoint(self.storages.blocks_of(tensor))
+
+        if made_at not in self._keepers:
+            with untraced():
+                self._keepers[made_at] = find_keeper(is_kept, made_at, self.storages.locator.files)
+        return self._keepers[made_at] or (self._carried_at.get(growth.last.loop) if growth.graph else None)
+
+    def recording(self, inputs: list[Block], in_place: bool) -> None:
+        """Autograd is about to record an operation on these."""
+        if not (now := self.ledger.round):
+            return
+        earlier = [block for block in inputs if block.round != now and block.owner != WEIGHTS]
+        if earlier and ((in_place and earlier[0] is inputs[0]) or any(block.in_graph for block in earlier)):
+            self._carried_at[now.loop] = self.storages.locator.here()
 
     def last(self, loop: str) -> Round:
         return self._rounds[loop][-1]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 
@@ -67,6 +68,7 @@ class Trace:
         self.detector = PhaseDetector(self.rounds)
         self.tracer.observer = self.detector.observe
         self.weights_made = 0
+        self.settings: dict[str, tuple[str, str]] = {}  # for advice: by topic, a library and its words
         self._pretend = pretend
         self._in_place: Patches | None = None
 
@@ -94,6 +96,7 @@ class Trace:
         with Patches() as patches:
             patches.enter_context(register_module_parameter_registration_hook(self._on_parameter))
             patches.enter_context(register_module_buffer_registration_hook(self._on_buffer))
+            patches.enter_context(register_module_module_registration_hook(self.storages.modules.attach))
             self.detector.install(patches)
             self.storages.label_model(self.rounds.optimizers)
             patches.enter_context(self.tracer)
@@ -115,6 +118,7 @@ class Trace:
             for block in self.storages.blocks_of(weight):
                 if block.owner != WEIGHTS:  # the layer is the line to change, and not what loaded its values
                     block.site = self.storages.locator.here()
+                block.module = block.module or self.storages.modules.node(module)
         self.storages.add_parameter(weight)
 
     def _on_buffer(self, module: Any, name: str, buffer: torch.Tensor | None) -> None:
@@ -124,4 +128,4 @@ class Trace:
     @property
     def report(self) -> Report:
         self.storages.ledger.close_segment()
-        return summarise(self.rounds, self.tracer.doubts, self.card)
+        return summarise(self.rounds, self.tracer.doubts, self.card, self.settings)

@@ -12,7 +12,7 @@ from torch import nn
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OOMKIT = Path(__file__).parent.parent
-_TRACER = (str(_OOMKIT / "memory"), str(_OOMKIT / "check"), "<frozen", "<string>")
+_TRACER = (str(_OOMKIT / "memory"), str(_OOMKIT / "check"), "<frozen", "<string>", "<eval_with_key>")
 
 
 class Site(NamedTuple):
@@ -27,11 +27,20 @@ class Locator:
         self._own_packages = own_packages
         self._users: dict[str, bool] = {}  # by file
 
+    @property
+    def files(self) -> list[str]:
+        """The user's, among those that have run an operation."""
+        return [file for file, is_users in self._users.items() if is_users]
+
     def is_users(self, file: str, module: str) -> bool:
+        package = module.partition(".")[0]
         if file.startswith(_TRACER):
             return False
-        installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
-        return not installed or module.partition(".")[0] in self._own_packages
+        if package in self._own_packages:
+            return True
+        # A library may write code into a temporary file, and run it under its own name.
+        home = getattr(sys.modules.get(package), "__file__", None) if package != "__main__" else None
+        return not (_is_installed(file) or _is_installed(home or "") or package == "transformers_modules")
 
     def here(self) -> Site:
         frame: FrameType | None = sys._getframe(1)
@@ -42,6 +51,10 @@ class Locator:
                 return Site(file, frame.f_lineno)
             frame = frame.f_back
         return Site("", 0)
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
 
 
 def layer_being_built() -> nn.Module | None:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from oomkit.memory import internals, lineage
 from oomkit.memory.internals import base_of, storage_key
 from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Snapshot
+from oomkit.memory.modules import Modules
 from oomkit.memory.operators import dense_parts, is_wrapper, tensors_in
 from oomkit.memory.sites import Locator, layer_being_built, says_frozen
 from oomkit.units import format_bytes
@@ -28,6 +29,7 @@ class Storages:
 
     def __init__(self, budget: int | None, plan: bool, locator: Locator) -> None:
         self.ledger, self.locator, self.plan = Ledger(plan), locator, plan
+        self.modules = Modules()
         self.budget = budget
         self.cap: int | None = None  # the machine's free memory
         self.overflow: Snapshot | None = None  # where the budget or the cap was first passed
@@ -101,6 +103,15 @@ class Storages:
             for optimizer in optimizers:
                 self.label(list(optimizer.state.values()), STATE)
 
+    def enter_module(self, module: nn.Module) -> None:
+        if not (node := self.modules.node(module)).has_run:
+            node.has_run = True
+            if not self.modules.running:
+                self.modules.attach_all(module)
+            for block in self.blocks_of(list(module.parameters(recurse=False))):
+                block.module = block.module or node
+        self.modules.running.append(node)
+
     def find_leaves(self, arguments: list[Tensor]) -> None:
         """A program without modules trains plain tensors."""
         for leaf in map(base_of, arguments):
@@ -110,7 +121,8 @@ class Storages:
                     self.add_parameter(leaf)
 
     def new_block(self, shape: Any, dtype: torch.dtype, size: int, counted: bool) -> Block:
-        return Block(size, tuple(shape), dtype, self.locator.here(), self.ledger.phase, self.ledger.round, counted)
+        ledger, module = self.ledger, self.modules.running[-1] if self.modules.running else None
+        return Block(size, tuple(shape), dtype, self.locator.here(), ledger.phase, ledger.round, counted, module)
 
     def adopt(self, tensor: Tensor, refuse: bool = True, literal: bool = False) -> Block:
         """Count a tensor that was made before tracing, while it was paused, or outside torch, as a `literal` is."""
@@ -167,6 +179,7 @@ class Storages:
         if layer := layer_being_built():  # the weight is refused before it could be registered as one
             for block in blocks:
                 block.owner, block.table = WEIGHTS, isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+                block.module = self.modules.node(layer)
                 block.trainable = not says_frozen(block.site)
         self.overflow = self.ledger.now(*blocks)
         self.capped = self.budget is None or self.overflow.bytes <= self.budget

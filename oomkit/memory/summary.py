@@ -1,20 +1,25 @@
 """From a trace's books to its report: the peak, the projected growth, and the findings."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from oomkit.cards import Card
 from oomkit.memory import machine
+from oomkit.memory.advice import Advisor
 from oomkit.memory.cuda.usage import usage
-from oomkit.memory.diagnose import Diagnosis, Finding, evaluation_finding, growth_finding
+from oomkit.memory.diagnose import Diagnosis
+from oomkit.memory.findings import Finding, evaluation_finding, growth_finding
 from oomkit.memory.growth import Growth
-from oomkit.memory.ledger import ACTIVATIONS, STEP, VALIDATION, Block, Snapshot
+from oomkit.memory.ledger import ACTIVATIONS, INPUTS, STATE, STEP, TEMPORARIES, VALIDATION, WEIGHTS, Block, Snapshot
 from oomkit.memory.report import Report, where
 from oomkit.memory.rounds import Rounds
 from oomkit.memory.sites import Site
 from oomkit.units import format_bytes
 
 
-def summarise(rounds: Rounds, doubts: dict[str, Site], card: Card | None) -> Report:
+def summarise(
+    rounds: Rounds, doubts: dict[str, Site], card: Card | None, settings: Mapping[str, tuple[str, str]]
+) -> Report:
     storages, ledger, planned = rounds.storages, rounds.ledger, rounds.storages.plan
     peaks, timeline = dict(ledger.peaks), ledger.timeline()
     if storages.overflow and not planned:
@@ -45,7 +50,8 @@ def summarise(rounds: Rounds, doubts: dict[str, Site], card: Card | None) -> Rep
 
     by_owner = peak.by_owner()
     by_owner[ACTIVATIONS] += projected
-    findings, notes = _explain(rounds, peak, growth, projected, over=stopped_in is not None)
+    advisor = Advisor(_topics_done(rounds, peak), settings)
+    findings, notes = _explain(rounds, peak, growth, projected, advisor, over=stopped_in is not None)
     return Report(
         planned=planned,
         budget_bytes=card.bytes if on_card and card else storages.budget,
@@ -81,8 +87,22 @@ def _project(growth: Growth, peaks: list[Snapshot]) -> list[tuple[Snapshot, int]
     return candidates
 
 
+def _topics_done(rounds: Rounds, peak: Snapshot) -> frozenset[str]:
+    """The advice that this program has no use for."""
+    held = peak.by_owner()
+    in_half = {block.owner for block in peak.blocks if block.dtype.is_floating_point and block.dtype.itemsize <= 2}
+    done = {
+        "half": WEIGHTS in in_half,
+        "bf16": bool(in_half - {INPUTS}),
+        "checkpointing": rounds.recomputes,
+        "adafactor": held[STATE] < held[WEIGHTS] / 2,
+        "foreach": peak.phase != "optimizer" or held[TEMPORARIES] < held[WEIGHTS] / 2,
+    }
+    return frozenset(topic for topic, is_done in done.items() if is_done)
+
+
 def _explain(
-    rounds: Rounds, peak: Snapshot, growth: Growth | None, projected: int, over: bool
+    rounds: Rounds, peak: Snapshot, growth: Growth | None, projected: int, advisor: Advisor, over: bool
 ) -> tuple[list[Finding], list[str]]:
     storages, peaks = rounds.storages, rounds.ledger.peaks
     findings, notes = [], []
@@ -91,7 +111,7 @@ def _explain(
         # A plan goes on past the phase that would stop a real run. If that has the largest cause, it explains most.
         first = peaks.get(storages.overflow.phase) if storages.overflow else None
         others = [first] if first and storages.plan and not projected else []
-        diagnoses = [Diagnosis(snapshot, limit, growth, projected) for snapshot in (*others, peak)]
+        diagnoses = [Diagnosis(snapshot, limit, growth, projected, advisor) for snapshot in (*others, peak)]
         diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
         findings = diagnosis.findings
         if all(finding.kind != "graph_growth" for finding in findings):  # an old graph may be gone by the peak
@@ -101,12 +121,12 @@ def _explain(
             notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")
     kinds = {finding.kind for finding in findings}
     if growth and "graph_growth" not in kinds:
-        findings.append(growth_finding(growth, storages.budget, min(growth.held, peak.bytes) + projected))
+        findings.append(growth_finding(growth, storages.budget, min(growth.held, peak.bytes) + projected, advisor))
     if rounds.recorded and "grad_in_eval" not in kinds:
         alive = set(rounds.recorded) & set(peaks.get("validation", peak).blocks)
         # Over the budget its blocks already count toward another cause, or are too few to matter.
         size = 0 if over else min(sum(block.bytes for block in alive or rounds.recorded), peak.bytes)
-        findings.append(evaluation_finding(rounds.recorded, size))
+        findings.append(evaluation_finding(rounds.recorded, size, advisor))
     return sorted(findings, key=lambda finding: -finding.bytes), notes
 
 

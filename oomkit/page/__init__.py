@@ -9,8 +9,8 @@ from jinja2 import Environment
 from matplotlib.figure import Figure
 
 from oomkit.files import write_text
-from oomkit.memory.diagnose import shape_text
-from oomkit.memory.report import Report, source_line, where
+from oomkit.memory.findings import shape_text
+from oomkit.memory.report import Report, kept_elsewhere, place, source_line, where
 from oomkit.page.figures import draw_curves, draw_memory, embedded
 from oomkit.units import format_bytes
 
@@ -37,6 +37,8 @@ def write_page(
         size=format_bytes,
         shape=shape_text,
         where=where,
+        place=place,
+        kept_elsewhere=kept_elsewhere,
         source_line=source_line,
     )
     write_text(path, page)

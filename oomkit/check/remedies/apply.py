@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from oomkit.check.entry import Program
 from oomkit.check.job import Job
 from oomkit.check.remedies.catalog import CHANGES
 from oomkit.check.remedies.change import Change
@@ -11,7 +10,7 @@ from oomkit.check.remedies.checkpointing import Checkpointing
 from oomkit.check.remedies.forward import Bf16, Offload
 from oomkit.check.remedies.no_grad import NoGrad
 from oomkit.check.remedies.optimizers import Adafactor, SingleTensorStep
-from oomkit.check.remedies.script import Script
+from oomkit.check.script import Script
 from oomkit.memory.report import Report, where
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches
@@ -35,8 +34,8 @@ class ExpandableSegments(Change):
 class Changes:
     """A job that neither applies a change nor asks for a survey runs untouched."""
 
-    def __init__(self, job: Job, program: Program) -> None:
-        self._job, self._script = job, Script(program.own_packages)
+    def __init__(self, job: Job, script: Script) -> None:
+        self._job, self._script = job, script
         self._no_grad = NoGrad(self._script, "no_grad" in job.changes, job.unused_graphs)
         kinds: dict[str, type[Change]] = {
             "expandable_segments": ExpandableSegments,
@@ -53,8 +52,6 @@ class Changes:
 
     def install(self, patches: Patches) -> None:
         """Call it last, just before the program starts."""
-        if self._changes:
-            self._script.install(patches)
         for change in self._changes.values():
             change.install(patches)
 
@@ -81,5 +78,6 @@ class Changes:
             "how": {name: how for name in self._changes if (how := self._how(name))},
             "unused_graphs": self._no_grad.unused(),
             "moments": moments,
+            "like_a_case": any(finding.like_a_case for finding in report.findings[:1]),
             "accumulation": accumulation and f"`{accumulation.text}` at {where(*accumulation.site)}",
         }

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from oomkit.check.remedies.script import Script
+from oomkit.check.script import Script
 from oomkit.memory.internals import in_backward
 from oomkit.memory.sites import Site, layer_being_built
 from oomkit.patches import Patches

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from oomkit.check.remedies.blocks import find_pieces, segments
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules
-from oomkit.check.remedies.script import running_frames
+from oomkit.check.script import running_frames
 from oomkit.memory.internals import in_backward
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches

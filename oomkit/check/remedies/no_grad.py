@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomkit.check.remedies.change import Call, Change, around_models, around_modules
-from oomkit.check.remedies.script import Script
+from oomkit.check.script import Script
 from oomkit.memory.internals import base_of, tree_leaves
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches

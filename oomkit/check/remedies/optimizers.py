@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomkit.check.patching import after_import
 from oomkit.check.remedies.change import Change
-from oomkit.check.remedies.script import TRANSFORMERS
+from oomkit.check.script import TRANSFORMERS
 from oomkit.memory.sites import Site
 from oomkit.patches import Patches
 

@@ -11,8 +11,6 @@ from oomkit.check.remedies.trial import Trial
 from oomkit.config.catalog import fixes_by_kind
 from oomkit.units import format_bytes
 
-_MERELY_LARGE = ("The model itself", "The rest of the model")  # causes with a table's kind, but not with its cure
-
 
 @dataclass(frozen=True)
 class Remedy:
@@ -81,10 +79,11 @@ class Summary:
     @property
     def worked_fix(self) -> tuple[str, Path] | None:
         """Where no setting removes the first finding's cause: a sentence, and the file that has the cure."""
-        if self.first.within or not self.first.findings or any("no_grad" in r.changes for r in self.remedies[:1]):
+        first = self.first
+        if first.within or not first.survey["like_a_case"] or any("no_grad" in r.changes for r in self.remedies[:1]):
             return None
-        kind, cause = (self.first.findings[0][key] for key in ("kind", "cause"))
-        if cause.startswith(_MERELY_LARGE) or not (path := fixes_by_kind().get(kind)):
+        kind = first.findings[0]["kind"]
+        if not (path := fixes_by_kind().get(kind)):
             return None
         return f"The cure for {kind} is another algorithm, which no setting gives. One to copy:", path
 

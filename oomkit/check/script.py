@@ -21,9 +21,18 @@ class Library(NamedTuple):
     constructor: str = "__init__"
 
 
-_LIGHTNING = {"bf16": 'precision="bf16-mixed"', "accumulation": "accumulate_grad_batches"}
 _FABRIC = {"bf16": 'precision="bf16-mixed"'}
-_ACCELERATE = {"bf16": 'mixed_precision="bf16"', "accumulation": "gradient_accumulation_steps"}
+_LIGHTNING = _FABRIC | {"accumulation": "accumulate_grad_batches", "batch": "accumulate_grad_batches"}
+_ACCELERATE = {
+    "bf16": 'mixed_precision="bf16"',
+    "accumulation": "gradient_accumulation_steps",
+    "batch": "gradient_accumulation_steps",
+}
+_PRETRAINED = {
+    "attention": 'attn_implementation="sdpa"',
+    "cache": 'max_new_tokens, cache_implementation="offloaded"',
+    "half": "dtype=torch.bfloat16",
+}
 TRANSFORMERS = Library(
     "transformers.training_args",
     "TrainingArguments",
@@ -31,17 +40,24 @@ TRANSFORMERS = Library(
         "bf16": "bf16=True",
         "checkpointing": "gradient_checkpointing=True",
         "adafactor": 'optim="adafactor"',
+        "foreach": 'optim="adamw_torch_fused"',
         "accumulation": "gradient_accumulation_steps",
+        "batch": "per_device_train_batch_size with gradient_accumulation_steps",
+        "evaluation": "per_device_eval_batch_size",
+        "predictions": "eval_accumulation_steps, or the Trainer's preprocess_logits_for_metrics",
     },
     constructor="__post_init__",  # each subclass of a dataclass has an __init__ of its own
 )
+# The first that has a setting counts: a Trainer goes on to make an Accelerator of its own.
 _LIBRARIES = (
+    Library("torch_geometric.nn.conv.message_passing", "MessagePassing", {"batch": "NeighborLoader"}),
     TRANSFORMERS,
     Library("lightning.pytorch.trainer.trainer", "Trainer", _LIGHTNING),
     Library("pytorch_lightning.trainer.trainer", "Trainer", _LIGHTNING),
     Library("lightning.fabric.fabric", "Fabric", _FABRIC),
     Library("lightning_fabric.fabric", "Fabric", _FABRIC),
     Library("accelerate.accelerator", "Accelerator", _ACCELERATE),
+    Library("transformers.modeling_utils", "PreTrainedModel", _PRETRAINED),
 )
 
 
@@ -55,9 +71,9 @@ class Setting(NamedTuple):
 
 
 class Script:
-    def __init__(self, own_packages: tuple[str, ...]) -> None:
-        self._locator = Locator(own_packages)
-        self._library: tuple[Library, Site, str] | None = None
+    def __init__(self, locator: Locator) -> None:
+        self._locator = locator
+        self._in_use: dict[str, tuple[Site, str]] = {}  # by a library's module: where its object is made, and its class
 
     def install(self, patches: Patches) -> None:
         after_import(patches, {library.module: partial(self._watch, patches, library) for library in _LIBRARIES})
@@ -68,18 +84,26 @@ class Script:
 
         @wraps(construct)
         def constructed(instance: Any, *args: Any, **kwargs: Any) -> None:
-            # The first one counts: a Trainer goes on to make an Accelerator of its own.
-            self._library = self._library or (library, self.here(), type(instance).__name__)
+            self._in_use.setdefault(library.module, (self.here(), type(instance).__name__))
             construct(instance, *args, **kwargs)
 
         patches.set(owner, library.constructor, constructed)
 
     def setting(self, name: str) -> Setting | None:
         """The library's own setting for this, if the script uses a library that has one."""
-        if self._library is None:
-            return None
-        library, site, owner = self._library
-        return Setting(site, owner, library.settings[name]) if name in library.settings else None
+        for library in _LIBRARIES:
+            if library.module in self._in_use and name in library.settings:
+                return Setting(*self._in_use[library.module], library.settings[name])
+        return None
+
+    def settings(self) -> dict[str, tuple[str, str]]:
+        """All of them, each with its package."""
+        return {
+            name: (library.module.partition(".")[0], words)
+            for library in reversed(_LIBRARIES)
+            if library.module in self._in_use
+            for name, words in library.settings.items()
+        }
 
     def here(self) -> Site:
         return self._locator.here()

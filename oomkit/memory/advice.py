@@ -1,0 +1,91 @@
+"""What to do about each cause. It leaves out what the program does already, and uses its libraries' own settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# For each cause, its remedies. The key of a remedy is its topic, for which a library may have a setting.
+_REMEDIES = {
+    "table": {
+        "": "look rows up with nn.Embedding or nn.EmbeddingBag and sparse=True, so that the gradient holds only the "
+        "rows in use, and step with a sparse optimizer. SparseAdam still keeps two tables of moments; a row-wise "
+        "optimizer keeps one number a row"
+    },
+    "model": {
+        "foreach": "pass foreach=False or fused=True to the optimizer, which spares a temporary as large as the model",
+        "adafactor": "use an optimizer with less state (Adafactor, SGD)",
+        "": "train fewer of the weights (LoRA, frozen layers)",
+        "smaller": "take a smaller model",
+    },
+    "frozen_model": {"half": "load the weights in 16 bits", "": "quantize them", "smaller": "take a smaller model"},
+    "multi_hot_layer": {
+        "": 'a Linear layer over multi-hot rows is a weighted sum of its columns. nn.EmbeddingBag(mode="sum") with '
+        "per_sample_weights, plus a bias, is the same function and reads only the ids that occur"
+    },
+    "wide_input": {"": "pool over time or space (a masked mean or max, adaptive pooling) instead of flattening"},
+    "wide_output": {"": "score a sample of the classes, or use nn.AdaptiveLogSoftmaxWithLoss or a narrower last layer"},
+    "dense_input": {"": "keep the input sparse: ids and offsets for nn.EmbeddingBag, or an edge list"},
+    "adjacency": {"": "keep the matrix sparse: an edge list with index_add_, or torch.sparse.mm"},
+    "decomposition": {
+        "": "ask only for the vectors in use: full_matrices=False or torch.svd_lowrank for an SVD, "
+        'mode="reduced" for QR, and torch.lobpcg for a few eigenvectors'
+    },
+    "pairwise_tensor": {
+        "": "if the broadcast is an accident, make the shapes match. Otherwise sample the pairs, or work in blocks "
+        "and recompute them in the backward pass; for cosines, multiply the normalised matrices"
+    },
+    "attention": {
+        "attention": "use F.scaled_dot_product_attention, whose fused kernels never form this tensor",
+        "": "shorten the inputs",
+    },
+    "unfused_attention": {
+        "": "no fused kernel of F.scaled_dot_product_attention takes this call, so it forms all the scores. Give it "
+        "four dimensions, a head size that is a multiple of 8 and as many heads of keys as of queries, in float32 or "
+        "a 16-bit type that the card has, and switch no kernel off"
+    },
+    "graph_growth": {
+        "": "keep numbers and not tensors between steps: loss.item() or .detach(), also for a recurrent state. Drop "
+        "retain_graph=True, and validate under torch.no_grad(). To accumulate gradients, call backward on each "
+        "batch's own loss"
+    },
+    "kept_tensors": {
+        "": "reduce the results as you go, or move them to the CPU or to disk. If what keeps them has a limit, the "
+        "growth ends there"
+    },
+    "kept_predictions": {"predictions": "reduce the results as you go, or move them to the CPU or to disk"},
+    "cache": {"cache": "decode fewer texts at once or fewer tokens, or keep the cache of keys and values on the CPU"},
+    "grad_in_eval": {"": "evaluate under torch.no_grad(). model.eval() alone does not turn autograd off"},
+    "frozen_table": {
+        "": "keep the table in a memory-mapped file or on the CPU, and move only a batch's rows to the device"
+    },
+    "data": {"": "keep the data on the CPU or on disk, and move one batch at a time"},
+    "logits": {
+        "": "compute the loss a chunk of positions at a time, and recompute each chunk in the backward pass",
+        "batch": "lower the batch size",
+    },
+    "activations": {
+        "batch": "lower the batch size and accumulate gradients",
+        "": "shorten the inputs",
+        "bf16": "use bf16 or float16 under torch.autocast",
+        "checkpointing": "recompute activations with torch.utils.checkpoint",
+    },
+    "evaluation": {"evaluation": "evaluate in smaller batches", "bf16": "use bf16 or float16 under torch.autocast"},
+    "temporaries": {"": "work on a slice at a time, and free each result before the next is made"},
+}
+# None of the five cases has these causes, so none of their pages shows the fix.
+WITHOUT_A_CASE = {"model", "frozen_model", "decomposition", "attention", "unfused_attention", "cache", "temporaries"}
+
+
+@dataclass(frozen=True)
+class Advisor:
+    done: frozenset[str] = frozenset()  # the topics that the program has seen to, or that do not apply to it
+    settings: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by topic: a library, and its words
+
+    def fix(self, cause: str) -> str:
+        remedies = {topic: text for topic, text in _REMEDIES[cause].items() if topic not in self.done}
+        *first, last = remedies.values()
+        text = f"{'; '.join(first)}; or {last}." if first else f"{last}."
+        by_library: dict[str, list[str]] = {}
+        for library, words in filter(None, map(self.settings.get, remedies)):
+            by_library.setdefault(library, []).append(words)
+        settings = (f"In {library}: {', '.join(words)}." for library, words in by_library.items())
+        return " ".join([text[0].upper() + text[1:], *settings])
