@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from cluster_lstm.model import real_steps
+from cluster_lstm.model import real_steps, to_device
 
 _KNOTS = 4  # a warp moves this many evenly spaced steps at random, and those between them follow
 _EXAMPLES, _COPIES = 500, 16  # that `warping_helps` searches; more examples would leave it fewer errors to compare
@@ -17,6 +17,7 @@ _EXAMPLES, _COPIES = 500, 16  # that `warping_helps` searches; more examples wou
 
 def warp(inputs: Tensor, lengths: Tensor, share: float) -> Tensor:
     """Speed each sequence up and slow it down at random. No step moves by more than this share of the length."""
+    lengths = to_device(lengths, inputs.device)
     reach = share * lengths  # [batch]
     steps = torch.arange(inputs.size(1), device=inputs.device).expand(len(inputs), -1)  # [batch, time]
     knots = reach[:, None, None] * inputs.new_empty(len(inputs), _KNOTS, 1).uniform_(-1, 1)
@@ -44,7 +45,8 @@ def warping_helps(inputs: Tensor, classes: Tensor, share: float) -> bool:
 
 def mix(inputs: Tensor, lengths: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     """Blend each sequence and its [classes] of probabilities with those of the row before, stretched to its length."""
-    shares = torch.distributions.Beta(alpha, alpha).sample((len(inputs), 1)).to(inputs)  # [batch, 1]
+    shares = torch.distributions.Beta(alpha, alpha).sample((len(inputs), 1)).to(inputs.dtype)  # [batch, 1]
+    shares, lengths = to_device(shares, inputs.device), to_device(lengths, inputs.device)
     shares = shares.minimum(1 - shares)  # the sequence that gives the length also gives the larger share
     times = _progress(lengths, inputs.size(1)) * (lengths.roll(1)[:, None] - 1)  # [batch, time]
     partners = _interpolate(inputs.roll(1, dims=0), times) * real_steps(lengths, inputs.size(1))[..., None]

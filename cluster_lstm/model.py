@@ -26,8 +26,13 @@ def real_steps(lengths: Tensor, time: int) -> Tensor:
     return torch.arange(time, device=lengths.device) < lengths[:, None]
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for, except on MPS, which could read the original after it is freed."""
+    return tensor.to(device, non_blocking=device.type != "mps")
+
+
 class ClusterLSTM(nn.Module):
-    """Classifies [batch, time, features], given each sequence's length.
+    """Classifies [batch, time, features], given each sequence's length. Lengths on the host spare a GPU a wait.
 
     A sample's neighbours are the batch's other sequences that are still running, so its output depends on its batch.
     With `stored_neighbours`, evaluation uses samples kept from training instead, and then it does not.
@@ -68,8 +73,8 @@ class ClusterLSTM(nn.Module):
     def forward(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         inputs, lengths = self._encode(inputs, lengths)  # [batch, time, features or hidden]
         lengths, order = lengths.sort(descending=True, stable=True)  # so the sequences still running are the first rows
-        real = real_steps(lengths, inputs.size(1))  # [batch, time]
-        counts = real.sum(dim=0).tolist()  # of the sequences still running, at each step
+        counts = real_steps(lengths, inputs.size(1)).sum(dim=0).tolist()  # of the sequences still running, at each step
+        lengths, order = to_device(lengths, inputs.device), to_device(order, inputs.device)
         hidden = cell = self.classify.weight.new_zeros(len(inputs), self.from_hidden.in_features)  # [batch, hidden]
         ended, states = [], []
         for step, (gates, running) in enumerate(zip(self._gates_from(inputs[order]), counts, strict=True)):
@@ -82,6 +87,7 @@ class ClusterLSTM(nn.Module):
         summary = torch.cat([hidden, *reversed(ended)])  # [batch, hidden], each sequence's last state
         if self.pooled:
             over_time = torch.stack(states, dim=1)  # [batch, time, hidden], zero on the padding
+            real = real_steps(lengths, inputs.size(1))  # [batch, time]
             highest = over_time.masked_fill(~real[..., None], -torch.inf).amax(dim=1)
             mean = over_time.sum(dim=1) / lengths[:, None]
             summary = torch.cat([summary, mean, highest], dim=1)  # [batch, 3 * hidden]

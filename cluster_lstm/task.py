@@ -52,6 +52,14 @@ class SequenceClassifier(Task):
         self.model = model(len(assets["mean"]), len(self.classes))
         self.label_smoothing, self.input_noise = label_smoothing, input_noise
 
+    def transfer_batch_to_device(
+        self, batch: tuple[Tensor, Tensor, Tensor], device: torch.device, dataloader_idx: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The lengths stay on the host, where they steer the model's loop."""
+        inputs, lengths, classes = batch
+        inputs, classes = super().transfer_batch_to_device((inputs, classes), device, dataloader_idx)
+        return inputs, lengths, classes
+
     def training_step(self, batch: tuple[Tensor, Tensor, Tensor], batch_idx: int) -> Tensor:
         inputs, lengths, classes = batch
         if self.input_noise:
@@ -91,7 +99,8 @@ class SequenceClassifier(Task):
         count = len(series.lengths)
         classes, probabilities = np.empty(count, dtype=np.int64), np.empty(count, dtype=np.float32)
         for rows in prediction_batches(series, self.assets):
-            logits = self.model(*(tensor.to(self.device) for tensor in scaled_batch(series, rows, self.assets)))
+            inputs, lengths = scaled_batch(series, rows, self.assets)
+            logits = self.model(inputs.to(self.device), lengths)
             probabilities[rows], classes[rows] = (best.cpu().numpy() for best in logits.softmax(dim=1).max(dim=1))
         index = np.arange(count) if series.ids is None else series.ids
         yield pa.table({"index": index, "label": self.classes.take(classes), "probability": probabilities})

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from cluster_lstm.augment import mix, warp, warping_helps
 from cluster_lstm.data import Labelled, Sequences, scaled_batch
-from cluster_lstm.model import ClusterLSTM, real_steps
+from cluster_lstm.model import ClusterLSTM, real_steps, to_device
 from cluster_lstm.task import SequenceClassifier
 from oomkit.messages import log
 
@@ -40,7 +40,7 @@ class ResidualClusterLSTM(ClusterLSTM):
         for block in self.blocks:
             if self.halvings:
                 states, lengths = _halve(states, lengths)
-            states = block(states, lengths)
+            states = block(states, to_device(lengths, states.device))
         return self.dropout(states), lengths
 
 
@@ -60,7 +60,7 @@ class _Block(nn.Module):
 
 def _halve(states: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """The maximum of each two steps of [batch, time, hidden]. A mean would flatten spikes."""
-    padding = ~real_steps(lengths, states.size(1))[..., None]
+    padding = ~real_steps(to_device(lengths, states.device), states.size(1))[..., None]
     # As an image of one channel, since max_pool1d would fix the length of an exported program.
     states = F.max_pool2d(states.masked_fill(padding, -torch.inf)[:, None], (2, 1), ceil_mode=True)[:, 0]
     return states.masked_fill(padding[:, ::2], 0), (lengths + 1) // 2
@@ -84,15 +84,19 @@ class AugmentedClassifier(SequenceClassifier):
         super().__init__(assets, partial(model, typical_steps=typical_steps), **settings)
         self.time_warp, self.mixup = time_warp, mixup
         self.register_buffer("warps", torch.tensor(False))  # saved with the weights, for a resumed run
+        self._warping = False  # the same on the host, so that no step has to read it from a GPU
 
     def initialise(self, data: Sequences) -> None:
         if self.time_warp:
             self.warps.fill_(warping_helps(*_trial_sample(data), self.time_warp))
             log.info("Time warping %s these sequences.", "suits" if self.warps else "is off: it does not clearly suit")
 
+    def on_train_start(self) -> None:
+        self._warping = bool(self.time_warp and self.warps)
+
     def training_step(self, batch: tuple[Tensor, Tensor, Tensor], batch_idx: int) -> Tensor:
         inputs, lengths, classes = batch
-        if self.time_warp and self.warps:
+        if self._warping:
             inputs = warp(inputs, lengths, self.time_warp)
         if self.mixup:
             inputs, classes = mix(inputs, lengths, F.one_hot(classes, len(self.classes)).to(inputs), self.mixup)

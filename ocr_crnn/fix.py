@@ -27,7 +27,11 @@ def ctc_loss(log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor
     `zero_infinity` would hide that the sample is never learnt.
     """
     time_first = log_probs.transpose(0, 1)  # [time, batch, classes]
-    return F.ctc_loss(time_first, targets, frames, lengths, BLANK, reduction="none")
+    if log_probs.is_mps:  # Apple's GPUs have no CTC before torch 2.14
+        time_first = time_first.cpu()
+    # As lists, since CUDA refuses lengths that are tensors on the host while a dispatch mode, such as a tracer, is on.
+    losses = F.ctc_loss(time_first, targets, frames.tolist(), lengths.tolist(), BLANK, "none")  # type: ignore[arg-type]
+    return losses.to(log_probs.device)
 
 
 @torch.no_grad()
@@ -41,7 +45,7 @@ def validation_step(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each line's loss a symbol, and the model's outputs to decode. None of them has a graph."""
     log_probs, frames = model(images, widths)  # [batch, time, classes], [batch]
-    losses = loss(log_probs, frames, targets, lengths) / lengths.clamp(min=1)  # [batch]
+    losses = loss(log_probs, frames, targets, lengths) / lengths.clamp(min=1).to(log_probs.device)  # [batch]
     return losses, log_probs, frames
 
 

@@ -1,7 +1,8 @@
 """The original's CRNN (Shi, Bai and Yao, 2017) for lines of any width, its CTC loss and a decoder. Plain torch.
 
 It takes images [batch, channels, height, width], zero past each image's own width, and returns log-probabilities
-[batch, frames, 1 + symbols] with each image's number of frames. Class 0 is the blank.
+[batch, frames, 1 + symbols] with each image's number of frames. Class 0 is the blank. Widths and frames may stay on the
+host, and on a GPU they should: reading them back would make it wait.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ocr_crnn.fix import BLANK, ctc_loss
-from ocr_crnn.layers import AlongText, zero_padding
+from ocr_crnn.layers import AlongText, real_columns, zero_padding
 from ocr_crnn.tuned import ResidualCRNN as ResidualCRNN  # stored configs and programs may name it here
 
 
@@ -106,7 +107,7 @@ class CTCLoss(nn.Module):
         # torch's gradient is right only for normalised scores. So normalise them, and take out what that added.
         scores = log_probs - penalty * (torch.arange(log_probs.size(2), device=log_probs.device) == BLANK)
         totals = scores.logsumexp(dim=2)  # [batch, frames]
-        real = torch.arange(totals.size(1), device=totals.device) < frames[:, None]
+        real = real_columns(frames, totals.size(1), totals.device)
         return ctc_loss(scores - totals[..., None], frames, targets, lengths) - (totals * real).sum(dim=1)
 
 
@@ -115,7 +116,7 @@ def presence_loss(log_probs: Tensor, frames: Tensor, targets: Tensor) -> Tensor:
 
     It needs no alignment, so it teaches the glyphs to a network that even a blank penalty leaves on the plateau.
     """
-    padding = torch.arange(log_probs.size(1), device=log_probs.device) >= frames[:, None]
+    padding = ~real_columns(frames, log_probs.size(1), log_probs.device)
     odds = log_probs[..., 1:] - log_probs[..., :1]  # [batch, frames, symbols], each against the blank
     odds = odds.masked_fill(padding[..., None], -torch.inf).logsumexp(dim=1)  # [batch, symbols]
     present = torch.zeros_like(log_probs[:, 0]).scatter_(1, targets, 1)[:, 1:]

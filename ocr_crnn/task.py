@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
@@ -64,6 +65,11 @@ class LineReader(Task):
         self.bidi = assets.get("bidi", False)
         self.easing, self.blank_penalty, self.presence = easing, blank_penalty, presence
 
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        """The widths and lengths stay on the host, where the networks and CTC read them."""
+        images, targets = super().transfer_batch_to_device((batch.images, batch.targets), device, dataloader_idx)
+        return batch._replace(images=images, targets=targets)
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         eased = min((self.global_step + 1) / max(self.easing * self.trainer.estimated_stepping_batches, 1), 1)
         log_probs, frames = self.model(batch.images, batch.widths)
@@ -115,7 +121,7 @@ class LineReader(Task):
             texts, confidences = np.empty(len(names), dtype=object), np.empty(len(names))
             for rows in in_order(len(names), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
                 pixels, widths = stack([images[row] for row in rows])
-                texts[rows], confidence = self.read(*self.model(pixels.to(self.device), widths.to(self.device)))
+                texts[rows], confidence = self.read(*self.model(pixels.to(self.device), widths))
                 confidences[rows] = confidence.cpu().numpy()
             names = [name.encode(errors="backslashreplace").decode() for name in names]
             yield pa.table({"image": names, "text": texts.tolist(), "confidence": confidences})

@@ -2,10 +2,16 @@
 
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+
+# Windows will not replace or delete a file that any process has open or mapped.
+LOCKS_FILES_IN_USE = sys.platform == "win32"
+_RETRIES, _PAUSE = 100, 0.1  # seconds: enough in all for a virus scanner, or a predict that is loading the weights
 
 
 @contextmanager
@@ -18,9 +24,17 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(source: Path, target: Path) -> Path:
+    for _ in range(_RETRIES if LOCKS_FILES_IN_USE else 0):
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(_PAUSE)
+    return source.replace(target)
 
 
 @contextmanager

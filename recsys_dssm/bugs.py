@@ -19,8 +19,9 @@ class MultiHotLinear(nn.Module):
 
     def forward(self, bags: Bags) -> Tensor:
         shape = len(bags.offsets) - 1, self.linear.in_features
-        rows = torch.zeros(shape, dtype=torch.float64, device=bags.ids.device)
-        rows.index_put_((bags.rows(), bags.ids), bags.weights.double(), accumulate=True)
+        dtype = torch.float32 if bags.ids.is_mps else torch.float64  # which Apple's GPUs do not have
+        rows = torch.zeros(shape, dtype=dtype, device=bags.ids.device)
+        rows.index_put_((bags.rows(), bags.ids), bags.weights.to(dtype), accumulate=True)
         return self.linear(rows.float())
 
 

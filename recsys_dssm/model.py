@@ -83,7 +83,7 @@ class CosineLogitLoss(nn.Module):
         # dividing by that makes them a uniform sample of the catalogue.
         cosines = users @ items.T  # [batch, batch]
         weights = (1 / pairs.frequency).repeat(len(own), 1).fill_diagonal_(0)
-        weights[pairs.hits[0], pairs.hits[1]] = 0
+        weights[pairs.hits[0], pairs.hits[1]] = weights.new_zeros(())  # CUDA would wait to copy a plain 0 over
         as_negatives = self.cross_entropy(cosines, torch.zeros_like(cosines))  # [batch, batch]
         negative = (as_negatives * F.normalize(weights, p=1)).sum(dim=1)  # [batch]
         positive = self.cross_entropy(own, torch.ones_like(own))  # [batch]
@@ -114,7 +114,7 @@ class _OwnItemCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, users: Tensor, items: Tensor, bias: Tensor, hits: Tensor) -> Tensor:
         logits = torch.addmm(bias, users, items.T)  # [batch, batch]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # under autocast
-        logits[hits[0], hits[1]] = -torch.inf
+        logits[hits[0], hits[1]] = logits.new_full((), -torch.inf)
         logits -= logits.amax(dim=1, keepdim=True)
         own = logits.diagonal().clone()  # [batch]
         odds = logits.exp_()

@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import strategies as st
+from pytorch_lightning import Callback
 
+import oomkit
 from benchmarks.results import record
 from oomkit.cli import main
 from oomkit.config.catalog import case_files, read_yaml, variants
@@ -65,6 +68,17 @@ def predict(run, output, *settings):
     return [json.loads(line) for line in Path(output).read_text().split("\n")[:-1]]
 
 
+def assert_predicts_as_stored(folder, run, device="cpu"):
+    """Unpack a run of tests/formats, hold it to its expected.json, and return that."""
+    (shutil.copytree if folder.is_dir() else shutil.unpack_archive)(folder, run)
+    stored = json.loads((run / "expected.json").read_text())
+    with chdir(run):
+        rows = oomkit.load(run).to(device).predict(stored["input"]).to_pylist()
+    for row, expected in zip(rows, stored["output"], strict=True):
+        assert row == {name: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for name, v in expected.items()}
+    return stored
+
+
 def command(*arguments, **options):
     """Run Python in a process of its own."""
     options = {"cwd": ROOT, "timeout": 600, "env": os.environ | {"PYTHONPATH": str(ROOT)}} | options
@@ -80,7 +94,7 @@ def run_fix_alone(case, script, folder):
 
 def weights(out, checkpoint=None):
     path = Path(out, "checkpoints", checkpoint) if checkpoint else RunFolder(out).weights()
-    return torch.load(path, weights_only=True)["state_dict"]
+    return torch.load(path, map_location="cpu", weights_only=True)["state_dict"]
 
 
 def kinds(result):
@@ -122,3 +136,26 @@ def inject(monkeypatch, callback):
     monkeypatch.setattr(
         fit, "make_trainer", lambda options, more, **fixed: make_trainer(options, [callback, *more], **fixed)
     )
+
+
+class SignalAt(Callback):
+    """Sends the signal during the given batch of the run, counted over all epochs and stages."""
+
+    def __init__(self, batch, number):
+        self.left, self.number = batch, number
+
+    def on_train_batch_start(self, *_):
+        self.left -= 1
+        if self.left == 0:
+            os.kill(os.getpid(), self.number)
+
+
+class SpoilLoss(Callback):
+    """Makes a weight NaN ahead of the given step, and with it that step's loss."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, task, *_):
+        if trainer.global_step + 1 == self.step:
+            next(task.parameters()).detach().fill_(torch.nan)

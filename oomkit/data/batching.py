@@ -1,12 +1,13 @@
 """Batches as a pure function of seed, epoch and position, so that a resumed run sees what an unbroken one would."""
 
+import multiprocessing
 import os
 import signal
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -149,6 +150,7 @@ class Loader:
     usual_length: float | None = None
     # Of the latest batch. A loss is a mean, which would make a long sample count for more the fewer it travels with.
     weight: float = field(default=1.0, init=False)
+    _pool: "_Workers | None" = field(default=None, init=False, repr=False, compare=False)
 
     def batches(self, epoch: int) -> Batches:
         """Those of all processes, in turn."""
@@ -187,14 +189,11 @@ class Loader:
         next(made, None)  # lets the workers end
 
     def _collate(self, epoch: int, batches: Batches, numbers: Sequence[int]) -> Iterator[Any]:
-        dataset = _Epoch(self.samples, batches, (self.seed, epoch))
-        if self.workers:
-            options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": _outlive_signals}
-            yield from DataLoader(
-                dataset, None, sampler=numbers, num_workers=self.workers, collate_fn=_as_it_is, **options
-            )
-        else:
-            yield from (dataset[number] for number in numbers)
+        draws = (_Draw(batches[number % len(batches)], (self.seed, epoch, number + 1)) for number in numbers)
+        if not self.workers:
+            return map(_Collator(self.samples).__getitem__, draws)
+        self._pool = self._pool or _Workers(self.samples, self.workers)
+        return self._pool.collate(draws)
 
     def state_dict(self) -> dict[str, Any]:
         """Tells Lightning that this loader can resume. All its state is the trainer's position."""
@@ -202,6 +201,51 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+class _Draw(NamedTuple):
+    """All that makes a batch. A worker is sent this, and so need know nothing of the epoch."""
+
+    indices: np.ndarray
+    seed: tuple[int, ...]
+
+
+@dataclass
+class _Collator(Dataset[Any]):
+    samples: Samples
+
+    def __getitem__(self, draw: _Draw) -> Any:
+        return self.samples.collate(draw.indices, np.random.default_rng(draw.seed))
+
+
+class _Draws:
+    """A sampler that can be refilled. A DataLoader keeps the one that it was made with."""
+
+    pending: Iterable[_Draw] = ()
+
+    def __iter__(self) -> Iterator[_Draw]:
+        return iter(self.pending)
+
+
+class _Workers:
+    """Forked workers last for one pass. Spawned ones, as on Windows and macOS, stay: each has to import torch."""
+
+    def __init__(self, samples: Samples, count: int) -> None:
+        self._draws = _Draws()
+        self._loader = DataLoader(
+            _Collator(samples),
+            batch_size=None,
+            sampler=self._draws,
+            num_workers=count,
+            collate_fn=_as_it_is,
+            worker_init_fn=_outlive_signals,
+            generator=torch.Generator(),
+            persistent_workers=multiprocessing.get_start_method() != "fork",
+        )
+
+    def collate(self, draws: Iterable[_Draw]) -> Iterator[Any]:
+        self._draws.pending = draws
+        return iter(self._loader)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -212,6 +256,8 @@ def _outlive_signals(worker: int) -> None:
     """A signal to the whole group, or to each process as Slurm sends it, must leave the run time to save its state."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    else:  # Windows sends Ctrl-C to every process of the console
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=_exit_when_parent_says, daemon=True).start()
@@ -221,14 +267,3 @@ def _exit_when_parent_says() -> None:
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
         pass
     os._exit(0)
-
-
-@dataclass
-class _Epoch(Dataset[Any]):
-    samples: Samples
-    batches: Batches
-    key: tuple[int, int]
-
-    def __getitem__(self, number: int) -> Any:
-        rng = np.random.default_rng([*self.key, number + 1])
-        return self.samples.collate(self.batches[number % len(self.batches)], rng)

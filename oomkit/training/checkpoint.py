@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning.plugins.io import CheckpointIO
 from torch import Tensor, nn
 
-from oomkit.files import atomic_write
+from oomkit.files import LOCKS_FILES_IN_USE, atomic_write
 from oomkit.folder import FORMAT, RunFolder, check_format
 from oomkit.messages import InputError
 
@@ -22,10 +22,14 @@ def save(content: dict[str, Any], path: Path) -> None:
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Map the file, so that a tensor takes memory only once it is used."""
+def load(path: Path, *, to_keep: bool = False) -> dict[str, Any]:
+    """Map the file, so that a tensor takes memory only once it is used.
+
+    On Windows, tensors `to_keep` are read instead: for as long as they lived, no save could replace the file.
+    """
+    mapped = not (to_keep and LOCKS_FILES_IN_USE)
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (RuntimeError, pickle.UnpicklingError, EOFError, ValueError, OSError) as error:
         reason = str(error).split(". ")[0].splitlines()[0] if str(error) else "it is empty"
         raise InputError(f"{path} is no readable checkpoint ({reason}). Restore it from a copy.") from None
@@ -52,7 +56,7 @@ def adopt(module: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def load_weights(module: nn.Module, path: Path) -> None:
-    adopt(module, load(path)["state_dict"])
+    adopt(module, load(path, to_keep=True)["state_dict"])
 
 
 @torch.no_grad()
@@ -82,7 +86,7 @@ class AtomicCheckpointIO(CheckpointIO):
         save(checkpoint, Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        content = load(Path(path))
+        content = load(Path(path), to_keep=True)
         adopt(self.module, content["state_dict"])  # Lightning then copies each tensor onto itself, which is free
         return content
 

@@ -1,10 +1,14 @@
 """What each training step is held to: it can be repeated, and its loss is finite."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from oomkit.training.losses import drain, time_to_read
 
 
 class SeedEachStep(Callback):
@@ -27,11 +31,37 @@ class Diverged(Exception):
 
 
 class StopOnDivergence(Callback):
+    """On a GPU it may notice some steps late, but always before the weights are validated or saved."""
+
+    def __init__(self) -> None:
+        self._steps: list[int] = []
+        self._unread: list[Tensor] = []  # their losses
+
     def on_train_batch_end(
         self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.strategy.reduce_boolean_decision(not outputs["loss"].isfinite(), all=False):
+        self._steps.append(trainer.global_step)
+        self._unread.append(outputs["loss"])
+        if time_to_read(trainer, batch_idx):
+            self._check(trainer)
+
+    def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
+        self._check(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
+        self._check(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._check(trainer)
+
+    def _check(self, trainer: Trainer) -> None:
+        steps, self._steps = self._steps, []
+        if not steps:
+            return
+        diverged = [step for step, loss in zip(steps, drain(self._unread), strict=True) if not math.isfinite(loss)]
+        if trainer.strategy.reduce_boolean_decision(bool(diverged), all=False):
+            step = diverged[0] if diverged else steps[-1]  # it may have been another process's loss
             raise Diverged(
-                f"The loss is not finite at step {trainer.global_step}. Lower the learning rate, or set "
+                f"The loss is not finite at step {step}. Lower the learning rate, or set "
                 "trainer.gradient_clip_val=1. Checkpoints from before this step are untouched."
             )

@@ -4,8 +4,10 @@ from time import perf_counter
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from torch import Tensor
 
 from oomkit.folder import RunFolder
+from oomkit.training.losses import drain, time_to_read
 
 Row = dict[str, Any]
 
@@ -24,6 +26,7 @@ class History(Callback):
 
     def _start_epoch(self) -> None:
         self._losses: list[float] = []
+        self._unread: list[Tensor] = []
         self._seconds = self._waiting = 0.0
         self._scores: dict[str, float] = {}
 
@@ -37,9 +40,11 @@ class History(Callback):
         self._waiting += perf_counter() - self._clock
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._losses.append(float(outputs["loss"]) * trainer.accumulate_grad_batches)
+        self._unread.append(outputs["loss"])
         if trainer.loggers:
-            task.log("train_loss", self._losses[-1], batch_size=1)
+            task.log("train_loss", outputs["loss"] * trainer.accumulate_grad_batches, batch_size=1)
+        if time_to_read(trainer, batch_idx):
+            self._losses += drain(self._unread)
         self.steps_run += 1
         self._seconds += perf_counter() - self._clock
         self._clock = perf_counter()
@@ -49,13 +54,14 @@ class History(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
         self.new, self.seconds = None, self._seconds
+        self._losses += drain(self._unread)
         if not self._losses:
             return
         self.new = {
             "stage": self.stage,
             "epoch": trainer.current_epoch + 1,
             "step": trainer.global_step,
-            "train_loss": sum(self._losses) / len(self._losses),
+            "train_loss": trainer.accumulate_grad_batches * sum(self._losses) / len(self._losses),
             # Scaled up to the whole epoch where only part of it ran.
             "epoch_seconds": self._seconds * len(trainer.train_dataloader or ()) / len(self._losses),
             "data_share": self._waiting / self._seconds,

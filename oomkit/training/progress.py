@@ -8,6 +8,7 @@ from pytorch_lightning import Callback, Trainer
 from oomkit.console import progress_bar
 from oomkit.messages import log
 from oomkit.training.best import BestWeights
+from oomkit.training.losses import time_to_read
 
 
 class EpochLines(Callback):
@@ -39,6 +40,7 @@ class ProgressBar(Callback):
     def __init__(self) -> None:
         self._bar = progress_bar()
         self._task = self._bar.add_task("")
+        self._loss = ""  # as last read
 
     def _show(self, description: str, done: int, total: float) -> None:
         if not self._bar.disable:
@@ -48,10 +50,9 @@ class ProgressBar(Callback):
             self._bar.update(self._task, description=description, completed=done, total=total)
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        loss = float(outputs["loss"]) * trainer.accumulate_grad_batches
-        self._show(
-            f"epoch {trainer.current_epoch + 1:3d}  loss {loss:.4f}", batch_idx + 1, trainer.num_training_batches
-        )
+        if time_to_read(trainer, batch_idx):
+            self._loss = f"loss {float(outputs['loss']) * trainer.accumulate_grad_batches:.4f}"
+        self._show(f"epoch {trainer.current_epoch + 1:3d}  {self._loss}", batch_idx + 1, trainer.num_training_batches)
 
     def on_validation_batch_end(
         self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

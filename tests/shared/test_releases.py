@@ -1,6 +1,5 @@
 """What a release promises: it installs, and it opens the run folders of every released format."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,9 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import EXPERIMENT, ROOT, train
-
-import oomkit
+from helpers import EXPERIMENT, ROOT, assert_predicts_as_stored, train
 
 # The networks of a fixed, large size were started from repeating weights, so that their folders pack small.
 STORED = sorted((ROOT / "tests" / "formats").glob("*/*-*"))
@@ -18,13 +15,8 @@ STORED = sorted((ROOT / "tests" / "formats").glob("*/*-*"))
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
 def test_a_stored_run_predicts_as_it_did_and_resumes(folder, tmp_path, monkeypatch):
-    run = tmp_path / "run"
-    (shutil.copytree if folder.is_dir() else shutil.unpack_archive)(folder, run)
+    stored = assert_predicts_as_stored(folder, run := tmp_path / "run")
     monkeypatch.chdir(run)
-    stored = json.loads((run / "expected.json").read_text())
-    rows = oomkit.load(run).predict(stored["input"]).to_pylist()
-    for row, expected in zip(rows, stored["output"], strict=True):
-        assert row == {name: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for name, v in expected.items()}
     assert train(run, f"resume={run}", "trainer.max_epochs=3")["metrics"]["steps"] > stored["steps"]
 
 

@@ -9,23 +9,11 @@ import signal
 import psutil
 import pytest
 import torch
-from helpers import RECIPES, command, inject, matrix, result_of, train, weights
+from helpers import RECIPES, SignalAt, command, inject, matrix, result_of, train, weights
 from pytorch_lightning import Callback
 
 import oomkit
 from oomkit.training import checkpoint
-
-
-class SignalAt(Callback):
-    """Sends the signal during the given batch of the run, counted over all epochs and stages."""
-
-    def __init__(self, batch, number):
-        self.left, self.number = batch, number
-
-    def on_train_batch_start(self, *_):
-        self.left -= 1
-        if self.left == 0:
-            os.kill(os.getpid(), self.number)
 
 
 def assert_resumes_exactly(tmp_path, monkeypatch, settings, batch, number=signal.SIGTERM):

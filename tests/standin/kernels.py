@@ -5,8 +5,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from standin import waits
 from standin.storage import NAME, Key, aten, on_device, on_host, point_at
+from standin.usage import USAGE
 
-_MAY_MIX = ("copy_", "_to_copy", "_ctc_loss", "_pack_padded")  # take tensors of both sides, as on CUDA
+_MAY_MIX = ("copy_", "_to_copy", "_pack_padded")  # take tensors of both sides, as on CUDA
 _WITHOUT_CPU_KERNEL = ("copy_", "convolution", "convolution_backward")  # they choose by device inside
 # Sparse operators that only rearrange or delegate to their dense parts, by the start of their names.
 _STRUCTURAL = (
@@ -76,6 +77,7 @@ class _OnHost:
         given = _tensors((args, kwargs))
         self._refuse_mixed(_tensors([args[0], *args[2:3]]) if self.name in waits.INDEXING else given)
         waits.note(self.name, args, kwargs)
+        USAGE.note(self.op, given)
         targets = _tensors([args[n] if n < len(args) else kwargs.get(name) for n, name in self.written])
         written, twins = set(map(id, targets)), {}  # twins: both sides of each argument, by its id on the host
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import helpers
 import pytest
+import torch
 from pytorch_lightning import Callback
 
 import standin
-from standin.usage import USAGE
+from standin.usage import USAGE, Call
 from standin.waits import WAITS
 
 
@@ -18,6 +19,7 @@ class DeviceRun(NamedTuple):
     result: dict  # result.json
     peak_bytes: int  # of the storages alive on the device, at any moment of the run
     waits: list[list[str]]  # from the start of each training step to that of the next one in its epoch
+    calls: set[Call]
 
 
 class DeviceProcess(ProcessPoolExecutor):
@@ -28,20 +30,23 @@ class DeviceProcess(ProcessPoolExecutor):
         """Call a function of an importable module there, such as `helpers.predict`."""
         return self.submit(function, *arguments, **options).result()
 
-    def train(self, out, *settings, status=0, callbacks=()):
-        """As `helpers.train`, with what the device saw of the run."""
-        return self.call(_train, out, settings, status, callbacks)
+    def train(self, out, *settings, status=0, callbacks=(), as_mps=False):
+        """As `helpers.train`, with what the device saw of the run. `as_mps` has its tensors answer to `is_mps`."""
+        return self.call(_train, out, settings, status, callbacks, as_mps)
 
 
-def _train(out, settings, status, callbacks):
+def _train(out, settings, status, callbacks, as_mps):
     gc.collect()  # what earlier runs have left
     USAGE.peak = before = USAGE.bytes
+    USAGE.calls.clear()
     steps = _WaitsByStep()
     with pytest.MonkeyPatch.context() as patch:
         for callback in (steps, *callbacks):
             helpers.inject(patch, callback)
+        if as_mps:
+            patch.setattr(torch.Tensor, "is_mps", property(lambda tensor: tensor.device.type == standin.NAME))
         result = helpers.train(out, *settings, status=status)
-    return DeviceRun(result, USAGE.peak - before, steps.waits)
+    return DeviceRun(result, USAGE.peak - before, steps.waits, USAGE.calls)
 
 
 class _WaitsByStep(Callback):

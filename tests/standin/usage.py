@@ -1,16 +1,28 @@
-"""The bytes alive on the device, counted where its storages are made and so without oomkit's tracer.
+"""What is asked of the device: its operators, and the bytes alive on it, counted without oomkit's tracer.
 
-They are not rounded, and a kernel's own temporaries are not among them.
+The bytes are not rounded, and a kernel's own temporaries are not among them.
 """
 
 import weakref
 from collections import Counter
+from typing import NamedTuple
+
+
+class Call(NamedTuple):
+    operator: str  # as native_functions.yaml names it
+    sparse: bool
+    dtypes: frozenset  # of its arguments on the device
 
 
 class Usage:
     def __init__(self):
         self.bytes = self.peak = 0
+        self.calls = set()
         self._storages = Counter()  # of each stretch of memory: passing through a kernel can give it a second one
+
+    def note(self, op, tensors):
+        dtypes = frozenset(tensor.dtype for tensor in tensors if not tensor.is_cpu)
+        self.calls.add(Call(op.name().removeprefix("aten::"), any(tensor.is_sparse for tensor in tensors), dtypes))
 
     def add(self, storage):
         stretch = storage.data_ptr(), storage.nbytes()
