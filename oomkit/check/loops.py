@@ -143,9 +143,10 @@ class Loops:
             if not (rise and (rise.graph or now.over_budget)) and self._is_short(loop, now):
                 return False
         innermost = loop.is_innermost(now, kind) and not now.over_budget
+        latest = now.rising.get(kind)  # a buffer that has begun to drop its oldest entries is not known to be full yet
         waits = {
             "an optimizer's step": self.optimizers.pending(now, training=kind == STEP),
-            "a buffer to fill": innermost and rise and not rise.graph,
+            "a buffer to fill": innermost and latest and not latest.graph and (rise or not latest.rebuilt),
             "the largest input": innermost and not rise and not loop.batches.sizes and may_grow(loop.input_sizes),
         }
         for reason in (reason for reason, waiting in waits.items() if waiting and self._patience[reason] > 0):

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction as no_function_modes
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
@@ -125,14 +127,19 @@ def replaced_kernels(patches: Patches) -> torch.library.Library:
     return library
 
 
-def around_backward(patches: Patches, context: Callable[[], Any]) -> None:
-    run = torch.autograd._engine_run_backward
+def in_autograd(patches: Patches, mode: TorchFunctionMode) -> None:
+    """A mode is off during the calls that it passes on. Turn it on for the Python code that autograd runs there."""
+    run, push_hooks = torch.autograd._engine_run_backward, torch._C._autograd._push_saved_tensors_default_hooks
 
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return run(*args, **kwargs)
+    def under_mode(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch._C._EnableTorchFunction(), mode:
+            return function(*args, **kwargs)
 
-    patches.set(torch.autograd, "_engine_run_backward", backward)
+    def push(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+        push_hooks(partial(under_mode, pack), unpack)
+
+    patches.set(torch.autograd, "_engine_run_backward", partial(under_mode, run))
+    patches.set(torch._C._autograd, "_push_saved_tensors_default_hooks", push)
 
 
 def skip_cuda_start(patches: Patches) -> None:

@@ -35,7 +35,7 @@ def pretend_gpu(patches: Patches, tracer: Tracer, card: Card, named: bool) -> Pl
     _legacy_types(patches, placement)
     _generators(patches)
     _loading(patches, placement)
-    internals.around_backward(patches, lambda: placement)  # for the Python code that a backward pass runs
+    internals.in_autograd(patches, placement)
     internals.in_new_threads(patches, tracer, lambda: placement)
     return patches.enter_context(placement)
 
