@@ -142,6 +142,11 @@ class _Hooks(ast.NodeTransformer):
         node.test = self._condition(node.test, worth_forcing, stops)
         return node
 
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        node.test = self._condition(node.test, worth_forcing=True, stops=False)
+        return node
+
     def _condition(self, test: ast.expr, worth_forcing: bool, stops: bool) -> ast.expr:
         """`epoch >= 10` guards what a short run would never reach, such as more layers to train."""
         match test:

@@ -83,20 +83,19 @@ def kept_from(ledger: Ledger, round_: Round) -> list[Block]:
     return [b for b in list(ledger.live) if b.round == round_ and b.owner not in (WEIGHTS, GRADIENTS, STATE)]
 
 
-def find_growth(
-    ledger: Ledger, rounds: list[Round], levels: Sequence[int], curves: Sequence[list[int]], total_rounds: int | None
+def find_kept(
+    ledger: Ledger, rounds: list[Round], levels: Sequence[int], total_rounds: int | None, chained: bool
 ) -> Growth | None:
-    """Called as the last of `rounds` ends. `levels` are the live bytes as each did."""
-    return _kept(ledger, rounds, levels, total_rounds) or _rebuilt(ledger, rounds[-1], curves)
+    """Called as the last of `rounds` ends, whose graph may be `chained` to an earlier one's.
 
-
-def _kept(ledger: Ledger, rounds: list[Round], levels: Sequence[int], total_rounds: int | None) -> Growth | None:
+    `levels` are the live bytes as each round ended.
+    """
     earlier = rounds[1:-1][-_ROUNDS_IN_A_ROW:]  # the last round's own blocks may still be on their way out
     if len(earlier) < _ROUNDS_IN_A_ROW or min(ledger.survivors[round_] for round_ in earlier) < _LEAST_WITH_GRAPH:
         return None
     kept = [kept_from(ledger, round_) for round_ in earlier]
     least, rate, _ = sorted(sum(block.bytes for block in blocks) for blocks in kept)
-    graph = any(block.in_graph for block in kept[1])
+    graph = chained or any(block.in_graph for block in kept[1])
     # A full buffer keeps each new tensor too, but drops an old one for it.
     if least < (_LEAST_WITH_GRAPH if graph else _LEAST_WITHOUT) or levels[-1] - levels[-1 - _ROUNDS_IN_A_ROW] < least:
         return None
@@ -104,7 +103,7 @@ def _kept(ledger: Ledger, rounds: list[Round], levels: Sequence[int], total_roun
     return Growth(rounds[-1], ledger.round_peak, rate, held, kept[1], graph, total_rounds)
 
 
-def _rebuilt(ledger: Ledger, last: Round, curves: Sequence[list[int]]) -> Growth | None:
+def find_rebuilt(ledger: Ledger, last: Round, curves: Sequence[list[int]]) -> Growth | None:
     if len(curves) < CURVES_TO_SEE_GROWTH or len(set(map(len, curves))) > 1:
         return None
     highest: dict[tuple[int, int], int] = {}  # of the points that rise alike

@@ -24,6 +24,7 @@ __all__ = ["DeviceContext", "OpOverload", "no_dispatch_modes", "no_function_mode
 
 parse_to = torch._C._nn._parse_to  # how `Module.to` reads its arguments
 in_function_transform = torch._C._are_functorch_transforms_active
+swap_contents = torch._C._swap_tensor_impl  # of two tensors, on any devices, with their gradients
 _CUDA_AUTOCAST = DispatchKey.AutocastCUDA
 
 

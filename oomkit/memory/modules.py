@@ -60,7 +60,7 @@ def holder(sizes: Mapping[Node | None, int]) -> str | None:
             by_name[_name_at(path, len(names))] += size
         name = next((name for name, size in by_name.items() if name and 2 * size > total), None)
         if name is None:
-            return ".".join(names) if set(names) - {"*"} else None
+            return ".".join(names) if "".join(names).strip("*0123456789") else None
         paths = [(path, size) for path, size in paths if _name_at(path, len(names)) == name]
         numbers = {path[len(names)] for path, _ in paths}
         names.append(name if len(numbers) > 1 else numbers.pop())

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 import torch
 
-from oomkit.memory.growth import CURVES_TO_SEE_GROWTH, Growth, find_growth, kept_from
+from oomkit.memory.growth import CURVES_TO_SEE_GROWTH, Growth, find_kept, find_rebuilt, kept_from
 from oomkit.memory.internals import untraced
 from oomkit.memory.keeper import find_keeper
 from oomkit.memory.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, WEIGHTS, Block, Round
@@ -27,7 +27,7 @@ class Rounds:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that have stepped
         self.recomputes = False  # whether modules have run inside a backward pass, as under a checkpoint
         self._worst_past: Growth | None = None
-        self._carried_at: dict[str, Site] = {}  # the latest line that tied a round's graph to an earlier one
+        self._chained_at: Site | None = None  # the line that has tied this round's graph to an earlier one
         self._keepers: dict[Site, Site | None] = {}  # by the line that makes the tensor, since a search is slow
         self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}
         self._levels: dict[str, deque[int]] = {loop: deque(maxlen=9) for loop in self._rounds}  # as rounds ended
@@ -62,7 +62,7 @@ class Rounds:
         rounds.append(Round(loop, number or (rounds[-1].number + 1 if rounds else 1), run))
         del rounds[1:-8]
         self.ledger.begin_round(rounds[-1])
-        self.is_open = True
+        self.is_open, self._chained_at = True, None
 
     def end(self) -> None:
         ledger = self.ledger
@@ -73,7 +73,8 @@ class Rounds:
         self._levels[loop].append(ledger.bytes)
         if self.storages.plan:
             self._curves[loop].append(list(ledger.curve))
-        found = find_growth(ledger, self._rounds[loop], self._levels[loop], self._curves[loop], self.totals[loop])
+        found = find_kept(ledger, self._rounds[loop], self._levels[loop], self.totals[loop], bool(self._chained_at))
+        found = found or find_rebuilt(ledger, ledger.round, self._curves[loop])
         known = self.growth.get(loop)
         if found:
             found.kept_at = self._keeper(found)
@@ -86,10 +87,12 @@ class Rounds:
             del self.growth[loop]  # a sliding window is full
 
     def _keeper(self, growth: Growth) -> Site | None:
-        made_at = max(growth.kept, key=lambda block: block.bytes).site
+        largest = max(growth.kept, key=lambda block: block.bytes)
+        made_at = largest.site
         if growth.rebuilt:
             return made_at
-        kept = set(growth.kept)
+        # A graph may hang from a scalar. Without one, what matters is what is large.
+        kept = {block for block in growth.kept if growth.graph or 8 * block.bytes >= largest.bytes}
 
         def is_kept(tensor: torch.Tensor) -> bool:
             return tensor.requires_grad == growth.graph and not kept.isdisjoint(self.storages.blocks_of(tensor))
@@ -97,7 +100,7 @@ class Rounds:
         if made_at not in self._keepers:
             with untraced():
                 self._keepers[made_at] = find_keeper(is_kept, made_at, self.storages.locator.files)
-        return self._keepers[made_at] or (self._carried_at.get(growth.last.loop) if growth.graph else None)
+        return self._keepers[made_at] or self._chained_at
 
     def recording(self, inputs: list[Block], in_place: bool) -> None:
         """Autograd is about to record an operation on these."""
@@ -105,7 +108,7 @@ class Rounds:
             return
         earlier = [block for block in inputs if block.round != now and block.owner != WEIGHTS]
         if earlier and ((in_place and earlier[0] is inputs[0]) or any(block.in_graph for block in earlier)):
-            self._carried_at[now.loop] = self.storages.locator.here()
+            self._chained_at = self.storages.locator.here()
 
     def last(self, loop: str) -> Round:
         return self._rounds[loop][-1]

@@ -34,7 +34,7 @@ class Tracer(internals.EagerDispatchMode):
         self.composites: dict[OpOverload, Callable[..., Any]] = {}
         self.after_operation: Callable[[Operator, Any, Any], None] | None = None
         self._shapes = Shapes(self.planner.selected if self.planner else lambda mask: int(mask.count_nonzero()))
-        self._recording_fused = False
+        self._recording_fused = self._unrecorded = False
         self._one_thread = threading.RLock()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +105,9 @@ class Tracer(internals.EagerDispatchMode):
 
     def _announce(self, op: Operator | None, arguments: list[Tensor], inputs: list[Block]) -> bool:
         """Whether autograd records the operation."""
-        recording = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments)
+        recording = (
+            torch.is_grad_enabled() and not self._unrecorded and any(tensor.requires_grad for tensor in arguments)
+        )
         if recording:
             self.storages.find_leaves(arguments)
         self.observer(op, inputs, recording)
@@ -131,6 +133,16 @@ class Tracer(internals.EagerDispatchMode):
             yield
         finally:
             self._recording_fused = False
+
+    @contextmanager
+    def gradients_for_later(self) -> Iterator[None]:
+        """Turn autograd on, without that counting as the program's wish."""
+        self._unrecorded = not torch.is_grad_enabled()
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self._unrecorded = False
 
     def fill(self, results: Sequence[Any], arguments: Sequence[Any], compute: Callable[[], Sequence[Any]]) -> None:
         """Give such results their values, which take no counted memory to compute."""

@@ -1,34 +1,12 @@
-"""What a check blames, and what it advises. The scripts are planned in this process, which imports torch once."""
+"""What a check blames, and what it advises."""
 
 import linecache
-import os
-from pathlib import Path
+import re
 
 import pytest
-import torch
 from check.scripts import PRELUDE, SCRIPTS
 
-from oomkit.check.run import run
-from oomkit.check.sandbox.held import HeldBack
-from oomkit.check.sandbox.shadow import Shadow
-from oomkit.units import GiB
-
-
-@pytest.fixture
-def plan(tmp_path, monkeypatch):
-    def plan(source, *arguments, budget=8 * GiB, **options):
-        (script := tmp_path / "script.py").write_text(source)
-        linecache.checkcache(str(script))
-        held = HeldBack(Shadow(tmp_path, [], []), {}, Path(os.devnull), barrier=False)
-        try:
-            outcome = run(str(script), list(map(str, arguments)), budget, held=held, **options)
-        finally:
-            torch.set_default_device(None)
-        assert outcome["json"]["message"] is None, outcome["errors"]
-        return outcome["json"] | {"text": outcome["text"], "html": outcome["html"]}
-
-    monkeypatch.chdir(tmp_path)
-    return plan
+from oomkit.units import GiB, MiB
 
 
 def line_at(place):
@@ -49,3 +27,147 @@ def test_the_cure_of_a_common_fault_gets_no_finding(plan, name):
     script = SCRIPTS[name]
     report = plan(PRELUDE + script.body, script.full, "fixed")
     assert (report["status"], report["findings"]) == ("ok", []), report["text"]
+
+
+TRAINING = """\
+import collections, torch
+from torch import nn
+model = nn.Sequential(nn.Linear(64, 4096), nn.Tanh()).cuda()
+class Meter:
+    def __init__(self):
+        self.values = collections.deque()
+    def see(self, value):
+        self.values.append(value.clone())  # a meter
+def train():
+    total, seen, numbers, history, meter = 0, [], [], {"loss": [], "output": []}, Meter()
+    by_step = {}
+    for step in range(10**5):
+        output = model(torch.randn(256, 64, device="cuda"))
+        loss = output.mean()
+        numbers.append(loss.item())
+        history["loss"].append(loss.detach())
+        %s
+        model(torch.randn(1, 64, device="cuda")).sum().backward()
+train()
+"""
+
+
+@pytest.mark.parametrize(
+    "keeps",
+    [
+        "total += loss",
+        "total = total + loss",
+        "seen.append(loss)",
+        "seen.append({'step': step, 'output': output.detach()})",
+        "seen = seen + [output.detach()]",
+        "history['output'].append(output.detach())",
+        "by_step[step] = output.detach()",
+        "meter.see(output.detach())",
+        "total = torch.cat([total, output.detach()]) if step else output.detach()",
+    ],
+)
+def test_growth_names_the_line_that_keeps_the_tensor(plan, keeps):
+    report = plan(TRAINING % keeps, budget=64 * MiB, html=keeps == "seen.append(loss)")
+    assert ("# a meter" if "meter" in keeps else keeps) in line_at(report["findings"][0]["kept_at"]), report["text"]
+    assert not report["html"] or keeps in report["html"]
+
+
+NETWORK = """\
+import copy, sys, torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+batch, length, vocabulary, width = map(int, sys.argv[1:5])
+options = sys.argv[5:]
+class Attention(nn.Module):
+    def forward(self, x):
+        positions = torch.arange(length, device=x.device)
+        mask = (positions[:, None] < positions).float()
+        heads = x.view(batch, length, 4, -1).transpose(1, 2)
+        if "plain" in options:
+            heads = (heads @ heads.mT + mask).softmax(-1) @ heads  # scores
+        elif "unfused" in options:
+            heads = F.scaled_dot_product_attention(*[heads[None]] * 3)[0]  # scores
+        else:
+            heads = F.scaled_dot_product_attention(heads, heads, heads, mask)
+        return heads.transpose(1, 2).reshape(x.shape)
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+    def forward(self, x):
+        return self.mlp(self.attention(x))  # layers
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, layer = nn.Embedding(vocabulary, width), Layer()
+        self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(4))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+    def forward(self, ids):
+        x = self.tokens(ids)
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False) if "checkpoint" in options else layer(x)
+        logits = self.head(x)  # logits
+        return F.cross_entropy(logits.flatten(0, 1), ids.flatten())
+network = Network().cuda()
+optimizer = torch.optim.AdamW(network.parameters())
+for step in range(3):
+    with torch.autocast("cuda", torch.bfloat16, enabled="autocast" in options):
+        loss = network(torch.randint(vocabulary, (batch, length), device="cuda"))
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+# The script's arguments; then its first finding's line and module, and what the advice has and lacks.
+ADVICE = {
+    "a small mask is not blamed": ("2048 256 10 256", "# layers", "layers.*.mlp", "bf16.*checkpoint", "pairs"),
+    "it has autocast": ("4096 256 10 256 autocast", "# layers", "layers.*.mlp", "checkpoint", "bf16"),
+    "it has checkpoints": ("8192 256 10 256 checkpoint", "", "", "bf16", "checkpoint"),
+    "plain attention": ("4 8192 10 64 plain", "# scores", "layers.*.attention", "^Use F.scaled_dot", "broadcast"),
+    "unfused attention": ("4 8192 10 64 unfused", "# scores", "layers.*.attention", "^No fused kernel", "^Use"),
+    "logits": ("64 512 50000 64", "# logits", "head", "chunk", "sparse=True"),
+    "a language model's weights": ("1 8 200000 1024", "vocabulary", "", "foreach=False", "sparse=True"),
+}
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_advice_is_about_what_the_script_does(plan, name):
+    arguments, line, module, says, never_says = ADVICE[name]
+    report = plan(NETWORK, *arguments.split(), budget=7 * GiB)
+    first, advice = report["findings"][0], " ".join(finding["fix"] for finding in report["findings"])
+    assert line in line_at(first), report["text"]
+    assert (first["module"] or "").startswith(module), report["text"]
+    assert re.search(says, first["fix"]) and not re.search(never_says, advice), report["text"]
+
+
+def test_a_full_decomposition_is_told_to_leave_out_the_vectors_that_it_does_not_use(plan):
+    report = plan("import torch\ntorch.linalg.svd(torch.randn(100_000, 64).cuda())")
+    assert "full_matrices=False" in report["findings"][0]["fix"]
+    assert "A worked fix" not in report["text"]
+
+
+def test_code_that_a_library_generates_is_not_blamed(plan):
+    report = plan("""\
+import torch
+model = torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(8, 4096), torch.nn.Tanh())).cuda()
+model(torch.randn(2**20, 8).cuda()).sum().backward()
+""")
+    assert "backward()" in line_at(report["findings"][0])
+
+
+def test_evaluation_under_autocast_and_no_grad_records_nothing(plan):
+    report = plan("""\
+import torch
+model = torch.nn.Linear(1024, 1024).cuda().eval()
+for batch in range(20):
+    with torch.no_grad(), torch.autocast("cuda"):
+        model(torch.randn(8, 1024).cuda())
+""")
+    assert (report["status"], report["findings"]) == ("ok", []), report["text"]
+
+
+def test_advice_under_lightning_names_its_settings(plan):
+    report = plan(PRELUDE + SCRIPTS["a Lightning module that keeps its outputs"].body, 30, "fixed", budget=2 * MiB)
+    advice = " ".join(finding["fix"] for finding in report["findings"])
+    assert "accumulate_grad_batches" in advice and 'precision="bf16-mixed"' in advice, report["text"]

@@ -106,10 +106,8 @@ class _FusedAttention:
             results: list[Tensor | None] = [like(tensor) for tensor in (query, key, value)]
             results.append(mask.new_empty(mask.shape) if mask is not None and mask.requires_grad else None)
             rows = batch * heads * round_up(length, 128 if self.flash else 64)
-            sizes = [
-                4 * rows,
-                4 * rows * round_up(size, 32),
-            ]  # in float32: a sum for each row, and the query's gradient
+            # In float32: a sum for each row, and the query's gradient.
+            sizes = [4 * rows, 4 * rows * round_up(size, 32)]
             if key.size(1) != heads:  # the gradients of key and value, before they are summed over each group
                 sizes += [batch * heads * key.size(2) * size * key.itemsize] * 2
             with self.ledger.workspaces(*sizes):

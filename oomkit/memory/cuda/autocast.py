@@ -1,6 +1,5 @@
 """CUDA's autocast for tensors that are really on the CPU. The lists and rules are those of ATen/autocast_mode.h."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from oomkit.memory import internals
 from oomkit.memory.internals import OpOverload
 from oomkit.memory.operators import tensors_in
+from oomkit.memory.tracer import Tracer
 from oomkit.patches import Patches
 
 LISTS = {
@@ -36,8 +36,8 @@ LISTS = {
 
 
 class Autocast:
-    def __init__(self, on_card: Callable[[Tensor], bool]) -> None:
-        self._on_card = on_card
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
         self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # each weight and its cast, until autocast ends
 
     def install(self, patches: Patches, library: torch.library.Library) -> None:
@@ -70,7 +70,7 @@ class Autocast:
 
     def _eligible(self, value: Any) -> bool:
         is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-        return is_float and self._on_card(value)
+        return is_float and self._tracer.storages.counts(value)
 
     def _has_float32(self, args: Any) -> bool:
         return any(self._eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
@@ -86,6 +86,6 @@ class Autocast:
         if not (caching and is_weight and value.dtype == torch.float32):
             return value.to(dtype)
         if id(value) not in self._cache:
-            with torch.enable_grad():  # the copy may be used again where gradients are on
+            with self._tracer.gradients_for_later():  # the copy may be used again where gradients are on
                 self._cache[id(value)] = value, value.to(dtype)
         return self._cache[id(value)][1]

@@ -1,7 +1,7 @@
 """Planning a model that is on a real device: for the length of the plan, its tensors move to the pretended GPU."""
 
 import gc
-import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,10 @@ from oomkit.memory.cuda.placement import Placement
 from oomkit.memory.operators import map_leaves
 from oomkit.patches import Patches
 
-_MOST_COPIED = 2**24  # elements. A plan reads no floats beyond a few, but it needs ids and lengths.
+_MOST_FLOATS, _MOST_INTEGERS = (
+    2**16,
+    2**24,
+)  # to copy. A plan reads no floats beyond a few, but it needs ids and lengths.
 
 
 def on_real_device() -> list[Tensor]:
@@ -29,33 +32,27 @@ def borrow(patches: Patches, placement: Placement, tensors: list[Tensor]) -> Non
     for optimizer in [value for value in gc.get_objects() if issubclass(type(value), Optimizer)]:
         if hasattr(optimizer, "state"):
             patches.callback(_restore_state, optimizer, map_leaves(lambda leaf: leaf, dict(optimizer.state)))
-    with warnings.catch_warnings(action="ignore"):
-        gradients = [tensor.grad for tensor in tensors if tensor.grad is not None and not tensor.grad.is_sparse]
-    twins: dict[int, torch.UntypedStorage] = {}
-    for tensor in {id(tensor): tensor for tensor in (*tensors, *gradients)}.values():
-        with internals.untraced():
-            real, gradient = tensor.data, tensor.grad
-            values = real.cpu() if real.numel() <= (2**16 if real.is_floating_point() else _MOST_COPIED) else None
-        patches.callback(_restore, tensor, real, gradient)
-        if (key := internals.storage_key(real)) not in twins:
-            size = real.untyped_storage().nbytes() // real.itemsize
-            twins[key] = placement.place(lambda n=size, t=real.dtype: torch.empty(n, dtype=t), True).untyped_storage()  # type: ignore[misc]
-        with internals.untraced():
-            twin = torch.empty(0, dtype=real.dtype).set_(twins[key], real.storage_offset(), real.shape, real.stride())
-            if values is not None and 0 not in real.stride():
-                twin.copy_(values)
-            tensor.data = twin
+    gradients = [(tensor, tensor.grad) for tensor in tensors if tensor.grad is not None and not tensor.grad.is_sparse]
+    storages: dict[int, torch.UntypedStorage] = {}
+    for tensor in {id(tensor): tensor for tensor in (*tensors, *(gradient for _, gradient in gradients))}.values():
+        if (key := internals.storage_key(tensor)) not in storages:
+            make = partial(torch.empty, tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype)
+            storages[key] = placement.place(make, True).untyped_storage()
+        twin = _twin(tensor, storages[key])
+        internals.swap_contents(tensor, twin)
+        patches.callback(internals.swap_contents, tensor, twin)
         if isinstance(tensor, torch.nn.Parameter):
             placement.storages.add_parameter(tensor)
+    for tensor, gradient in gradients:
+        tensor.grad = gradient
 
 
-def _restore(tensor: Tensor, data: Tensor, gradient: Tensor | None) -> None:
-    with internals.untraced():
-        tensor.grad = None
-        tensor.data = data
-        if gradient is not None:
-            gradient.data = gradient.data.to(data.device) if gradient.is_cpu else gradient.data
-            tensor.grad = gradient
+def _twin(real: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    with internals.untraced(), torch.no_grad():
+        twin = torch.empty(0, dtype=real.dtype).set_(storage, real.storage_offset(), real.shape, real.stride())
+        if real.numel() <= (_MOST_FLOATS if real.is_floating_point() else _MOST_INTEGERS) and 0 not in real.stride():
+            twin.copy_(real)
+        return twin.requires_grad_(real.requires_grad)
 
 
 def _restore_state(optimizer: Any, state: dict[Any, Any]) -> None:

@@ -25,7 +25,7 @@ def install_kernels(
     patches: Patches, tracer: Tracer, capability: tuple[int, int], on_card: Callable[[Tensor], bool]
 ) -> None:
     """In torch's dispatcher, so that every spelling of a call meets them, from Python or from C++."""
-    autocast = Autocast(tracer.storages.counts)
+    autocast = Autocast(tracer)
     kernels: dict[OpOverload, Callable[..., Any]] = {
         aten.dropout.default: _dropout,
         aten.rms_norm.default: partial(_rms_norm, tracer),

@@ -1,0 +1,29 @@
+import linecache
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from oomkit.check.run import run
+from oomkit.check.sandbox.held import HeldBack
+from oomkit.check.sandbox.shadow import Shadow
+from oomkit.units import GiB
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """Plans a script in this process, which has imported torch already. Its writes are not held back."""
+
+    def plan(source, *arguments, budget=8 * GiB, **options):
+        (script := tmp_path / "script.py").write_text(source)
+        linecache.checkcache(str(script))
+        held = HeldBack(Shadow(tmp_path, [], []), {}, Path(os.devnull), barrier=False)
+        try:
+            outcome = run(str(script), list(map(str, arguments)), budget, held=held, **options)
+        finally:
+            torch.set_default_device(None)
+        return outcome["json"] | {"text": outcome["text"] + outcome["errors"], "html": outcome["html"]}
+
+    monkeypatch.chdir(tmp_path)
+    return plan

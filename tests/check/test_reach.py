@@ -1,0 +1,165 @@
+"""A plan reaches the parts of a script that need the most, or says that it has not."""
+
+import pytest
+
+from oomkit.units import MiB
+
+MODEL = """\
+import itertools, torch
+from torch import nn
+from torch.utils.data import DataLoader
+model = nn.Linear(4096, 4096, bias=False).cuda()  # 64 MiB
+optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+def loss_of(rows=1):
+    return model(torch.randn(rows, 4096, device="cuda")).sum()
+def step(rows=1):
+    loss_of(rows).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+HUGE = 2**20  # rows, of 16 GiB
+"""
+LATE = {
+    "an evaluation every 5,000 steps": """
+for i in range(1, 10**6):
+    step()
+    if i % 5000 == 0:
+        with torch.no_grad():
+            loss_of(HUGE)
+""",
+    "a stage from epoch 50 on": """
+for epoch in range(100):
+    for i in range(1000):
+        step(HUGE if epoch >= 50 else 1)
+""",
+    "a long batch late in the data": """
+for batch in DataLoader([8] * 3000 + [HUGE] + [8] * 99, None, collate_fn=lambda n: torch.zeros(n, 1)):
+    step(len(batch))
+""",
+    "the last of a few settings": """
+for rows in (1, 2, 4, HUGE):
+    for i in range(1000):
+        step(rows)
+""",
+    "a test after training": """
+for i in range(10**6):
+    step()
+with torch.no_grad():
+    loss_of(HUGE)
+""",
+    "predictions joined after their loop": """
+step()
+with torch.no_grad():
+    torch.cat([model(torch.randn(64, 4096, device="cuda")) for i in range(5000)])  # 4.9 GiB, twice
+""",
+    "a cache that is made anew, a little longer": """
+step()
+cache = torch.zeros(0, 4096, device="cuda")
+with torch.no_grad():
+    for token in range(5000):
+        cache = torch.cat([cache, model(torch.randn(64, 4096, device="cuda"))])
+""",
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_what_comes_late_is_reached(plan, name):
+    report = plan(MODEL + LATE[name])
+    assert report["status"] == "over_budget", report["text"]
+
+
+def test_a_stage_that_the_loop_never_gets_to_is_not_forced(plan):
+    report = plan(MODEL + LATE["a stage from epoch 50 on"].replace("range(100)", "range(40)"))
+    assert report["status"] == "ok", report["text"]
+
+
+def test_an_optimizer_that_waits_for_a_counter_steps(plan):
+    report = plan(f"""{MODEL}
+waiting = 0
+for i in range(10**5):
+    loss_of().backward()
+    waiting += 1
+    if waiting == 64:
+        optimizer.step()
+        waiting = 0
+""")
+    assert (report["status"], report["memory"]["by_owner"]["optimizer state"]) == ("ok", 128 * MiB), report["text"]
+
+
+def test_an_optimizer_that_never_steps_leaves_the_plan_incomplete(plan, monkeypatch):
+    monkeypatch.setattr("oomkit.check.loops._PATIENCE", {"an optimizer's step": 200})
+    report = plan(f"""{MODEL}
+for i in range(10**5):
+    loss_of().backward()
+    if str(i) == "9999":
+        optimizer.step()
+""")
+    assert report["status"] == "incomplete"
+    assert report["not_seen"] == ["a step of the optimizer from script.py:5"]
+
+
+def test_a_checkpoint_that_is_loaded_onto_the_device_counts(plan):
+    report = plan(f"{MODEL}torch.save(model.state_dict(), 'a.pt')\nkept = torch.load('a.pt')")
+    assert report["memory"]["peak_tensor_bytes"] == 128 * MiB
+
+
+def test_an_error_after_a_loop_was_cut_is_no_fit(plan):
+    report = plan(f"{MODEL}losses = []\nfor i in range(1000):\n    losses.append(step())\nlosses[500]")
+    assert (report["status"], report["not_seen"]) == (
+        "incomplete",
+        ["what follows script.py:16, where it raised IndexError"],
+    )
+    assert plan(f"{MODEL}[][500]")["status"] == "failed"
+
+
+def test_what_cannot_be_pretended_is_not_blamed_on_the_script(plan):
+    report = plan(f"{MODEL}torch.cuda.CUDAGraph()")
+    assert report["status"] == "incomplete"
+    assert "This failure is oomkit's" in report["text"]
+
+
+def test_a_rank_of_a_distributed_job_holds_its_gradients_twice(plan):
+    script = """
+import os, torch.distributed as dist
+dist.init_process_group("nccl")
+assert dist.get_world_size() == 4
+model = nn.parallel.DistributedDataParallel(model, device_ids=[int(os.environ["LOCAL_RANK"])])
+for i in range(100):
+    step()
+dist.destroy_process_group()
+"""
+    report = plan(MODEL + script, nproc=4)
+    assert (report["status"], report["memory"]["by_owner"]["gradients"]) == ("ok", 128 * MiB), report["text"]
+
+
+def test_lightnings_default_trainer_takes_the_gpu_and_validates_in_its_first_epoch(plan):
+    script = """
+import pytorch_lightning as pl
+class Task(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = model.cpu()
+    def training_step(self, batch):
+        assert batch.is_cuda
+        return loss_of()
+    def validation_step(self, batch):
+        loss_of(1 if self.trainer.sanity_checking else HUGE)
+    def configure_optimizers(self):
+        return optimizer
+pl.Trainer(logger=False, check_val_every_n_epoch=50).fit(Task(), DataLoader(range(10**4)), DataLoader(range(2)))
+"""
+    report = plan(MODEL + script)
+    assert report["memory"]["by_phase"]["validation"] > 2**35, report["text"]
+
+
+@pytest.mark.slow
+def test_generate_is_projected_to_its_last_token(plan):
+    pytest.importorskip("transformers")
+    report = plan("""\
+import torch, transformers
+config = transformers.LlamaConfig(num_hidden_layers=2, hidden_size=1024, intermediate_size=64, vocab_size=64)
+model = transformers.LlamaForCausalLM(config).cuda().eval()
+model.generate(torch.ones(512, 4, dtype=torch.long).cuda(), max_new_tokens=2044)
+""")
+    cache = 2 * 2 * 512 * 2048 * 1024 * 4
+    assert cache < report["memory"]["peak_tensor_bytes"] < 1.3 * cache, report["text"]
+    assert "cache_implementation" in report["findings"][0]["fix"]
