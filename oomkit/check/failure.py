@@ -11,7 +11,8 @@ from oomkit.memory.sites import Locator
 _OOMKIT = str(Path(__file__).parent.parent)
 _NEEDS_A_REAL_GPU = re.compile(
     r"compiled with CUDA|'CUDA' backend|ATen_cuda|_cuda_|NVIDIA driver|CUDA (error|driver)|NCCL|dummy base class|"
-    r"not linked with support for cuda|cannot be planned|(?i:triton|flash_attn|bitsandbytes|deepspeed|libcuda)"
+    r"not linked with support for cuda|cannot be planned|not resizable|"
+    r"(?i:triton|flash_attn|bitsandbytes|deepspeed|libcuda)"
 )
 _PASSES_A_CALL_ON = re.compile(r"\*args|\*rest|make\(\)|next\(items\)")
 _ABOUT_SIZES = re.compile(r"size|shape|dimension|length|samples|empty|population|classes|n_splits")

@@ -86,6 +86,11 @@ def has_custom_device() -> bool:
     return torch._C._get_privateuse1_backend_name() != "privateuseone" or hasattr(torch, "privateuseone")
 
 
+def in_fake_mode() -> bool:
+    """Whether torch is working out shapes for itself, as it does for sharded tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -148,6 +153,7 @@ def skip_cuda_start(patches: Patches) -> None:
         patches.set(module, "_lazy_init", lambda: None)
     patches.set(torch.cuda.random, "_lazy_call", lambda call, **_: call())
     patches.set(torch.cuda, "_initialized", True)
+    patches.set(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
 
 

@@ -51,6 +51,8 @@ class Planner:
             return 1.0  # a loss of 0 or NaN would end the loop or raise an alarm
         if op.name == _FINDS_OVERFLOW:
             return None
+        if hollow and op.call.namespace == "c10d":  # only the handle of a collective is needed
+            return op.call(*map_leaves(lambda part: part.new_empty(0) if isinstance(part, Tensor) else part, args))
         tensors = tensors_in([args, kwargs])
         if any(not tensor.is_cpu for tensor in tensors) or not schema_of(op.call).returns + list(op.written):
             return op.call(*args, **kwargs)

@@ -21,6 +21,7 @@ from oomkit.memory.cuda.pretend import pretend_gpu
 from oomkit.memory.ledger import WEIGHTS
 from oomkit.memory.phases import PhaseDetector
 from oomkit.memory.report import Report
+from oomkit.memory.resizing import follow_resizing
 from oomkit.memory.rounds import Rounds
 from oomkit.memory.sites import Locator
 from oomkit.memory.storages import Storages
@@ -98,6 +99,7 @@ class Trace:
             patches.enter_context(register_module_buffer_registration_hook(self._on_buffer))
             patches.enter_context(register_module_module_registration_hook(self.storages.modules.attach))
             self.detector.install(patches)
+            follow_resizing(patches, self.storages)
             self.storages.label_model(self.rounds.optimizers)
             patches.enter_context(self.tracer)
             if self._pretend or has_accelerator or (plan and self.card):

@@ -38,6 +38,8 @@ class Tracer(internals.EagerDispatchMode):
         self._one_thread = threading.RLock()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if internals.in_fake_mode():
+            return func(*args, **kwargs or {})
         with internals.no_function_modes(), self._one_thread:
             return self._dispatch(func, args, kwargs or {})
 
