@@ -61,6 +61,7 @@ _REMEDIES = {
     "logits": {
         "": "compute the loss a chunk of positions at a time, and recompute each chunk in the backward pass",
         "batch": "lower the batch size",
+        "bf16": "use bf16 or float16 under torch.autocast",
     },
     "activations": {
         "batch": "lower the batch size and accumulate gradients",

@@ -99,7 +99,7 @@ def find_kept(
     # A full buffer keeps each new tensor too, but drops an old one for it.
     if least < (_LEAST_WITH_GRAPH if graph else _LEAST_WITHOUT) or levels[-1] - levels[-1 - _ROUNDS_IN_A_ROW] < least:
         return None
-    held = rate * (rounds[-1].number - 1)
+    held = sum(size for round_, size in ledger.survivors.items() if round_ and round_.loop == rounds[-1].loop)
     return Growth(rounds[-1], ledger.round_peak, rate, held, kept[1], graph, total_rounds)
 
 

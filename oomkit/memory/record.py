@@ -17,6 +17,7 @@ class Unknown(NamedTuple):
     """At this moment a kernel may ask for this much more. Whether it does is decided inside a closed library."""
 
     bytes: int
+    optional: bool = False  # on a full card it makes do with less
 
 
 class EmptyCache(NamedTuple):

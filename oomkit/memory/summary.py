@@ -47,6 +47,8 @@ def summarise(
         stopped_in = on_card.full_in
     if growth and growth.rebuilt and not (stopped_in and projected):
         growth = None  # a cache that fits is no fault
+    if growth and planned and not stopped_in and not growth.graph and growth.last.loop == VALIDATION:
+        growth = None  # nor are predictions that do, to the last one
 
     by_owner = peak.by_owner()
     by_owner[ACTIVATIONS] += projected

@@ -25,7 +25,8 @@ _ENDLESS = _LARGE_SEGMENT << 36  # the address range of an expandable segment
 class Peaks:
     allocated: int = 0
     reserved: int = 0
-    with_unknown: int = 0  # allocated, if a kernel takes all that it may
+    with_unknown: int = 0  # allocated, if a kernel takes all that it may need
+    with_optional: int = 0  # and all that it may like
     full_in: str | None = None  # the phase of the first request that the capacity could not meet
 
 
@@ -77,6 +78,8 @@ class Allocator:
                 case Free(key):
                     self.allocated -= self.used[key].size
                     self._give_back(self.used.pop(key))
+                case Unknown(size, optional=True):
+                    self.peaks.with_optional = max(self.peaks.with_optional, self.allocated + size)
                 case Unknown(size):
                     self.peaks.with_unknown = max(self.peaks.with_unknown, self.allocated + size)
                 case EmptyCache():

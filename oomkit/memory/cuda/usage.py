@@ -82,7 +82,9 @@ def usage(record: Sequence[Event], card: Card, tensors: int, projected: int, pro
             break
         full_in = projected_in if projected and roomy.reserved <= capacity else peaks.full_in
     allocated = max(peaks.allocated + projected, tensors)
-    return Usage(card, tensors, allocated, max(peaks.reserved + projected, allocated), margin, full_in)
+    reserved = max(peaks.reserved + projected, allocated)
+    optional = min(roomy.with_optional - roomy.allocated, card.bytes - CONTEXT_BYTES - reserved)
+    return Usage(card, tensors, allocated, reserved, max(margin, optional), full_in)
 
 
 def expandable_segments() -> bool:

@@ -35,7 +35,7 @@ class Workspaces:
             sizes = _TEMPORARIES[op.name](result, *args)
         if sizes:
             with self._ledger.workspaces(*sizes):
-                self._ledger.note(Unknown(unknown))
+                self._ledger.note(Unknown(unknown, optional=True))
 
     def _hold_cublas_workspace(self) -> None:
         """cuda/CublasHandlePool.cpp: one for each thread, which is never freed."""
@@ -47,8 +47,9 @@ class Workspaces:
         """native/Convolution.cpp makes the operands dense, and native/cudnn/Conv_v8.cpp lets cuDNN pick an algorithm.
 
         Tensor cores read channels last, so other layouts are transposed in the workspace (cuDNN's developer guide,
-        "Tensor Core operations"). Some algorithms also unfold the input, once for each position of the filter; for
-        filters beyond 3 × 3 they are passed over for those with smaller workspaces.
+        "Tensor Core operations"). Some algorithms also unfold what the filter slides over, once for each of its
+        positions: the input, and for the input's gradient that of the output. Beyond 3 × 3 they are passed over for
+        those with smaller workspaces, as any is whose workspace does not fit (`try_plans`).
         """
         if op.name == "convolution":
             output, (image, weight), groups = result, args[:2], args[8]
@@ -63,8 +64,8 @@ class Workspaces:
             return copies, 0
         tensor_cores = self._capability >= ((7, 0) if image.itemsize == 2 else (8, 0))
         transposed = sum(map(_dense_bytes, (image, weight, output))) if tensor_cores and not channels_last else 0
-        unfolded = math.prod(weight.shape[1:]) * output.numel() // max(output.size(1), 1) * image.itemsize
-        return [*copies, transposed], min(unfolded, 9 * _dense_bytes(image))
+        slid_over = [image] if op.name == "convolution" else [image, output]
+        return [*copies, transposed], min(math.prod(weight.shape[2:]), 9) * max(map(_dense_bytes, slid_over))
 
 
 def _dense_bytes(tensor: Tensor) -> int:
