@@ -1,4 +1,4 @@
-"""Each case at its source size: the original's planned peak beside the fix's measured one."""
+"""Each case at its source size: the original's planned peak beside the fix's measured one, and plans for a card."""
 
 import json
 import subprocess
@@ -36,6 +36,8 @@ def main(cases: list[str]) -> None:
             figures = {name: memory[f"peak_{name}_bytes"] for name in ("tensor", "rss")}
             record("memory", case, {"budget": memory["budget_bytes"], run: figures})
             print(case, run, *map(format_bytes, figures.values()), memory["stopped_in"] or "", flush=True)
+            memory = memory_of(case, settings[0], "plan=true", "memory.gpu=t4")  # the case's budget sets its size
+            record("cards", case, {run: {"device": memory["device_bytes"], "full_in": memory["stopped_in"]}})
 
 
 if __name__ == "__main__":

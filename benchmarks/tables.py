@@ -87,6 +87,17 @@ def memory(results: Any) -> Rows:
         yield f"`{case}`", *map(format_bytes, [runs["budget"], runs["original"]["tensor"], *fixed])
 
 
+def cards(results: Any) -> Rows:
+    yield "case", "card", "original", "reference", "tuned"
+    for case in CASES:
+        plans = (results["cards"][case][run] for run in ("original", "reference", "tuned"))
+        yield f"`{case}`", format_bytes(results["memory"][case]["budget"]), *map(_verdict, plans)
+
+
+def _verdict(plan: Any) -> str:
+    return format_bytes(plan["device"]) + (f", full in {plan['full_in']}" if plan["full_in"] else ", fits")
+
+
 def growth(results: Any) -> Rows:
     yield "case", "data", "run", "its RSS", "predict"
     for case in CASES:
@@ -141,7 +152,7 @@ def uses(results: Any) -> Rows:
 
 
 TABLES: dict[str, Callable[[Any], Rows]] = {
-    table.__name__: table for table in (cures, headlines, memory, growth, speed, accuracy, sequences, uses)
+    table.__name__: table for table in (cures, headlines, memory, cards, growth, speed, accuracy, sequences, uses)
 }
 
 

@@ -1,8 +1,11 @@
 """Finding the largest batches in the rest of a loop that is cut, by making them without running the model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.utils.data import DataLoader
 
 from oomkit.memory.batches import LARGER, Place, cost_of, sizes_of
 from oomkit.memory.monitor import Monitor
@@ -10,14 +13,17 @@ from oomkit.memory.monitor import Monitor
 # How far the search goes where sizes vary. Where none has so far, it goes a quarter as far.
 _MOST_BATCHES, _MOST_OPERATIONS, _MOST_COST = 100_000, 400_000, 2**28
 _MOST_PICKS = 4
+_LEAST_DRAWN = 3  # fewer are a look at the data, and no training
 _TIMES_FOR_A_LIMIT = 3  # a largest size that comes up this often is where the data is truncated
 
 
 class Batches:
     def __init__(self) -> None:
         self.sizes: dict[Place, Counter[int]] = {}
+        self.count = 0
 
     def measured(self, batch: Any) -> Any:
+        self.count += 1
         for place, size in sizes_of(batch):
             self.sizes.setdefault(place, Counter())[size] += 1
         return batch
@@ -43,6 +49,32 @@ class Batches:
             if max(used) > share or monitor.passes > passes:  # a batch that takes a model to make is not cheap
                 return _distinct(picks, least), None
         return _distinct(picks, least), count
+
+
+class DrawnByHand:
+    """The DataLoaders that a program calls `next` on, where no loop runs over them."""
+
+    def __init__(self) -> None:
+        self._seen: WeakKeyDictionary[DataLoader[Any], Batches] = WeakKeyDictionary()
+        self._largest: WeakKeyDictionary[DataLoader[Any], list[Any]] = WeakKeyDictionary()
+
+    @property
+    def in_use(self) -> bool:
+        return any(batches.count >= _LEAST_DRAWN and batches.sizes for batches in self._seen.values())
+
+    def draw(self, loader: DataLoader[Any], fetch: Callable[[], Any]) -> Any:
+        if self._largest.get(loader):
+            return self._largest[loader].pop()
+        return self._seen.setdefault(loader, Batches()).measured(fetch())
+
+    def search(self, monitor: Monitor) -> tuple[int, bool]:
+        """Have each loader give its largest batches next. Returns how many, and whether larger ones may remain."""
+        most, unsure = 0, False
+        for loader, batches in list(self._seen.items()):
+            if loader not in self._largest and batches.count >= _LEAST_DRAWN:
+                self._largest[loader], left = batches.largest_in(iter(loader), monitor)
+                most, unsure = max(most, len(self._largest[loader])), unsure or (left is None and batches.may_grow)
+        return most, unsure
 
 
 def may_grow(sizes: Counter[int]) -> bool:

@@ -5,13 +5,13 @@ the trace is told for how long growing memory would have gone on growing.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
-from oomkit.check.batches import Batches, may_grow
+from oomkit.check.batches import Batches, DrawnByHand, may_grow
 from oomkit.check.optimizers import Optimizers
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP, VALIDATION, Round
@@ -74,6 +74,8 @@ class Loops:
         self._skipped: Counter[str] = Counter()  # rounds
         self._patience = dict(_PATIENCE)
         self._searched: set[Site] = set()
+        self._by_hand = DrawnByHand()
+        self._drawing = 0  # how many loops are taking their next item
 
     def over(self, iterable: Iterable[Any], site: Site, length: int | None = None) -> Iterable[Any]:
         # A short list holds settings, such as sizes, and each may need other memory.
@@ -90,6 +92,8 @@ class Loops:
         try:
             while not (cut := self.cut and self._has_seen_enough(loop)):
                 yield from self._turn(loop, items)
+            for _ in range(self._turns_for_batches_by_hand(loop)):
+                yield from self._turn(loop, items)
             largest = self._largest_batches(loop, items)
             while largest:
                 yield from self._turn(loop, (largest.pop() for _ in range(1)))
@@ -103,13 +107,24 @@ class Loops:
         monitor = self.monitor
         monitor.loop_turned()
         weights, passes = monitor.weights_made, monitor.passes
-        try:  # yielded straight away: a variable here would keep the last batch alive
-            yield loop.batches.measured(next(items)) if loop.levels and self.cut else next(items)
-        except StopIteration:
-            raise _Exhausted from None
+        yield self._next(loop, items)  # straight away: a variable here would keep the last batch alive
         loop.turns, loop.builds = loop.turns + 1, monitor.weights_made > weights
         if monitor.passes > passes:
             self._after_round(loop)
+
+    def _next(self, loop: Loop, items: Iterator[Any]) -> Any:
+        with self._as_a_loop(), suppress(StopIteration):
+            return loop.batches.measured(next(items)) if loop.levels and self.cut else next(items)
+        raise _Exhausted
+
+    @contextmanager
+    def _as_a_loop(self) -> Iterator[None]:
+        """What is drawn from a DataLoader meanwhile is not drawn by hand."""
+        self._drawing += 1
+        try:
+            yield
+        finally:
+            self._drawing -= 1
 
     def _after_round(self, loop: Loop) -> None:
         self.monitor.step_ended()
@@ -147,12 +162,16 @@ class Loops:
         waits = {
             "an optimizer's step": self.optimizers.pending(now, training=kind == STEP),
             "a buffer to fill": innermost and latest and not latest.graph and (rise or not latest.rebuilt),
-            "the largest input": innermost and not rise and not loop.batches.sizes and may_grow(loop.input_sizes),
+            "the largest input": innermost and not rise and not loop.batches.sizes and self._inputs_may_grow(loop),
         }
         for reason in (reason for reason, waiting in waits.items() if waiting and self._patience[reason] > 0):
             self._patience[reason] -= max(min(spent, (now.operations - loop.start.operations) // loop.turns), 1)
             return False
         return True
+
+    def _inputs_may_grow(self, loop: Loop) -> bool:
+        """Where there are no batches to search, the sizes that reach the model are all that is known."""
+        return not self._by_hand.in_use and may_grow(loop.input_sizes)
 
     def _is_short(self, loop: Loop, now: Progress) -> bool:
         done = now.operations - loop.start.operations
@@ -165,15 +184,27 @@ class Loops:
         if loop.site in self._searched or not loop.is_innermost(now, STEP if loop.rounds(now)[STEP] else VALIDATION):
             return []
         self._searched.add(loop.site)
-        largest, left = loop.batches.largest_in(items, self.monitor)
+        with self._as_a_loop():
+            largest, left = loop.batches.largest_in(items, self.monitor)
         if left is not None:
             loop.length = loop.turns + left
         elif not any(rise.rebuilt for rise in now.rising.values()):
-            varies = loop.batches.may_grow if loop.batches.sizes else may_grow(loop.input_sizes)
-            worst = now.live_bytes + _LARGEST_OUTLIER * (now.round_peak - min(loop.levels))
-            if varies and worst > (self.monitor.budget or 0):
-                self.not_seen[f"the later batches of the loop at {where(*loop.site)}, which may be larger"] = None
+            varies = loop.batches.may_grow if loop.batches.sizes else self._inputs_may_grow(loop)
+            if varies:
+                self._may_miss_a_batch(loop)
         return largest
+
+    def _turns_for_batches_by_hand(self, loop: Loop) -> int:
+        with self._as_a_loop():
+            turns, unsure = self._by_hand.search(self.monitor)
+        if unsure:
+            self._may_miss_a_batch(loop)
+        return turns
+
+    def _may_miss_a_batch(self, loop: Loop) -> None:
+        now = self.monitor.progress()
+        if now.live_bytes + _LARGEST_OUTLIER * (now.round_peak - min(loop.levels)) > (self.monitor.budget or 0):
+            self.not_seen[f"the later batches of the loop at {where(*loop.site)}, which may be larger"] = None
 
     def piling_up(self, loop: Loop, now: Progress, kind: str) -> Rise | None:
         """The memory that has grown since this loop's first turns, and has not been released in between."""
@@ -213,12 +244,14 @@ class Loops:
             self.monitor.growth_goes_on(STEP, turns * max(steps // loop.turns, 1) - steps, until_now=True)
         loop.period = None
 
-    def on_batch(self) -> None:
+    def get_batch(self, loader: Any, fetch: Callable[[], Any]) -> Any:
         if self.cut and not self.open and self.monitor.progress().rounds[STEP] > _MOST_UNSEEN_STEPS:
             self.monitor.rounds_skipped()
             self.not_seen[f"what follows the first {_MOST_UNSEEN_STEPS} steps of a library's own loop"] = None
             raise Enough
         self.monitor.batch_requested()
+        by_hand = self.cut and self.open and not self._drawing and loader is not None
+        return self._by_hand.draw(loader, fetch) if by_hand else fetch()
 
 
 class _Exhausted(Exception):

@@ -170,7 +170,7 @@ def _prepare(patches: Patches, program: Program, hooks: Hooks, loops: Loops) -> 
         setattr(namespace, HOOKS, hooks)
     patches.set(sys, "meta_path", [Importer(loops.monitor.locator.is_users), *sys.meta_path])
     loops.optimizers.install(patches)
-    internals.load_in_this_process(patches, loops.on_batch)  # workers would make batches out of the tracer's sight
+    internals.load_in_this_process(patches, loops.get_batch)  # workers would be out of the tracer's sight
     patches.set(torch, "compile", lambda model=None, **_: (lambda later: later) if model is None else model)
     patches.set(torch.nn.Module, "compile", lambda *_, **__: None)
     patches.set_variables(HF_DEACTIVATE_ASYNC_LOAD="1")  # threads would race for the peak

@@ -157,18 +157,19 @@ def skip_cuda_start(patches: Patches) -> None:
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
 
 
-def load_in_this_process(patches: Patches, before_batch: Callable[[], None]) -> None:
-    """Make every DataLoader do without workers, and call `before_batch` whenever one is asked for a batch."""
+def load_in_this_process(patches: Patches, get_batch: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Make every DataLoader do without workers. Each batch is then `get_batch(loader, fetch)`."""
     iterator = dataloader._SingleProcessDataLoaderIter
     fetch = iterator._next_data
 
     def without_workers(loader: Any) -> Any:
         vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
-        return iterator(loader)
+        batches = iterator(loader)
+        vars(batches)["loader"] = loader
+        return batches
 
     def next_batch(batches: Any) -> Any:
-        before_batch()
-        return fetch(batches)
+        return get_batch(vars(batches).get("loader"), partial(fetch, batches))
 
     patches.set(dataloader.DataLoader, "_get_iterator", without_workers)
     patches.set(iterator, "_next_data", next_batch)

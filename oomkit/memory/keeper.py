@@ -7,6 +7,7 @@ import ast
 import gc
 import inspect
 import linecache
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from oomkit.memory.sites import Site
 
 _MOST_LEVELS = 5  # enough for a tensor in a dict in a list in an attribute of a variable
 _CONTAINERS = list, tuple, dict, set, deque
+_MAGIC = re.compile(r"(?m)^( *)(%%?[a-z]|![^=]).*")  # a line that only a notebook can run
 _ADDS = {"append", "appendleft", "extend", "add", "insert", "put", "push", "update", "setdefault", "store"}
 
 
@@ -72,8 +74,8 @@ def _local_variables() -> Iterator[tuple[str, int]]:
 def _additions(file: str) -> Iterator[tuple[int, set[str]]]:
     """The lines that may add to something, each with the names in what it adds to."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # a notebook's cell with magics
+        tree = ast.parse(_MAGIC.sub(r"\1pass", "".join(linecache.getlines(file))))
+    except SyntaxError:
         return
     for node in ast.walk(tree):
         match node:

@@ -35,6 +35,13 @@ for epoch in range(100):
 for batch in DataLoader([8] * 3000 + [HUGE] + [8] * 99, None, collate_fn=lambda n: torch.zeros(n, 1)):
     step(len(batch))
 """,
+    "a long batch that is drawn by hand": """
+loader = DataLoader([8] * 3000 + [HUGE] + [8] * 99, None, collate_fn=lambda n: torch.zeros(n, 1))
+batches = (batch for epoch in itertools.count() for batch in loader)
+for i in range(10**5):
+    for part in range(2):
+        step(len(next(batches)))
+""",
     "the last of a few settings": """
 for rows in (1, 2, 4, HUGE):
     for i in range(1000):
