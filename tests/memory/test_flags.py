@@ -202,3 +202,19 @@ def test_the_original_is_planned_at_its_full_size_in_little_memory(tmp_path, cas
     assert result["findings"][0]["kind"] == kind
     assert words in result["findings"][0]["cause"]
     assert words in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("case", matrix([(case,) for case in CASES]))
+def test_on_a_card_of_the_posters_size_the_original_does_not_fit_and_its_fix_does(tmp_path, case):
+    for variant, status in (("bug=original", 3), ("recipe=reference", 0)):
+        done = command(
+            "train.py",
+            f"case={case}",
+            "size=source",
+            variant,
+            "plan=true",
+            "memory.gpu=t4",
+            f"out={tmp_path / variant[:3]}",
+        )
+        assert done.returncode == status, done.stderr
+        assert "the t4's" in done.stdout + done.stderr

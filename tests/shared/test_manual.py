@@ -65,10 +65,17 @@ def test_the_commands_code_and_links_of_a_page_work(tmp_path, monkeypatch, page)
             continue
         for words in (shlex.split(line, comments=True) for line in block.splitlines()):
             if words[0] in ("python", "oomkit"):
-                crashes = words[1] == "check" and "fixed" not in words[-1]
-                assert run(words) == 3 * crashes, words
+                cured = "fixed" in words[-1] or {"--with", "--largest"} & set(words)
+                assert run(words) == (3 if words[1] == "check" and not cured else 0), words
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (PAGES[page].parent / target).exists(), target
+
+
+@pytest.mark.slow
+def test_the_readme_quotes_what_check_says():
+    text = PAGES["README.md"].read_text()
+    line, excerpt = re.search(r"```sh\noomkit (check .*)\n```\s+```text\n((?s:.*?))```", text).groups()
+    assert set(excerpt.splitlines()) <= set(command("-m", "oomkit", *line.split()).stdout.splitlines())
 
 
 @pytest.mark.parametrize("page", ["README.md", "results.md"])
