@@ -46,6 +46,7 @@ class Arithmetic:
         status = "failed" if changes & set(self.fails) else "ok" if peak <= self.room else "over_budget"
         memory = {"peak_tensor_bytes": peak, "budget_bytes": self.room, "by_owner": held}
         survey = {"how": {name: [f"Edit <{name}>."] for name in OFFERED}, "moments": moments, "unused_graphs": {}}
+        survey["like_a_case"] = False
         return Trial(job, {"json": {"status": status, "memory": memory, "findings": []}, "survey": survey})
 
     def search(self):

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, matrix
 
+from oomkit.check.remedies import trial
 from oomkit.check.sandbox import landlock
 from oomkit.cli import main
-from oomkit.commands import check as command
 from oomkit.units import GiB
 
 needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this system has no Landlock")
@@ -42,7 +42,7 @@ def overlay(folder):
 
 @pytest.fixture
 def no_overlay(monkeypatch):
-    monkeypatch.setattr(command, "_folders_at_stake", lambda *_: [])
+    monkeypatch.setattr(trial, "_folders_at_stake", lambda *_: [])
 
 
 @pytest.fixture

@@ -71,13 +71,16 @@ def plan(job: Job, label: str | None = None) -> Trial:
     """With a `label`, one line of progress takes the place of what the script prints."""
     if label:
         print(f"Planning {label}: ", end="", file=sys.stderr, flush=True)
-    program = find_program(job)
-    named = filter(os.path.isdir, (word.rpartition("=")[2] for word in program.arguments))
-    at_stake = [Path.cwd(), program.folder, *map(Path, named)]
-    trial = Trial(job, process.call("oomkit.check.run:run", asdict(job), at_stake, quiet=bool(label)))
+    trial = Trial(job, process.call("oomkit.check.run:run", asdict(job), _folders_at_stake(job), quiet=bool(label)))
     if label:
         print(trial.in_brief(), file=sys.stderr)
     return trial
+
+
+def _folders_at_stake(job: Job) -> list[Path]:
+    program = find_program(job)
+    named = filter(os.path.isdir, (word.rpartition("=")[2] for word in program.arguments))
+    return [Path.cwd(), program.folder, *map(Path, named)]
 
 
 def with_unused_graphs(job: Job) -> Job:
