@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from oomkit.check.loops import Loop, Loops, length_of
+from oomkit.check.loop_state import Branch, Loop
+from oomkit.check.loops import Loops, length_of
 from oomkit.check.rewrite import NoHooks
 from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
 from oomkit.memory.ledger import STEP
@@ -35,15 +35,17 @@ class Hooks:
     def __init__(self, loops: Loops) -> None:
         self._loops, self._monitor = loops, loops.monitor
         self.forced: Site | None = None  # the latest condition that was made to hold ahead of its time
-        self._held: WeakKeyDictionary[Loop, set[Site]] = WeakKeyDictionary()
         self._counters: dict[tuple[Site, int], _Counter] = {}
         self._last_forced: tuple[Loop, int] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return NoHooks, ()  # a function that is sent to another process runs there as it was written
 
-    def over(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
-        return self._loops.over(iterable, _site(line))
+    def over(self, iterable: Iterable[Any], line: int, skips: bool = False) -> Iterable[Any]:
+        return self._loops.over(iterable, _site(line), skips=skips)
+
+    def ends_turn(self, line: int) -> bool:
+        return self._loops.rest.probes.ends_turn(_site(line), sys.exception())
 
     def together(self, line: int, combine: Any, *iterables: Any, **options: Any) -> Iterable[Any]:
         """`zip`, whose length is known from its parts."""
@@ -58,27 +60,30 @@ class Hooks:
         """The value of `step % period == 0`. If it has not yet held in a training loop, it is made to, once."""
         if not self._loops.cut or type(value) not in (bool, int):
             return value
+        if self._loops.rest.probes.loop:
+            return not when
         loops = (loop for loop in reversed(self._loops.open) if loop.site.line == loop_line or not loop_line)
         if not (loop := next((loop for loop in loops if loop.levels or loop_line), None)):
             return value
         self._loops.check_period(loop)
-        held, site = self._held.setdefault(loop, set()), _site(line)
-        if site in held or not loop.levels:
+        if (site := _site(line)) in loop.branches or not loop.levels:
             return value
+        period = period if type(period) is int and period > 0 else None
         if bool(value) != when:
             now = self._monitor.progress()
             if (steps := loop.rounds(now)[STEP]) < _ROUNDS_BEFORE_FORCING:
                 return value
             loop.least_rounds = max(loop.least_rounds, steps + _ROUNDS_AFTER_FORCING)
-            loop.period = period if type(period) is int and self._loops.piling_up(loop, now, STEP) else None
+            loop.period = period if self._loops.piling_up(loop, now, STEP) else None
             self.forced = site
-        held.add(site)
+        loop.branches[site] = Branch(period, self._monitor.loose_bytes())
         return when
 
     def threshold(self, left: Any, test: str, right: Any, ends: bool, line: int, column: int) -> Any:
         """The value of `epoch >= 10`. If the loop would get there, it is made to now. One that `ends` it is not."""
         value = getattr(operator, test)(left, right)
-        if not self._loops.cut or type(left) is not int or type(right) is not int or not self._loops.open:
+        steers = self._loops.cut and self._loops.open and not self._loops.rest.probes.loop
+        if not steers or type(left) is not int or type(right) is not int:
             return value
         counter, beyond = self._observe((site := _site(line), column), left), test in ("eq", "ge", "gt")
         if counter.forced and test not in ("eq", "ne"):

@@ -52,7 +52,9 @@ class Kernel:
             self._cell = cell.number
             lines = [f"{line}\n" for line in cell.text.split("\n")]
             linecache.cache[cell.file] = (len(cell.text), None, lines, cell.file)  # with no time, it is never dropped
-            exec(compile_with_hooks(cell.python.encode(), cell.file), self.user_ns)
+            # Jupyter keeps the value that a cell shows, and with it a tensor's graph.
+            shown = None if cell.python.rstrip().endswith(";") else f"_{cell.number}"
+            exec(compile_with_hooks(cell.python.encode(), cell.file, shown), self.user_ns)
 
     def system(self, command: str) -> None:
         self._shell(self._expand(command), capture=False)

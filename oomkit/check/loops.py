@@ -1,25 +1,25 @@
 """Cutting a program's long loops short. `_has_seen_enough` alone decides where one ends, and by counts alone.
 
-Only a loop whose turns are whole training steps or validation batches is cut. Its largest batches then run too, and
-the trace is told for how long growing memory would have gone on growing.
+Only a loop whose turns are whole training steps or validation batches is cut. The turns that may need more then run
+too, and the trace is told for how long growing memory would have gone on growing.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import repeat
+from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any
 
-from oomkit.check.batches import Batches, DrawnByHand, may_grow
+from oomkit.check.leaks import repeat_leaks
+from oomkit.check.loop_state import ROUNDS, Loop
 from oomkit.check.optimizers import Optimizers
-from oomkit.memory.growth import ROUNDS_TO_SEE_GROWTH
-from oomkit.memory.ledger import STEP, VALIDATION, Round
+from oomkit.check.rest import Rest
+from oomkit.memory.ledger import STEP, VALIDATION
 from oomkit.memory.monitor import Monitor, Progress, Rise
 from oomkit.memory.report import where
 from oomkit.memory.sites import Site
+from oomkit.units import format_bytes
 
-ROUNDS = ROUNDS_TO_SEE_GROWTH + 2
 _MOST_MODELS = 8
 _MOST_FETCHED_AHEAD = 2
 _MOST_UNSEEN_STEPS = 200  # in the loops of a library that has no adapter
@@ -31,36 +31,10 @@ _PATIENCE = {  # in all, for each thing that a loop may have to wait for
     "a buffer to fill": 80_000,
     "the largest input": 60_000,
 }
-_LARGEST_OUTLIER = 64  # inputs of unknown sizes are taken to need at most this many times the memory of those seen
 
 
 class Enough(BaseException):
     """Ends a program whose loops cannot be cut."""
-
-
-@dataclass(eq=False)
-class Loop:
-    site: Site
-    length: int | None
-    start: Progress
-    skipped_before: Counter[str]
-    turns: int = 0
-    builds: bool = False  # whether its last turn made new weights
-    least_turns: int = 2
-    least_rounds: int = ROUNDS
-    batches: Batches = field(default_factory=Batches)
-    input_sizes: Counter[int] = field(default_factory=Counter)
-    levels: deque[int] = field(default_factory=lambda: deque(maxlen=4))  # live bytes after its last turns with a round
-    early_rounds: dict[str, Round] = field(default_factory=dict)  # one of each kind
-    period: int | None = None  # of a branch just forced, if memory was growing until then
-    operations: int = 0  # as its last turn ended
-
-    def rounds(self, now: Progress) -> Counter[str]:
-        return now.rounds - self.start.rounds
-
-    def is_innermost(self, now: Progress, kind: str) -> bool:
-        """Whether a turn is about one round."""
-        return self.rounds(now)[kind] <= self.turns + 1
 
 
 class Loops:
@@ -73,30 +47,33 @@ class Loops:
         self.not_seen: dict[str, None] = {}
         self._skipped: Counter[str] = Counter()  # rounds
         self._patience = dict(_PATIENCE)
-        self._searched: set[Site] = set()
-        self._by_hand = DrawnByHand()
+        self.rest = Rest(monitor, self.not_seen)
         self._drawing = 0  # how many loops are taking their next item
 
-    def over(self, iterable: Iterable[Any], site: Site, length: int | None = None) -> Iterable[Any]:
+    def over(
+        self, iterable: Iterable[Any], site: Site, length: int | None = None, skips: bool = False
+    ) -> Iterable[Any]:
+        """If the loop `skips`, it can leave a turn halfway."""
         # A short list holds settings, such as sizes, and each may need other memory.
         if self.monitor.inside_module or (isinstance(iterable, list | tuple) and len(iterable) <= _MOST_MODELS):
             return iterable
-        return self._follow(iter(iterable), site, length_of(iterable) if length is None else length)
+        values = vars(iterable).get("iterable") if "tqdm" in type(iterable).__name__ else iterable
+        values = values if skips and isinstance(values, range) else None
+        return self._follow(iter(iterable), site, length_of(iterable) if length is None else length, values)
 
     def turns(self, site: Site, length: int | None) -> Iterator[None]:
         return iter(self.over(repeat(None), site, length))
 
-    def _follow(self, items: Iterator[Any], site: Site, length: int | None) -> Iterator[Any]:
-        loop, cut = Loop(site, length, self.monitor.progress(), +self._skipped), False
+    def _follow(self, items: Iterator[Any], site: Site, length: int | None, values: range | None) -> Iterator[Any]:
+        loop, cut = Loop(site, length, self.monitor.progress(), +self._skipped, values if length else None), False
         self.open.append(loop)
         try:
             while not (cut := self.cut and self._has_seen_enough(loop)):
                 yield from self._turn(loop, items)
-            for _ in range(self._turns_for_batches_by_hand(loop)):
+            leaks = () if self.monitor.progress().rising else repeat_leaks(loop, items, self.monitor)
+            items = chain(leaks, self.rest.largest(loop, items))
+            while True:
                 yield from self._turn(loop, items)
-            largest = self._largest_batches(loop, items)
-            while largest:
-                yield from self._turn(loop, (largest.pop() for _ in range(1)))
         except _Exhausted:
             pass
         finally:
@@ -113,18 +90,14 @@ class Loops:
             self._after_round(loop)
 
     def _next(self, loop: Loop, items: Iterator[Any]) -> Any:
-        with self._as_a_loop(), suppress(StopIteration):
-            return loop.batches.measured(next(items)) if loop.levels and self.cut else next(items)
-        raise _Exhausted
-
-    @contextmanager
-    def _as_a_loop(self) -> Iterator[None]:
-        """What is drawn from a DataLoader meanwhile is not drawn by hand."""
         self._drawing += 1
         try:
-            yield
+            return loop.batches.measured(next(items)) if loop.levels and self.cut else next(items)
+        except StopIteration:
+            raise _Exhausted from None
         finally:
             self._drawing -= 1
+            self.rest.probes.first_size = None
 
     def _after_round(self, loop: Loop) -> None:
         self.monitor.step_ended()
@@ -135,7 +108,7 @@ class Loops:
             return
         loop.early_rounds.setdefault(kind, now.round)
         if loop.is_innermost(now, kind):
-            loop.input_sizes[now.input_size] += 1
+            loop.input_sizes[self.rest.probes.first_size or 0] += 1
             rise, flat = now.rising.get(kind), max(loop.levels) - min(loop.levels)
             if rise and not rise.rebuilt and loop.turns >= ROUNDS and flat < rise.rate / 2:
                 self.monitor.growth_has_ended(kind)
@@ -148,7 +121,7 @@ class Loops:
             return False
         now = self.monitor.progress()
         rounds, spent, loop.operations = loop.rounds(now), now.operations - loop.operations, now.operations
-        kind = STEP if rounds[STEP] else VALIDATION
+        kind = loop.kind(now)
         rise = self.piling_up(loop, now, kind)
         if rounds[kind] < loop.least_rounds:
             return False
@@ -162,49 +135,17 @@ class Loops:
         waits = {
             "an optimizer's step": self.optimizers.pending(now, training=kind == STEP),
             "a buffer to fill": innermost and latest and not latest.graph and (rise or not latest.rebuilt),
-            "the largest input": innermost and not rise and not loop.batches.sizes and self._inputs_may_grow(loop),
+            "the largest input": innermost and not rise and self.rest.needs_more_turns(loop),
         }
         for reason in (reason for reason, waiting in waits.items() if waiting and self._patience[reason] > 0):
             self._patience[reason] -= max(min(spent, (now.operations - loop.start.operations) // loop.turns), 1)
             return False
         return True
 
-    def _inputs_may_grow(self, loop: Loop) -> bool:
-        """Where there are no batches to search, the sizes that reach the model are all that is known."""
-        return not self._by_hand.in_use and may_grow(loop.input_sizes)
-
     def _is_short(self, loop: Loop, now: Progress) -> bool:
         done = now.operations - loop.start.operations
         whole = done * loop.length // loop.turns if loop.length else done
         return whole <= (_WHOLE_LOOP if now.rounds[STEP] else _WHOLE_LOOP_BEFORE_TRAINING)
-
-    def _largest_batches(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
-        """Those that the rest of the loop holds, as far as it can be searched."""
-        now = self.monitor.progress()
-        if loop.site in self._searched or not loop.is_innermost(now, STEP if loop.rounds(now)[STEP] else VALIDATION):
-            return []
-        self._searched.add(loop.site)
-        with self._as_a_loop():
-            largest, left = loop.batches.largest_in(items, self.monitor)
-        if left is not None:
-            loop.length = loop.turns + left
-        elif not any(rise.rebuilt for rise in now.rising.values()):
-            varies = loop.batches.may_grow if loop.batches.sizes else self._inputs_may_grow(loop)
-            if varies:
-                self._may_miss_a_batch(loop)
-        return largest
-
-    def _turns_for_batches_by_hand(self, loop: Loop) -> int:
-        with self._as_a_loop():
-            turns, unsure = self._by_hand.search(self.monitor)
-        if unsure:
-            self._may_miss_a_batch(loop)
-        return turns
-
-    def _may_miss_a_batch(self, loop: Loop) -> None:
-        now = self.monitor.progress()
-        if now.live_bytes + _LARGEST_OUTLIER * (now.round_peak - min(loop.levels)) > (self.monitor.budget or 0):
-            self.not_seen[f"the later batches of the loop at {where(*loop.site)}, which may be larger"] = None
 
     def piling_up(self, loop: Loop, now: Progress, kind: str) -> Rise | None:
         """The memory that has grown since this loop's first turns, and has not been released in between."""
@@ -223,7 +164,9 @@ class Loops:
         run = loop.rounds(now)
         if cut:
             self.monitor.rounds_skipped()
-            self.kinds_cut.add(STEP if run[STEP] else VALIDATION)
+            self.kinds_cut.add(loop.kind(now))
+            if loop.length and not run[STEP]:
+                self.monitor.results_fall_short(loop.site, loop.start.moment, loop.length / loop.turns)
         for kind in run:
             skipped = self._skipped[kind] - loop.skipped_before[kind]  # by the loops inside it
             # A library may have fetched a few batches that it has not run yet.
@@ -244,6 +187,12 @@ class Loops:
             self.monitor.growth_goes_on(STEP, turns * max(steps // loop.turns, 1) - steps, until_now=True)
         loop.period = None
 
+    def check_joined_results(self) -> None:
+        peak, site = self.monitor.full_size_of_results or (0, None)
+        if site and peak > (self.monitor.budget or peak):
+            what = f"what is made of all the results of the loop at {where(*site)}, which may need {format_bytes(peak)}"
+            self.not_seen[what] = None
+
     def get_batch(self, loader: Any, fetch: Callable[[], Any]) -> Any:
         if self.cut and not self.open and self.monitor.progress().rounds[STEP] > _MOST_UNSEEN_STEPS:
             self.monitor.rounds_skipped()
@@ -251,7 +200,7 @@ class Loops:
             raise Enough
         self.monitor.batch_requested()
         by_hand = self.cut and self.open and not self._drawing and loader is not None
-        return self._by_hand.draw(loader, fetch) if by_hand else fetch()
+        return self.rest.by_hand.draw(loader, fetch) if by_hand else fetch()
 
 
 class _Exhausted(Exception):

@@ -13,6 +13,7 @@ from typing import Any
 
 HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
 _COUNTS_TURNS = re.compile(r"step|iter|epoch|batch_(idx|nb|num|i)|count|update", re.IGNORECASE)
+_READS_A_CLOCK = re.compile(r"\b(time|perf_counter|monotonic|now)\(|elapsed")
 _HARMLESS = re.compile(r"^(print|len|int|float|min|max|str|round|math\..*|time\..*)$|\b(log|writer)|\.(format|item)$")
 _TESTS = {ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt", ast.LtE: "le", ast.Lt: "lt"}
 
@@ -20,8 +21,11 @@ _TESTS = {ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt", ast.LtE: "
 class NoHooks:
     """What the rewritten code calls, doing nothing."""
 
-    def over(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
+    def over(self, iterable: Iterable[Any], line: int, skips: bool = False) -> Iterable[Any]:
         return iterable
+
+    def ends_turn(self, line: int) -> bool:
+        return False
 
     def together(self, line: int, combine: Any, *iterables: Any, **options: Any) -> Iterable[Any]:
         return combine(*iterables, **options)
@@ -57,8 +61,11 @@ def _may_take_memory(statements: Sequence[ast.stmt]) -> bool:
     return False
 
 
-def compile_with_hooks(source: bytes, path: str) -> CodeType:
+def compile_with_hooks(source: bytes, path: str, result: str | None = None) -> CodeType:
+    """The value of a last expression goes to the variable `result`."""
     tree = _Hooks().visit(ast.parse(source, path))
+    if result and tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        tree.body[-1] = ast.copy_location(ast.Assign([ast.Name(result, ast.Store())], last.value), last)
     return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
 
 
@@ -67,16 +74,16 @@ def _call(method: str, like: ast.AST, *arguments: ast.expr) -> ast.Call:
     return ast.copy_location(ast.Call(function, list(arguments), []), like)
 
 
-def _followed(iterable: ast.expr, line: int) -> ast.expr:
+def _followed(iterable: ast.expr, line: int, skips: bool = False) -> ast.expr:
     match iterable:
         case ast.Call(ast.Name("enumerate"), [first, *_]) if not isinstance(first, ast.Starred):
-            iterable.args[0] = _followed(first, line)  # inside, where the length is known
+            iterable.args[0] = _followed(first, line, skips)  # inside, where the length is known
             return iterable
         case ast.Call(ast.Name("zip") as combine, parts, options):
             call = _call("together", iterable, ast.Constant(line), combine, *parts)
             call.keywords = options
             return call
-    return _call("over", iterable, iterable, ast.Constant(line))
+    return _call("over", iterable, iterable, ast.Constant(line), ast.Constant(skips))
 
 
 class _Hooks(ast.NodeTransformer):
@@ -109,7 +116,12 @@ class _Hooks(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.AST:
         self._visit_loop(node)
         if not _holds(node.body, ast.Yield):  # a generator's loop is cut by the one that draws from it
-            node.iter = _followed(node.iter, node.lineno)
+            skips = isinstance(node.iter, ast.Name) or "range(" in ast.unparse(node.iter)
+            node.iter = _followed(node.iter, node.lineno, skips)
+            if skips:  # try: BODY; except: if not ends_turn(line): raise
+                passes_on = ast.UnaryOp(ast.Not(), _call("ends_turn", node, ast.Constant(node.lineno)))
+                handler = ast.ExceptHandler(None, None, [ast.If(passes_on, [ast.Raise()], [])])
+                node.body = [ast.Try(node.body, [handler], [], [])]
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
@@ -156,6 +168,10 @@ class _Hooks(ast.NodeTransformer):
                 test.operand = self._condition(operand, worth_forcing, stops)
             case ast.BinOp(counter, ast.Mod(), period):
                 return self._periodic(test, counter, period, False)
+            case ast.Compare(left, [ast.Gt() | ast.GtE()]) if worth_forcing and _READS_A_CLOCK.search(
+                ast.unparse(left)
+            ):
+                return _call("periodic", test, test, *map(ast.Constant, (True, None, self.loop_line, test.lineno)))
             case ast.Compare(counter, [kind], [bound]) if type(kind) in _TESTS and (worth_forcing or stops):
                 if self._may_count_turns(counter) and not _holds([counter], ast.Call | ast.Mod):
                     where = map(ast.Constant, (stops, test.lineno, test.col_offset))

@@ -112,6 +112,7 @@ def run(
     held_back = held.changes() | {"stopped": held.stopped(error)} if held else {}
     steered, write_stopped = bool(loops.kinds_cut or hooks.forced), bool(held_back.get("stopped"))
     failure = judge(error, monitor.locator, steered, write_stopped) if error else None
+    loops.check_joined_results()
     not_seen = [*program.not_seen, *loops.not_seen]
     if write_stopped:
         not_seen.append("what depends on a write that oomkit's barrier stopped")
@@ -177,5 +178,6 @@ def _prepare(patches: Patches, program: Program, hooks: Hooks, loops: Loops) -> 
     patches.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", ".*(pin_memory|does not have many workers|worker processes in total)")
     if loops.cut:
+        loops.rest.probes.install(patches)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)

@@ -32,7 +32,14 @@ class HeldBackSaves:
             patches.set(owner, "load", self.load)
 
         def patch_safetensors(module: ModuleType) -> None:
+            load = module.load_file
+
+            def load_file(filename: Any, device: Any = "cpu", **options: Any) -> dict[str, torch.Tensor]:
+                """For a device, safetensors would read the whole file. For the host it maps it."""
+                return {name: tensor.to(device) for name, tensor in load(filename, **options).items()}
+
             patches.set(module, "save_file", self.save_safetensors)
+            patches.set(module, "load_file", load_file)
 
         after_import(patches, {"safetensors.torch": patch_safetensors})
 

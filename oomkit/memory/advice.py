@@ -52,7 +52,12 @@ _REMEDIES = {
         "growth ends there"
     },
     "kept_predictions": {"predictions": "reduce the results as you go, or move them to the CPU or to disk"},
-    "cache": {"cache": "decode fewer texts at once or fewer tokens, or keep the cache of keys and values on the CPU"},
+    "cache": {"cache": "decode fewer texts, beams or tokens, or keep the cache of keys and values on the CPU"},
+    "context": {"": "limit the length of the context, and compute only the last position's output"},
+    "copy": {
+        "": 'load a checkpoint with map_location="cpu", or delete it after load_state_dict; keep the best or the '
+        "averaged weights on the CPU"
+    },
     "grad_in_eval": {"": "evaluate under torch.no_grad(). model.eval() alone does not turn autograd off"},
     "frozen_table": {
         "": "keep the table in a memory-mapped file or on the CPU, and move only a batch's rows to the device"
@@ -73,7 +78,17 @@ _REMEDIES = {
     "temporaries": {"": "work on a slice at a time, and free each result before the next is made"},
 }
 # None of the five cases has these causes, so none of their pages shows the fix.
-WITHOUT_A_CASE = {"model", "frozen_model", "decomposition", "attention", "unfused_attention", "cache", "temporaries"}
+WITHOUT_A_CASE = {
+    "model",
+    "frozen_model",
+    "copy",
+    "decomposition",
+    "attention",
+    "unfused_attention",
+    "cache",
+    "context",
+    "temporaries",
+}
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from oomkit.memory.advice import Advisor
 from oomkit.memory.findings import Finding, arithmetic, costliest, evaluation_finding, finding, growth_finding, total
 from oomkit.memory.growth import Growth
-from oomkit.memory.ledger import GRADIENTS, INPUTS, STATE, WEIGHTS, Block, Snapshot
+from oomkit.memory.ledger import GRADIENTS, INPUTS, STATE, STEP, VALIDATION, WEIGHTS, Block, Snapshot
 from oomkit.memory.lineage import WIDE, repeated_size
+from oomkit.memory.sites import Site
 from oomkit.units import format_bytes
 
 _LEAST_SHARE = 0.03  # of the peak, for a finding
@@ -31,7 +33,15 @@ class Diagnosis:
 
         self._model = self._take(is_models)
         self.fixed_bytes = total(self._model)  # what no batch size changes
-        causes = (self._weights, self._old_graphs, self._multi_hot, self._pairwise, self._evaluation, self._rest)
+        causes = (
+            self._weights,
+            self._old_graphs,
+            self._copies,
+            self._multi_hot,
+            self._pairwise,
+            self._evaluation,
+            self._rest,
+        )
         found = sorted((finding for cause in causes for finding in cause()), key=lambda finding: -finding.bytes)
         least = _LEAST_SHARE * (peak.bytes + projected)
         self.findings = [finding for rank, finding in enumerate(found) if finding.bytes >= least or not rank]
@@ -67,7 +77,7 @@ class Diagnosis:
             trained &= len(weights) < len(ordinary) or self.peak.phase != "validation"
             kind, remedy = ("dense_optimizer_state", "model") if trained else ("frozen_table", "frozen_model")
             what = "The model itself" if len(ordinary) == len(self._model) else "The rest of the model"
-            cause = f"{what}: {format_bytes(total(weights))} of weights{_companions(ordinary)}."
+            cause = f"{what}: {format_bytes(total(weights))} of weights{_companions(ordinary)}.{_other_lines(weights)}"
             yield self._finding(kind, costliest(weights), weights, cause, remedy, bytes=total(ordinary))
 
     def _large_weight(self, weight: Block, blocks: list[Block], own: int) -> Iterator[Finding]:
@@ -91,9 +101,14 @@ class Diagnosis:
     def _old_graphs(self) -> Iterator[Finding]:
         now, growth = self.peak.round, self.growth
 
+        def is_alike(block: Block) -> bool:
+            return (block.site, block.operator) == (costliest_kept.site, costliest_kept.operator)
+
         def is_old(block: Block) -> bool:
-            if growth and growth.rebuilt and block.operator == costliest_kept.operator:
-                return block.site == costliest_kept.site  # it is made anew in each round
+            if growth and growth.joined and block.operator in ("cat", "stack"):
+                return True
+            if growth and (growth.rebuilt or growth.last.loop not in (STEP, VALIDATION)) and is_alike(block):
+                return True
             if block.round is None or block.round == now:
                 return False
             return block.graph or bool(growth and block.round.loop == growth.last.loop)
@@ -110,6 +125,21 @@ class Diagnosis:
             block, loop = costliest(self._take(is_old)), (old[0].round or now or ("step",))[0]
             cause = f"The graph of an earlier {loop} is still alive, above all {arithmetic(block)}."
             yield self._finding("graph_growth", block, old, cause, "graph_growth")
+
+    def _copies(self) -> Iterator[Finding]:
+        """Such as a checkpoint that was loaded onto the device, and is still held."""
+        weights = [block for block in self._model if block.owner == WEIGHTS]
+        kinds = {(block.shape, block.dtype) for block in weights}
+
+        def is_copy(block: Block) -> bool:
+            return (block.shape, block.dtype) in kinds and not block.graph and not block.module and not block.cast_from
+
+        if weights and 2 * total(list(filter(is_copy, self._left))) >= total(weights):
+            blocks = self._take(is_copy)
+            cause = (
+                f"Tensors with the shapes of the weights are held beside them, {format_bytes(total(blocks))} in all."
+            )
+            yield self._finding("frozen_table", costliest(blocks), blocks, cause, "copy")
 
     def _multi_hot(self) -> Iterator[Finding]:
         widths = {block.shape[1:] for block in self._model if len(block.shape) == 2 and block.shape[1] >= WIDE}
@@ -202,6 +232,15 @@ def _on_pairs(origin: Block, blocks: list[Block]) -> str:
     if "_softmax" in operators and len(origin.shape) > 2:
         return "attention"
     return "pairwise_tensor" if origin.pairwise else "adjacency"
+
+
+def _other_lines(weights: list[Block]) -> str:
+    """A teacher or a moving average is as large as the model."""
+    sizes: Counter[Site] = Counter()
+    for block in weights:
+        sizes[block.site] += block.bytes
+    lines = sorted(site for site, size in sizes.items() if 5 * size >= total(weights))
+    return f" They are made at {', '.join(f'{Path(file).name}:{line}' for file, line in lines)}." if lines[1:] else ""
 
 
 def _companions(blocks: list[Block]) -> str:

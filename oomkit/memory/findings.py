@@ -51,12 +51,16 @@ def growth_finding(growth: Growth, budget: int | None, size: int, advisor: Advis
     block = costliest(growth.kept)
     if growth.graph:
         what, remedy = "Graphs pile up: each one's activations stay alive", "graph_growth"
-    elif growth.rebuilt and block.module:
+    elif (
+        growth.rebuilt and not growth.collected and len(block.shape) == 4 and (block.module or block.operator != "cat")
+    ):
         what, remedy = "The model's cache gets longer", "cache"
+    elif growth.rebuilt and not growth.collected and block.module:
+        what, remedy = "The model's input gets longer", "context"
     else:
         what, remedy = "Tensors pile up", "kept_predictions" if growth.last.loop == VALIDATION else "kept_tensors"
     cause = f"{what}, above all {arithmetic(block)}. {growth.describe(budget)}"
-    fields = {"bytes": size, "kept_at": growth.kept_at, "smaller_batch_helps": remedy == "cache"}
+    fields = {"bytes": size, "kept_at": growth.kept_at, "smaller_batch_helps": remedy in ("cache", "context")}
     return finding("graph_growth", block, growth.kept, cause, remedy, advisor, **fields)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from oomkit.memory.ledger import GRADIENTS, STATE, WEIGHTS, Block, Ledger, Round
+from oomkit.memory.ledger import Block, Ledger, Round
 from oomkit.memory.sites import Site
 from oomkit.units import KiB, MiB, format_bytes
 
@@ -45,6 +45,7 @@ class Growth:
     streak: int = 0  # and for how many rounds it has been
     endless: bool = False  # the loop does not say how long it is
     joined: tuple[int, int] | None = None  # the live bytes as the kept tensors were joined, and a round's share
+    collected: bool = False  # it follows a trend, but what rises is a collection of small tensors
     kept_at: Site | None = None
 
     @property
@@ -80,7 +81,7 @@ class Growth:
 
 
 def kept_from(ledger: Ledger, round_: Round) -> list[Block]:
-    return [b for b in list(ledger.live) if b.round == round_ and b.owner not in (WEIGHTS, GRADIENTS, STATE)]
+    return [block for block in ledger.loose() if block.round == round_]
 
 
 def find_kept(
@@ -103,7 +104,7 @@ def find_kept(
     return Growth(rounds[-1], ledger.round_peak, rate, held, kept[1], graph, total_rounds)
 
 
-def find_rebuilt(ledger: Ledger, last: Round, curves: Sequence[list[int]]) -> Growth | None:
+def find_rebuilt(ledger: Ledger, rounds: list[Round], curves: Sequence[list[int]]) -> Growth | None:
     if len(curves) < CURVES_TO_SEE_GROWTH or len(set(map(len, curves))) > 1:
         return None
     highest: dict[tuple[int, int], int] = {}  # of the points that rise alike
@@ -114,7 +115,13 @@ def find_rebuilt(ledger: Ledger, last: Round, curves: Sequence[list[int]]) -> Gr
     rate = max(highest, default=(0, 0))[0]
     if rate < _LEAST_REBUILT:
         return None
-    kept = kept_from(ledger, last)
+    last, earlier = rounds[-1], kept_from(ledger, rounds[-min(3, len(rounds))])
+    collected = sum(block.bytes for block in earlier) >= rate / 2
+    kept = earlier if collected else kept_from(ledger, last)
     trends = [Trend(size, *rise) for rise, size in highest.items()]
     held = sum(block.bytes for block in kept)
-    return Growth(last, max(curves[-1]), rate, held, kept, False, None, trends, CURVES_TO_SEE_GROWTH) if kept else None
+    if not kept:
+        return None
+    return Growth(
+        last, max(curves[-1]), rate, held, kept, False, None, trends, CURVES_TO_SEE_GROWTH, collected=collected
+    )

@@ -168,6 +168,19 @@ class Ledger:
             self.note(Free(key))
 
     @property
+    def moment(self) -> int:
+        """Blocks that are made from now on are `born` later."""
+        return self._clock
+
+    @property
+    def highest(self) -> int:
+        return max([self._peak, *(snapshot.bytes for snapshot in self.peaks.values())])
+
+    def loose(self) -> list[Block]:
+        """The live blocks that are not the model's or the optimizer's."""
+        return [block for block in list(self.live) if block.owner not in (WEIGHTS, GRADIENTS, STATE)]
+
+    @property
     def round_peak(self) -> int:
         return max(self.curve)
 

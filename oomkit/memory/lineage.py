@@ -70,7 +70,9 @@ def mark_result(block: Block, op: Operator, tensors: list[Tensor], inputs: list[
     if op.name in _COPIES and inputs:
         if inputs[0].owner == WEIGHTS and not block.graph:  # a layer moved to a device is still made where it was
             source = inputs[0]
-            block.site, block.module, block.table = source.site, source.module, source.table
+            block.table = source.table
+            if op.name == "_to_copy" or source.counted != block.counted:
+                block.site, block.module = source.site, source.module
             if block.phase == "setup":
                 block.owner, block.trainable = WEIGHTS, source.trainable
         elif inputs[0].owner == WEIGHTS:

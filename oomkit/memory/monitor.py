@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from oomkit.memory.growth import Growth
 from oomkit.memory.ledger import GRADIENTS, Round
 from oomkit.memory.report import Report
 from oomkit.memory.session import Trace
+from oomkit.memory.shortfall import Cut
+from oomkit.memory.sites import Site
 from oomkit.patches import Patches
 
 
@@ -26,7 +29,7 @@ class Rise(NamedTuple):
 class Progress:
     rounds: Counter[str]  # the training steps and validation batches so far
     round: Round | None  # the latest
-    input_size: int  # of its first call of a model, in elements
+    moment: int
     round_peak: int
     live_bytes: int
     operations: int
@@ -66,6 +69,23 @@ class Monitor:
         return self._trace.tracer.operations
 
     @property
+    def moment(self) -> int:
+        return self._rounds.ledger.moment
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._rounds.ledger.highest
+
+    def loose_bytes(self) -> int:
+        """Of the live tensors that are not the model's or the optimizer's."""
+        return sum(block.bytes for block in self._rounds.ledger.loose())
+
+    @property
+    def full_size_of_results(self) -> tuple[int, Site] | None:
+        """The peak with the results that a cut loop has not made, if the program has joined them, and that loop."""
+        return self._trace.tracer.shortfall.worst
+
+    @property
     def used_device(self) -> bool:
         return self._storages.has_device
 
@@ -82,7 +102,7 @@ class Monitor:
             if rounds.is_recent(growth)
         }
         over = self._storages.overflow is not None
-        sizes = self._detector.input_size, ledger.round_peak, ledger.bytes
+        sizes = ledger.moment, ledger.round_peak, ledger.bytes
         return Progress(+rounds.traced, ledger.round, *sizes, self.operations, over, rising)
 
     def still_holds(self, round_: Round) -> bool:
@@ -118,6 +138,21 @@ class Monitor:
             growth.total_rounds = max(growth.total_rounds or 0, reached.number + rounds)
         elif self.budget:
             growth.total_rounds, growth.endless = max(growth.total_rounds or 0, growth.passes(self.budget)), True
+
+    def leak_goes_on(self, every: str, since: int, rate: int, times: int, to_come: int | None) -> None:
+        """What was kept `since` that moment has been so many `times`, once for `every` such thing."""
+        ledger = self._rounds.ledger
+        # The last step's own tensors are about to go.
+        kept = [block for block in ledger.loose() if block.born > since]
+        kept = [block for block in kept if block.round != ledger.round or not block.graph] or kept
+        graph = any(block.in_graph and block.round != ledger.round for block in kept)
+        growth = Growth(Round(every, times + 1), ledger.highest, rate, rate * times, kept, graph, None)
+        growth.endless = to_come is None
+        growth.total_rounds = growth.passes(self.budget or 0) if to_come is None else growth.last.number + to_come
+        self._rounds.add_leak(growth)
+
+    def results_fall_short(self, loop: Site, since: int, scale: float) -> None:
+        self._trace.tracer.shortfall.cuts.append(Cut(loop, range(since + 1, self.moment + 1), scale))
 
     def growth_has_ended(self, loop: str) -> None:
         """It was a buffer, which is full now."""

@@ -23,7 +23,6 @@ class PhaseDetector:
         self.rounds, self.ledger = rounds, rounds.ledger
         self._stepping = 0  # how many optimizers' `step` are running
         self.passes = 0  # through a model, so far
-        self.input_size = 0  # of the latest, in elements
         self._room = 0  # for more passes in this step. There is none unless the program's loops can be seen.
         self._sees_loops = False
         self._running = rounds.storages.modules.running
@@ -74,8 +73,6 @@ class PhaseDetector:
                 self._begin(VALIDATION)
         elif (phase != "forward" or again) and self._is_evaluated(module, again):
             self._begin(VALIDATION)
-        if not self._called:
-            self.input_size = sum(tensor.numel() for tensor in tensors_in(inputs))
         self._called.add(id(module))
         self._turned = False
 

@@ -28,7 +28,7 @@ class Rounds:
         self.recomputes = False  # whether modules have run inside a backward pass, as under a checkpoint
         self._worst_past: Growth | None = None
         self._chained_at: Site | None = None  # the line that has tied this round's graph to an earlier one
-        self._keepers: dict[Site, Site | None] = {}  # by the line that makes the tensor, since a search is slow
+        self._keepers: dict[tuple[Site, bool], Site | None] = {}  # since a search is slow
         self._rounds: dict[str, list[Round]] = {STEP: [], VALIDATION: []}
         self._levels: dict[str, deque[int]] = {loop: deque(maxlen=9) for loop in self._rounds}  # as rounds ended
         self._curves: dict[str, deque[list[int]]] = {loop: deque(maxlen=CURVES_TO_SEE_GROWTH) for loop in self._rounds}
@@ -74,7 +74,7 @@ class Rounds:
         if self.storages.plan:
             self._curves[loop].append(list(ledger.curve))
         found = find_kept(ledger, self._rounds[loop], self._levels[loop], self.totals[loop], bool(self._chained_at))
-        found = found or find_rebuilt(ledger, ledger.round, self._curves[loop])
+        found = found or find_rebuilt(ledger, self._rounds[loop], self._curves[loop])
         known = self.growth.get(loop)
         if found:
             found.kept_at = self._keeper(found)
@@ -86,10 +86,15 @@ class Rounds:
         elif known and known.rebuilt and not known.total_rounds and ledger.round_peak <= known.peak:
             del self.growth[loop]  # a sliding window is full
 
+    def add_leak(self, growth: Growth) -> None:
+        """One that does not follow the steps or the validation batches."""
+        growth.kept_at = self._keeper(growth)
+        self._worst_past = _worst(self._worst_past, growth)
+
     def _keeper(self, growth: Growth) -> Site | None:
         largest = max(growth.kept, key=lambda block: block.bytes)
         made_at = largest.site
-        if growth.rebuilt:
+        if growth.rebuilt and not growth.collected:
             return made_at
         # A graph may hang from a scalar. Without one, what matters is what is large.
         kept = {block for block in growth.kept if growth.graph or 8 * block.bytes >= largest.bytes}
@@ -97,10 +102,10 @@ class Rounds:
         def is_kept(tensor: torch.Tensor) -> bool:
             return tensor.requires_grad == growth.graph and not kept.isdisjoint(self.storages.blocks_of(tensor))
 
-        if made_at not in self._keepers:
+        if (key := (made_at, growth.graph)) not in self._keepers:
             with untraced():
-                self._keepers[made_at] = find_keeper(is_kept, made_at, self.storages.locator.files)
-        return self._keepers[made_at] or self._chained_at
+                self._keepers[key] = find_keeper(is_kept, made_at, self.storages.locator.files)
+        return self._keepers[key] or self._chained_at
 
     def recording(self, inputs: list[Block], in_place: bool) -> None:
         """Autograd is about to record an operation on these."""

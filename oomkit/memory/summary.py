@@ -134,7 +134,7 @@ def _explain(
 
 def _coverage(rounds: Rounds) -> str:
     steps = _counted(rounds.traced[STEP] - rounds.later_steps, "training step", "training steps")
-    if rounds.skipped:
+    if rounds.skipped and rounds.traced[STEP]:
         steps = f"the first {steps}"
     if rounds.later_steps:
         steps += f", {rounds.later_steps:,} more with larger batches or a new optimizer,"

@@ -15,6 +15,7 @@ from oomkit.memory.ledger import Block
 from oomkit.memory.operators import ELEMENTWISE_LOSSES, Operator, dense_parts, describe, is_wrapper, tensors_in
 from oomkit.memory.planner import Planner
 from oomkit.memory.shapes import Shapes, most_pointwise_bytes, results_in
+from oomkit.memory.shortfall import Shortfall
 from oomkit.memory.sites import Site
 from oomkit.memory.storages import Storages
 
@@ -27,6 +28,7 @@ class Tracer(internals.EagerDispatchMode):
         self.storages, self.ledger = storages, storages.ledger
         self.doubts: dict[str, Site] = {}
         self.planner = Planner(storages.block_of, self.doubt) if storages.plan else None
+        self.shortfall = Shortfall(self.ledger)
         self.operations = 0
         # Told of each operation (None for a fused kernel), its inputs, and whether autograd records it.
         self.observer: Callable[[Operator | None, list[Block], bool], None] = lambda *_: None
@@ -75,6 +77,8 @@ class Tracer(internals.EagerDispatchMode):
             block = storages.new_block(shape, dtype, size, storages.result_counts(device, inputs))
             block.graph = recording and block.phase != "backward"
             lineage.mark_result(block, op, tensors, inputs)
+            if self.shortfall.cuts:
+                self.shortfall.follow(block, inputs)
             return block
 
         # Autograd sums gradients in place, except under a dispatch mode. So such a sum counts once its terms are gone.

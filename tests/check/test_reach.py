@@ -2,6 +2,7 @@
 
 import pytest
 
+from oomkit.check import loops
 from oomkit.units import MiB
 
 MODEL = """\
@@ -42,6 +43,22 @@ for i in range(10**5):
     for part in range(2):
         step(len(next(batches)))
 """,
+    "a long sample that is sliced from a list": """
+lengths = [1 + n % 7 for n in range(3000)]
+lengths[2500] = HUGE
+for i in range(0, len(lengths), 3):
+    step(max(lengths[i : i + 3]))
+""",
+    "a length that follows the step": "for i in range(10**6):\n    step(2 ** min(i // 1000, 20))",
+    "a length that follows the epoch": "for epoch in range(21):\n    for i in range(100):\n        step(2**epoch)",
+    "an evaluation every ten minutes": """
+import time
+last = time.time()
+for i in range(10**6):
+    step()
+    if time.time() - last > 600:
+        loss_of(HUGE)
+""",
     "the last of a few settings": """
 for rows in (1, 2, 4, HUGE):
     for i in range(1000):
@@ -69,9 +86,42 @@ with torch.no_grad():
 
 
 @pytest.mark.parametrize("name", LATE)
-def test_what_comes_late_is_reached(plan, name):
+def test_what_comes_late_is_reached(plan, monkeypatch, name):
+    monkeypatch.setitem(loops._PATIENCE, "a buffer to fill", 2000)
     report = plan(MODEL + LATE[name])
     assert report["status"] == "over_budget", report["text"]
+
+
+LEAKS = {
+    "in each epoch": "for epoch in range(200):\n    for i in range(100):\n        step()\n    %s",
+    "in every tenth step": "for i in range(2000):\n    step()\n    if i %% 10 == 0:\n        %s",
+}
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_what_is_kept_now_and_then_is_projected_and_what_is_replaced_is_not(plan, name):
+    report = plan(f"{MODEL}kept = []\n{LEAKS[name] % 'kept.append(model.weight.detach().clone())'}", budget=2**30)
+    assert report["memory"]["peak_tensor_bytes"] == pytest.approx((200 + 6) * 64 * MiB, rel=0.1), report["text"]
+    assert report["findings"][0]["kept_at"]["line"] == 17
+    report = plan(f"{MODEL}kept = []\n{LEAKS[name] % 'kept = [*kept[-2:], model.weight.detach().clone()]'}")
+    assert (report["status"], report["findings"]) == ("ok", []), report["text"]
+
+
+def test_a_product_of_the_results_of_a_cut_loop_is_no_fit(plan, monkeypatch):
+    monkeypatch.setattr("oomkit.check.loops._WHOLE_LOOP", 100)
+    script = """
+step()
+with torch.no_grad():
+    vectors = torch.cat([model(torch.randn(16, 4096, device="cuda"))[:, :8].clone() for i in range(6000)])
+    vectors %s
+"""
+    assert plan(MODEL + script % "@ vectors.T")["status"] == "incomplete"
+    assert plan(MODEL + script % "* 2")["status"] == "ok"
+
+
+def test_data_parallel_and_a_side_stream_run_on_the_one_card(plan):
+    script = "nn.DataParallel(model, [0, 1])(torch.ones(2, 4096)).record_stream(torch.cuda.current_stream())"
+    assert plan(MODEL + script)["status"] == "ok"
 
 
 def test_a_stage_that_the_loop_never_gets_to_is_not_forced(plan):
@@ -107,6 +157,8 @@ for i in range(10**5):
 def test_a_checkpoint_that_is_loaded_onto_the_device_counts(plan):
     report = plan(f"{MODEL}torch.save(model.state_dict(), 'a.pt')\nkept = torch.load('a.pt')")
     assert report["memory"]["peak_tensor_bytes"] == 128 * MiB
+    report = plan(f"{MODEL}torch.save(model.state_dict(), 'a.pt')\nkept = torch.load('a.pt')", budget=100 * MiB)
+    assert "map_location" in report["text"] and "sparse" not in report["text"]
 
 
 def test_an_error_after_a_loop_was_cut_is_no_fit(plan):

@@ -46,6 +46,8 @@ def adapt(module: ModuleType, context: Context) -> None:
     patches.set(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward)
     patches.set(DistributedDataParallel, "__init__", partialmethod(_replicate, context.loops.monitor))
     patches.set(DistributedDataParallel, "forward", _forward)
+    patches.set(nn.DataParallel, "__init__", _on_one_card)
+    patches.set(nn.DataParallel, "forward", _forward)
     patches.set(DistributedDataParallel, "register_comm_hook", lambda *args: None)
 
 
@@ -65,6 +67,11 @@ def _replicate(
     wrapper.find_unused_parameters = wrapper.static_graph = False
     wrapper.process_group = torch.distributed.group.WORLD
     wrapper.buckets = [] if options.get("gradient_as_bucket_view") else gradient_buckets(module, monitor)
+
+
+def _on_one_card(wrapper: Any, module: nn.Module, *args: Any, **options: Any) -> None:
+    nn.Module.__init__(wrapper)
+    wrapper.module, wrapper.device_ids, wrapper.device = module.cuda(), [0], torch.device("cuda", 0)
 
 
 def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -46,7 +46,6 @@ class Placement(TorchFunctionMode):
                 partial(tensor.__deepcopy__, memo), self.holds(tensor)
             ),
             Tensor.pin_memory: lambda tensor, *_, **__: tensor,
-            Tensor.record_stream: lambda *_: None,
             torch.device: partial(_with_named_device, torch.device),
             internals.parse_to: self._parse_to,
         }

@@ -34,6 +34,7 @@ def pretend_gpu(patches: Patches, tracer: Tracer, card: Card, named: bool) -> Pl
     _default_device(patches, placement)
     _legacy_types(patches, placement)
     _generators(patches)
+    patches.set(Tensor, "record_stream", lambda *_: None)  # which checks its stream before any mode sees it
     _loading(patches, placement)
     internals.in_autograd(patches, placement)
     internals.in_new_threads(patches, tracer, lambda: placement)

@@ -80,7 +80,7 @@ def usage(record: Sequence[Event], card: Card, tensors: int, projected: int, pro
         peaks = replay(record, capacity - projected, expandable)
         if peaks.full_in is None:
             break
-        full_in = projected_in if projected and roomy.reserved <= capacity else peaks.full_in
+        full_in = projected_in if projected else peaks.full_in
     allocated = max(peaks.allocated + projected, tensors)
     reserved = max(peaks.reserved + projected, allocated)
     optional = min(roomy.with_optional - roomy.allocated, card.bytes - CONTEXT_BYTES - reserved)

@@ -1,0 +1,49 @@
+"""Trying a later turn of a loop only as far as its first call of a model, to see how large the input is there."""
+
+from typing import Any
+
+from torch import nn
+
+from oomkit.memory.batches import Place, sizes_of
+from oomkit.memory.monitor import Monitor
+from oomkit.memory.sites import Site
+from oomkit.patches import Patches
+
+
+class Skip(BaseException):
+    """Ends a turn whose input is no larger than those that have run. The rewritten loop catches it."""
+
+
+class Probes:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._largest: dict[Place, int] = {}  # of the inputs that have run, for each model and mode
+        self.first_size: int | None = None  # of the first input since this was cleared, in elements
+        self.loop: Site | None = None  # whose turn is being tried, until a larger input lets it run on
+        self.larger = 1.0  # by how much that must be
+        self.failed = False  # whether that turn raised an error, as it may when those before it have not run
+
+    def install(self, patches: Patches) -> None:
+        call = nn.Module.__call__
+
+        def measured(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._monitor.inside_module and next(module.parameters(), None) is not None:
+                self._before_model(dict(sizes_of([args, kwargs], (id(module), module.training))))
+            return call(module, *args, **kwargs)
+
+        patches.set(nn.Module, "__call__", measured)
+
+    def _before_model(self, sizes: dict[Place, int]) -> None:
+        if self.first_size is None:
+            self.first_size = sum(size for place, size in sizes.items() if place[-1] == "all")
+        if self.loop and all(size <= self.larger * self._largest.get(place, 0) for place, size in sizes.items()):
+            raise Skip
+        self.loop = None
+        self._largest |= {place: size for place, size in sizes.items() if size > self._largest.get(place, 0)}
+
+    def ends_turn(self, loop: Site, error: BaseException | None) -> bool:
+        """Whether this loop should go on after the error."""
+        if loop != self.loop or not isinstance(error, Skip | Exception):
+            return False
+        self.failed = not isinstance(error, Skip)
+        return True
