@@ -46,6 +46,8 @@ def judge(error: BaseException, locator: Locator, steered: bool, write_stopped: 
         message = f"The script ended early, perhaps because its loops were cut short: {what}"
         return Failure(message, f"{_traceback(error)}{advice}\n", f"{rest}, where it raised {type(error).__name__}")
     advice = "The script failed for a reason of its own, which is shown above."
+    if isinstance(error, KeyError) and re.search("RANK|WORLD_SIZE", str(error)):
+        advice += " If it is meant for torchrun, add --nproc N."
     return Failure(f"The script failed: {what}", f"{_traceback(error)}{advice}\n", None)
 
 

@@ -26,7 +26,7 @@ def _repeat(
     loop: Loop, items: Iterator[Any], monitor: Monitor, rise: int, branch: Site | None, period: int
 ) -> Iterator[Any]:
     def to_come() -> int:
-        return ((loop.length or 2**40) - loop.turns) // period
+        return (loop.length or 2**40) // period - (times + 1 if branch else loop.turns)
 
     start, times, moment = monitor.operations, 0, 0
     while rise >= _LEAST_BYTES and monitor.budget and monitor.peak_bytes + rise * to_come() > monitor.budget:

@@ -36,6 +36,7 @@ class Loop:
     levels: deque[int] = field(default_factory=lambda: deque(maxlen=4))  # live bytes after its last turns with a round
     early_rounds: dict[str, Round] = field(default_factory=dict)  # one of each kind
     branches: dict[Site, Branch] = field(default_factory=dict)
+    costly_inner: set[Site] = field(default_factory=set)  # loops in it with slow steps, no branches and no growth
     period: int | None = None  # of a branch just forced, if memory was growing until then
     operations: int = 0  # as its last turn ended
 

@@ -24,6 +24,7 @@ _MOST_MODELS = 8
 _MOST_FETCHED_AHEAD = 2
 _MOST_UNSEEN_STEPS = 200  # in the loops of a library that has no adapter
 # Patience, in torch operations, of which a plan runs some 15,000 a second.
+_COSTLY_STEP, _ROUNDS_AGAIN = 4_000, 3  # of such steps, a later epoch runs only so many
 _WHOLE_LOOP = 60_000  # code after a validation loop may expect all of its results
 _WHOLE_LOOP_BEFORE_TRAINING = 200_000  # which may be the training data
 _PATIENCE = {  # in all, for each thing that a loop may have to wait for
@@ -66,6 +67,8 @@ class Loops:
 
     def _follow(self, items: Iterator[Any], site: Site, length: int | None, values: range | None) -> Iterator[Any]:
         loop, cut = Loop(site, length, self.monitor.progress(), +self._skipped, values if length else None), False
+        if self.open and site in self.open[-1].costly_inner and not self.open[-1].builds:
+            loop.least_rounds = _ROUNDS_AGAIN
         self.open.append(loop)
         try:
             while not (cut := self.cut and self._has_seen_enough(loop)):
@@ -162,6 +165,9 @@ class Loops:
             return
         now = self.monitor.progress()
         run = loop.rounds(now)
+        costly = now.operations - loop.start.operations > _COSTLY_STEP * run[STEP] > 0
+        if costly and self.open and not loop.branches and not now.rising:
+            self.open[-1].costly_inner.add(loop.site)
         if cut:
             self.monitor.rounds_skipped()
             self.kinds_cut.add(loop.kind(now))

@@ -33,10 +33,11 @@ class Diagnosis:
 
         self._model = self._take(is_models)
         self.fixed_bytes = total(self._model)  # what no batch size changes
+        # Of causes that are equally large, the earlier is named first.
         causes = (
-            self._weights,
             self._old_graphs,
             self._copies,
+            self._weights,
             self._multi_hot,
             self._pairwise,
             self._evaluation,
