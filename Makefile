@@ -14,6 +14,7 @@ test: lint  ## one example of each slow matrix
 	$(PYTEST) -m "not slow"
 
 test-all: lint
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[sweeps]"
 	$(PYTEST)
 
 # Each section is measured into benchmarks/results.json, from which the docs' tables are written. All take two hours.
