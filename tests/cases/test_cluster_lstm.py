@@ -3,7 +3,19 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import REAL_DATA, ROOT, command, damaged, damages, figure, needs_real_data, predict, result_of, train
+from helpers import (
+    REAL_DATA,
+    ROOT,
+    command,
+    damaged,
+    damages,
+    figure,
+    matrix,
+    needs_real_data,
+    predict,
+    result_of,
+    train,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -112,7 +124,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, name, damage):
         assert np.isfinite(series.values).all()
 
 
-@pytest.mark.parametrize("recipe", ["reference", "tuned"])
+@pytest.mark.parametrize("recipe", matrix([(recipe,) for recipe in ("reference", "tuned")], ("reference",)))
 def test_it_learns_from_a_file_sorted_by_class_and_predicts_in_its_order(tmp_path, recipe):
     series = generate_series(400, 16, 6, 3, ragged=True, seed=0)
     y = np.array(series.labels.to_pylist())

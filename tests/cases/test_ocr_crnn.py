@@ -233,6 +233,7 @@ def test_fine_tuning_adds_symbols_and_test_only_symbols_are_errors(digits, tmp_p
     assert any('only the test set has, which count as errors: "Z"' in note for note in notes)
 
 
+@pytest.mark.slow
 def test_validation_needs_the_same_memory_for_10_batches_and_for_200(tmp_path):
     settings = (
         "case=ocr_crnn",

@@ -73,7 +73,7 @@ with torch.no_grad():
     "predictions joined after their loop": """
 step()
 with torch.no_grad():
-    torch.cat([model(torch.randn(64, 4096, device="cuda")) for i in range(5000)])  # 4.9 GiB, twice
+    torch.cat([model(torch.randn(320, 4096, device="cuda")) for i in range(1000)])  # 4.9 GiB, twice
 """,
     "a cache that is made anew, a little longer": """
 step()

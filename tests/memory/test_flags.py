@@ -134,7 +134,7 @@ SYMPTOMS = {
 FLAGS = [(case, flag) for case in CASES for flag in CASES[case]["bugs"]]
 
 
-@pytest.mark.parametrize(("case", "flag"), FLAGS)
+@pytest.mark.parametrize(("case", "flag"), matrix(FLAGS, ("recsys_dssm", "dense_input"), ("latent_space", "all_pairs")))
 def test_the_symptom_appears_with_the_flag_and_is_absent_without_it(run, case, flag):
     symptom = SYMPTOMS[case, flag]
     assert symptom(run, case, flag)
@@ -149,7 +149,7 @@ def test_a_run_says_which_defects_are_back(tmp_path, notes):
     ]
 
 
-@pytest.mark.parametrize(("case", "recipe"), RECIPES)
+@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, *((case, "tuned") for case in CASES)))
 def test_fixed_recipes_get_no_findings_and_their_plan_is_within_5_percent(run, case, recipe):
     settings = [f"recipe={recipe}"] * (recipe != "reference")
     real, plan = run(case, *settings), run(case, *settings, "plan=true")
@@ -157,13 +157,12 @@ def test_fixed_recipes_get_no_findings_and_their_plan_is_within_5_percent(run, c
     assert peak(plan) == pytest.approx(peak(real), rel=0.05)
 
 
-@pytest.mark.parametrize(
-    ("case", "flag"), matrix(FLAGS, ("recsys_dssm", "dense_input"), ("ocr_crnn", "val_keeps_graphs"))
-)
+@pytest.mark.parametrize(("case", "flag"), matrix(FLAGS, ("recsys_dssm", "dense_input")))
 def test_the_plan_of_a_flag_is_within_5_percent(run, case, flag):
     assert peak(run(case, f"bug={flag}", "plan=true")) == pytest.approx(peak(run(case, f"bug={flag}")), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_planned_largest_batch_fits_and_a_larger_one_does_not(tmp_path):
     settings = "memory.budget=8MiB", "trainer.max_steps=2", "trainer.limit_val_batches=1"
     largest = train(tmp_path / "plan", *settings, "plan=true")["memory"]["max_batch_size"]

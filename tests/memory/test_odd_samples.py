@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from helpers import command, inject, result_of, train
+from helpers import command, inject, matrix, result_of, train
 from PIL import Image
 from pytorch_lightning import Callback, LightningModule, Trainer
 
@@ -48,6 +48,7 @@ def cluster(path, *more):
     return "case=cluster_lstm", f"data.train={path}", "data.batch_size=8", "model.hidden=32", "refit=0", *more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("odd", "length", "more"),
     [
@@ -65,7 +66,7 @@ def test_report_and_plan_are_within_5_percent_of_tracing_everything(tmp_path, od
     assert truth > 1.2 * peak(train(tmp_path / "even", *cluster(sequences(tmp_path / "even.npz"), *more), "plan=true"))
 
 
-@pytest.mark.parametrize("split", ["val", "test"])
+@pytest.mark.parametrize("split", matrix([(split,) for split in ("val", "test")], ("val",)))
 def test_a_long_held_out_sequence_is_traced_and_planned(tmp_path, split):
     held_out = f"data.{split}={sequences(tmp_path / 'odd.npz', 150, 400)}"
     settings = cluster(sequences(tmp_path / "even.npz"), held_out, "trainer.max_steps=2", "model.pooled=true")
@@ -153,6 +154,7 @@ def test_one_long_text_at_most_doubles_the_peak_in_training_and_in_predict(tmp_p
     assert (peaks[1] <= 2 * peaks[0]).all()
 
 
+@pytest.mark.slow
 def test_a_very_wide_image_costs_what_it_does_alone(tmp_path):
     (folder := tmp_path / "lines").mkdir()
     for number in range(40):
@@ -163,6 +165,7 @@ def test_a_very_wide_image_costs_what_it_does_alone(tmp_path):
     assert peak(train(tmp_path / "run", *settings)) == pytest.approx(alone, rel=0.05)
 
 
+@pytest.mark.slow
 def test_6000_classes_take_under_1_gib(tmp_path):
     np.savez(path := tmp_path / "x.npz", x=np.random.default_rng(0).random((6000, 2, 1)), y=np.arange(6000))
     done = command("train.py", "case=cluster_lstm", f"data.train={path}", "trainer.max_steps=2", f"out={tmp_path}/run")
@@ -170,6 +173,7 @@ def test_6000_classes_take_under_1_gib(tmp_path):
     assert result_of(tmp_path / "run")["memory"]["peak_rss_bytes"] < GiB
 
 
+@pytest.mark.slow
 def test_a_user_with_very_many_clicks_and_a_huge_k_need_no_users_times_items(tmp_path):
     clicks = [f"u{n // 3},i{n}" for n in range(3000)] + [f"bot,i{n}" for n in range(40_000)]
     (tmp_path / "clicks.csv").write_text("\n".join(["user,item", *clicks]))

@@ -51,6 +51,7 @@ def test_two_processes_end_equal_count_each_sample_once_and_resume_as_one(tmp_pa
     assert not oomkit.load(run).training
 
 
+@pytest.mark.slow
 def test_one_process_goes_on_where_two_stopped_in_the_middle_of_an_epoch(tmp_path):
     batches = train(tmp_path / "whole", "trainer.max_epochs=1")["metrics"]["steps"]
     settings = "size=smoke", "trainer.devices=2", "trainer.accelerator=cpu", "trainer.max_steps=5"

@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from helpers import ROOT, command, inject, result_of, train, weights
+from helpers import ROOT, command, inject, matrix, result_of, train, weights
 from pytorch_lightning import Callback
 
 import oomkit
@@ -26,6 +26,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_folder_has_one_writer_and_a_kill_in_the_first_epoch_loses_little(tmp_path, capsys):
     run, settings = tmp_path / "run", ("size=smoke", "data.batch_size=8", "trainer.max_epochs=1")
     with subprocess.Popen([sys.executable, ROOT / "train.py", *settings, "save_every=0", f"out={run}"]) as first:
@@ -50,7 +51,12 @@ def test_a_folder_with_other_results_in_it_is_refused(tmp_path):
     assert contents(tmp_path) == {tmp_path / "result.json": b"mine"}
 
 
-@pytest.mark.parametrize("limit", ["trainer.max_steps=10", "trainer.max_steps=45", "trainer.max_epochs=1"])
+@pytest.mark.parametrize(
+    "limit",
+    matrix(
+        [("trainer.max_steps=10",), ("trainer.max_steps=45",), ("trainer.max_epochs=1",)], ("trainer.max_steps=45",)
+    ),
+)
 def test_resuming_a_run_that_has_ended_keeps_its_results(tmp_path, limit):
     before = train(tmp_path, limit)
     assert before["metrics"]["val_recall@20"] > 0
@@ -109,7 +115,7 @@ def test_a_truncated_file_is_named_in_one_line(tmp_path, capsys, name):
     assert str(file) in line
 
 
-@pytest.mark.parametrize(("room", "name"), [(1000, "assets"), (300_000, "checkpoints")])
+@pytest.mark.parametrize(("room", "name"), matrix([(1000, "assets"), (300_000, "checkpoints")], (1000, "assets")))
 def test_a_write_that_fails_is_named_in_one_line(tmp_path, room, name):
     resource = pytest.importorskip("resource")
 

@@ -211,7 +211,8 @@ def test_optuna_seeks_the_best_score_and_goes_on_past_a_job_over_its_budget(tmp_
     assert found["best_value"] == max(float(row["val_auc"] or 0) for row in rows)
 
 
-@pytest.mark.parametrize("launcher", matrix(LAUNCHERS[:2], ("basic",)))
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
 def test_sigterm_to_a_sweep_saves_the_jobs_under_way_and_starts_no_other(tmp_path, launcher):
     settings = "size=smoke", "seed=1,2,3", "trainer.max_epochs=9999", "patience=null", f"out={tmp_path}"
     parallel = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"] if launcher == "joblib" else []

@@ -52,9 +52,7 @@ def run(words):
     return main([name, *arguments])
 
 
-@pytest.mark.parametrize(
-    "page", matrix([(page,) for page in PAGES], *((f"{name}.md",) for name in ("README", "memory", *CASES)))
-)
+@pytest.mark.parametrize("page", matrix([(page,) for page in PAGES], ("README.md",)))
 def test_the_commands_code_and_links_of_a_page_work(tmp_path, monkeypatch, page):
     write_users_files(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -29,7 +29,7 @@ def assert_resumes_exactly(tmp_path, monkeypatch, settings, batch, number=signal
     assert resumed["metrics"]["steps"] == unbroken["metrics"]["steps"]
 
 
-@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "reference"), ("ocr_crnn", "tuned")))
+@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "reference")))
 def test_a_run_interrupted_mid_epoch_resumes_to_the_same_weights(tmp_path, monkeypatch, case, recipe):
     settings = f"case={case}", f"recipe={recipe}", "trainer.max_epochs=3", "patience=null"
     assert_resumes_exactly(tmp_path, monkeypatch, settings, lambda steps: steps // 3 + 2)
@@ -45,7 +45,7 @@ MOMENTS = {
 }
 
 
-@pytest.mark.parametrize("moment", matrix([(moment,) for moment in MOMENTS], ("in the refit",), ("with workers",)))
+@pytest.mark.parametrize("moment", matrix([(moment,) for moment in MOMENTS], ("with workers",)))
 def test_ctrl_c_at_any_moment_resumes_to_the_same_weights(tmp_path, monkeypatch, moment):
     batch, setting = MOMENTS[moment]
     assert_resumes_exactly(tmp_path, monkeypatch, ("recipe=tuned", setting), batch, signal.SIGINT)
@@ -153,6 +153,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(copy, monkeypatch):
     assert not list(copy.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_a_run_that_resumes(copy):
     script = f"""
 import os, torch
@@ -189,7 +190,7 @@ def test_any_lightning_logger_is_set_by_config(tmp_path):
     assert {"train_loss", "val_recall@20"} <= set(log.read_text().splitlines()[0].split(","))
 
 
-@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "tuned"), ("siamese_lstm", "tuned")))
+@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "tuned")))
 def test_bf16_trains_like_float32(tmp_path, case, recipe):
     settings = f"case={case}", f"recipe={recipe}", "trainer.max_steps=4"
     full, mixed = (

@@ -71,6 +71,7 @@ payloads = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.sampled_from(list(places(yaml.safe_load(CONFIG)))), payloads)
 @example(("size",), "${spy:}")
