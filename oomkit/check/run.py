@@ -178,6 +178,8 @@ def _prepare(patches: Patches, program: Program, hooks: Hooks, loops: Loops) -> 
     patches.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", ".*(pin_memory|does not have many workers|worker processes in total)")
     if loops.cut:
+        patches.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # a plan's operations are small, and on a busy machine threads spin for each other
         loops.rest.probes.install(patches)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)

@@ -1,6 +1,7 @@
 """A plan reaches the parts of a script that need the most, or says that it has not."""
 
 import pytest
+import torch
 
 from oomkit.check import loops
 from oomkit.units import MiB
@@ -222,3 +223,11 @@ model.generate(torch.ones(512, 4, dtype=torch.long).cuda(), max_new_tokens=2044)
     cache = 2 * 2 * 512 * 2048 * 1024 * 4
     assert cache < report["memory"]["peak_tensor_bytes"] < 1.3 * cache, report["text"]
     assert "cache_implementation" in report["findings"][0]["fix"]
+
+
+def test_a_plan_takes_one_thread_and_gives_the_others_back(plan, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(2)
+    assert plan(MODEL + "step()\nassert torch.get_num_threads() == 1")["status"] == "ok"
+    assert torch.get_num_threads() == 2
