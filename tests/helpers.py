@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import pytest
@@ -38,8 +38,21 @@ needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="set OOMKIT_
 
 
 def matrix(rows, *quick):
-    """Parameters of which `make test` runs only the `quick` ones."""
-    return [pytest.param(*row, marks=() if row in quick else pytest.mark.slow) for row in rows]
+    """Parameters, as values or tuples of them, of which `make test` runs only the `quick` ones."""
+    return [
+        pytest.param(*(row if isinstance(row, tuple) else [row]), marks=() if row in quick else pytest.mark.slow)
+        for row in rows
+    ]
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def figure(section, row, column, value):

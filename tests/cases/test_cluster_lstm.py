@@ -124,7 +124,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, name, damage):
         assert np.isfinite(series.values).all()
 
 
-@pytest.mark.parametrize("recipe", matrix([(recipe,) for recipe in ("reference", "tuned")], ("reference",)))
+@pytest.mark.parametrize("recipe", matrix(("reference", "tuned"), "reference"))
 def test_it_learns_from_a_file_sorted_by_class_and_predicts_in_its_order(tmp_path, recipe):
     series = generate_series(400, 16, 6, 3, ragged=True, seed=0)
     y = np.array(series.labels.to_pylist())

@@ -72,7 +72,7 @@ def test_mixup_blends_every_real_step_as_it_blends_the_label(lengths, seed):
     assert len(lengths) == 1 or (targets.diagonal() < 1).all()
 
 
-@pytest.mark.parametrize("cue", matrix([(cue,) for cue in ("height", "time")], ("time",)))
+@pytest.mark.parametrize("cue", matrix(("height", "time"), "time"))
 def test_a_run_warps_unless_the_class_lies_in_the_time_of_an_event(tmp_path, cue):
     rng, y = np.random.default_rng(0), np.arange(300) % 3
     centres, heights = 20 + y[:, None, None], 1  # of a bump in each feature

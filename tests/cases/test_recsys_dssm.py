@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import REAL_DATA, figure, needs_real_data, predict, train, weights
+from helpers import REAL_DATA, figure, needs_real_data, predict, torch_threads, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_lightning import Trainer
@@ -62,10 +62,8 @@ def test_compiled_update_matches_its_twin(entries, rows, width, threads):
     gradient = torch.randint(rows, (entries,)), torch.randint(9, (entries,)), torch.rand(entries), torch.randn(9, width)
     ours = torch.randn(rows, width), torch.rand(rows)
     twins = [tensor.clone() for tensor in ours]
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    kernels.update(*ours, *gradient, 0.1, 1e-8)
-    torch.set_num_threads(before)
+    with torch_threads(threads):
+        kernels.update(*ours, *gradient, 0.1, 1e-8)
     kernels.update_in_torch(*twins, *gradient, 0.1, 1e-8)
     torch.testing.assert_close(list(ours), twins, rtol=1e-4, atol=1e-5)
 

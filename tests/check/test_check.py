@@ -36,7 +36,7 @@ ORIGINALS = {
 }
 
 
-@pytest.mark.parametrize("case", matrix([(case,) for case in CASES], ("ocr_crnn",)))
+@pytest.mark.parametrize("case", matrix(CASES, "ocr_crnn"))
 def test_an_original_is_refused_for_its_cause_and_its_twin_fits(tmp_path, case):
     (budget, phase, kind), folder = ORIGINALS[case], ROOT / "examples" / "originals"
     report = check(tmp_path, folder / f"{case}.py", budget=budget, flags=("--html", tmp_path / "report.html"))
@@ -52,7 +52,7 @@ def test_an_original_is_refused_for_its_cause_and_its_twin_fits(tmp_path, case):
         assert memory["peak_rss_bytes"] < 1.5 * GiB
 
 
-@pytest.mark.parametrize("name", matrix([(name,) for name in (*SCRIPTS, *FOREIGN)], ("hidden state never detached",)))
+@pytest.mark.parametrize("name", matrix((*SCRIPTS, *FOREIGN), "hidden state never detached"))
 def test_planned_and_measured_peaks_agree(tmp_path, name):
     if name in FOREIGN:
         pytest.importorskip("transformers")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import torch_threads
 
 from oomkit.check import loops
 from oomkit.units import MiB
@@ -225,9 +226,7 @@ model.generate(torch.ones(512, 4, dtype=torch.long).cuda(), max_new_tokens=2044)
     assert "cache_implementation" in report["findings"][0]["fix"]
 
 
-def test_a_plan_takes_one_thread_and_gives_the_others_back(plan, request):
-    before = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(before))
-    torch.set_num_threads(2)
-    assert plan(MODEL + "step()\nassert torch.get_num_threads() == 1")["status"] == "ok"
-    assert torch.get_num_threads() == 2
+def test_a_plan_takes_one_thread_and_gives_the_others_back(plan):
+    with torch_threads(2):
+        assert plan(MODEL + "step()\nassert torch.get_num_threads() == 1")["status"] == "ok"
+        assert torch.get_num_threads() == 2

@@ -100,7 +100,7 @@ for root in Path(), Path("../elsewhere").resolve():
 """
 
 
-@pytest.mark.parametrize("layers", matrix([("overlay",), ("no_overlay",), ("no_barrier",)], ("no_barrier",)))
+@pytest.mark.parametrize("layers", matrix(["overlay", "no_overlay", "no_barrier"], "no_barrier"))
 def test_a_script_reads_back_its_writes_and_the_report_lists_them(folder, layers, request, capfd):
     request.getfixturevalue(layers)
     held = plan(folder, WRITES)["held_back"]
@@ -132,7 +132,7 @@ STOPPED = {
 
 
 @needs_landlock
-@pytest.mark.parametrize("name", matrix([(name,) for name in STOPPED], ("a child that ends the script",)))
+@pytest.mark.parametrize("name", matrix(STOPPED, "a child that ends the script"))
 def test_a_stopped_write_is_neither_the_scripts_fault_nor_a_fit(folder, no_overlay, name, capfd):
     report = plan(folder, f"import os, subprocess, pyarrow\n{STOPPED[name]}", status=5)
     assert report["status"] == "incomplete" and report["not_seen"] and report["held_back"]["stopped"]
@@ -207,7 +207,7 @@ def test_a_measured_run_writes_for_real(folder):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="it sends signals")
-@pytest.mark.parametrize("number", matrix([(signal.SIGINT,), (signal.SIGTERM,)], (signal.SIGINT,)))
+@pytest.mark.parametrize("number", matrix([signal.SIGINT, signal.SIGTERM], signal.SIGINT))
 def test_an_interrupted_plan_leaves_nothing_behind(folder, number):
     (folder / "script.py").write_text("open('log.txt', 'w'); print('ready', flush=True); input()")
     before, scratch = contents(folder), folder.with_name("tmp")

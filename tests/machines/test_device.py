@@ -49,7 +49,7 @@ ENDS = {  # of the second epoch, whose second step diverges
 }
 
 
-@pytest.mark.parametrize("noticed_at", matrix([(end,) for end in ENDS], ("a save within the epoch",)))
+@pytest.mark.parametrize("noticed_at", matrix(ENDS, "a save within the epoch"))
 def test_a_loss_that_is_not_finite_is_caught_before_the_next_save(tmp_path, device, noticed_at):
     settings = *LONG_EPOCH, "trainer.limit_train_batches=5", ENDS[noticed_at]
     result = device.train(tmp_path, *settings, status=4, callbacks=[SpoilLoss(step=7)]).result

@@ -66,7 +66,7 @@ def test_report_and_plan_are_within_5_percent_of_tracing_everything(tmp_path, od
     assert truth > 1.2 * peak(train(tmp_path / "even", *cluster(sequences(tmp_path / "even.npz"), *more), "plan=true"))
 
 
-@pytest.mark.parametrize("split", matrix([(split,) for split in ("val", "test")], ("val",)))
+@pytest.mark.parametrize("split", matrix(("val", "test"), "val"))
 def test_a_long_held_out_sequence_is_traced_and_planned(tmp_path, split):
     held_out = f"data.{split}={sequences(tmp_path / 'odd.npz', 150, 400)}"
     settings = cluster(sequences(tmp_path / "even.npz"), held_out, "trainer.max_steps=2", "model.pooled=true")

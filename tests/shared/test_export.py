@@ -75,7 +75,7 @@ def exported(tmp_path_factory):
     return once
 
 
-@pytest.mark.parametrize("recipe", matrix([("tuned",), ("reference",)], ("tuned",)))
+@pytest.mark.parametrize("recipe", matrix(["tuned", "reference"], "tuned"))
 def test_a_reader_gives_predicts_text_for_three_widths_where_oomkit_cannot_be_imported(exported, tmp_path, recipe):
     task, folder = exported(f"ocr_crnn-{recipe}")
     paths = [tmp_path / f"{width}.png" for width in (20, 131, 700)]
@@ -99,7 +99,7 @@ def test_a_reader_takes_any_width_and_batch_and_gives_logical_order(tmp_path, re
     assert reader(images) != shown
 
 
-@pytest.mark.parametrize("recipe", matrix([("tuned",), ("reference",)], ("tuned",)))
+@pytest.mark.parametrize("recipe", matrix(["tuned", "reference"], "tuned"))
 def test_an_encoder_gives_predicts_vectors_alone_and_in_a_batch(exported, recipe):
     task, folder = exported(f"siamese_lstm-{recipe}")
     encoder = runpy.run_path(str(folder / "run_model.py"))["Encoder"]()
@@ -155,8 +155,8 @@ def test_an_encoder_without_word_vectors_runs_where_oomkit_cannot_be_imported(tm
 @pytest.mark.parametrize(
     "settings",
     matrix(
-        [("recipe=tuned model.cell_steps=2",), ("recipe=tuned",), ("model.clustering=false",)],
-        ("recipe=tuned model.cell_steps=2",),
+        ["recipe=tuned model.cell_steps=2", "recipe=tuned", "model.clustering=false"],
+        "recipe=tuned model.cell_steps=2",
     ),
 )
 def test_a_classifier_gives_predicts_answer_for_any_length_and_fills_gaps(tmp_path, settings):
@@ -186,9 +186,7 @@ def test_a_stored_classifier_runs_where_oomkit_cannot_be_imported(exported, tmp_
     assert_same(run_alone(folder, tmp_path / "x.npz"), task.predict(tmp_path / "x.npz"))
 
 
-@pytest.mark.parametrize(
-    "case", matrix([("ocr_crnn",), ("siamese_lstm",), ("cluster_lstm",)], ("ocr_crnn",), ("siamese_lstm",))
-)
+@pytest.mark.parametrize("case", matrix(["ocr_crnn", "siamese_lstm", "cluster_lstm"], "ocr_crnn", "siamese_lstm"))
 def test_a_folder_holds_no_pickle_and_no_path_of_this_machine(exported, case):
     _, folder = exported(f"{case}-tuned")
     with zipfile.ZipFile(folder / "model.pt2") as archive:

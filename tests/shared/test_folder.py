@@ -53,9 +53,7 @@ def test_a_folder_with_other_results_in_it_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "limit",
-    matrix(
-        [("trainer.max_steps=10",), ("trainer.max_steps=45",), ("trainer.max_epochs=1",)], ("trainer.max_steps=45",)
-    ),
+    matrix(["trainer.max_steps=10", "trainer.max_steps=45", "trainer.max_epochs=1"], "trainer.max_steps=45"),
 )
 def test_resuming_a_run_that_has_ended_keeps_its_results(tmp_path, limit):
     before = train(tmp_path, limit)

@@ -89,7 +89,7 @@ def test_values_interpolate_and_a_deleted_shared_setting_has_its_default():
 RELEASED = {path.stem: path for path in (ROOT / "tests" / "formats" / "1" / "configs").glob("*.yaml")}
 
 
-@pytest.mark.parametrize("case", matrix([(case,) for case in RELEASED], ("latent_space",)))
+@pytest.mark.parametrize("case", matrix(RELEASED, "latent_space"))
 def test_a_case_in_one_file_composes_as_released_and_ours_have_kept_their_values(mine, case):
     """The stored files are the released cases, which kept their recipes, sizes and flags inline."""
     folder, file = mine("case/old.yaml", RELEASED[case].read_text()), yaml.safe_load(RELEASED[case].read_text())
@@ -184,10 +184,10 @@ def test_a_bad_setting_of_a_later_job_is_refused_before_the_first(tmp_path):
     assert (done.returncode, "at least 1" in done.stderr, (tmp_path / "0").exists()) == (2, True, False)
 
 
-LAUNCHERS = [("basic",), ("joblib",), ("submitit_local",)]
+LAUNCHERS = ["basic", "joblib", "submitit_local"]
 
 
-@pytest.mark.parametrize("launcher", matrix(LAUNCHERS, ("joblib",)))
+@pytest.mark.parametrize("launcher", matrix(LAUNCHERS, "joblib"))
 def test_a_launcher_gives_each_job_its_folder_and_the_sweep_its_table(tmp_path, launcher):
     out = tmp_path / "a, б"
     done = command("train.py", "-m", f"hydra/launcher={launcher}", *SMALL, "recipe=reference,tuned", f"out={out}")

@@ -52,7 +52,7 @@ def run(words):
     return main([name, *arguments])
 
 
-@pytest.mark.parametrize("page", matrix([(page,) for page in PAGES], ("README.md",)))
+@pytest.mark.parametrize("page", matrix(PAGES, "README.md"))
 def test_the_commands_code_and_links_of_a_page_work(tmp_path, monkeypatch, page):
     write_users_files(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -92,7 +92,7 @@ RELEASED_BASELINES = {
 }
 
 
-@pytest.mark.parametrize("case", matrix([(case,) for case in CASES], ("cluster_lstm",)))
+@pytest.mark.parametrize("case", matrix(CASES, "cluster_lstm"))
 def test_a_benchmark_s_rows_agree_and_it_ends_with_the_whole_ladder(case):
     done = command("benchmarks/run.py", case, "--small")
     assert done.returncode == 0, done.stderr
