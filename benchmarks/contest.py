@@ -13,7 +13,7 @@ class Contest:
     warm_up: int = 3
 
 
-def has_peer(module: str) -> bool:
+def has_peer(module: str, install: str = "pip install '.[peers]'") -> bool:
     if not (found := find_spec(module) is not None):
-        print(f"{module} is not installed, so its baseline is left out. Install it with: pip install '.[peers]'")
+        print(f"{module} is not installed, so its baseline is left out. Install it with: {install}")
     return found

@@ -164,13 +164,20 @@ class Catalogue:
             if self.user_keywords.nnz:
                 keywords = _unit_rows(keywords) + _unit_rows(sampler.rows(self.user_keywords, users))
             bags["keyword"] = _unit_rows(keywords)
-        return _as_bags(bags)
+        return {name: as_bags(rows) for name, rows in bags.items()}
 
     def item_bags(self, items: np.ndarray, sampler: "Sampler", without: np.ndarray | None = None) -> dict[str, Bags]:
-        bags = {"user": _unit_rows(_by_rarity(sampler.rows(self._weighted_clickers, items, without), self.clicks))}
-        if self.sizes["keyword"]:
-            bags["keyword"] = _unit_rows(sampler.rows(self.item_profiles, items))
-        return _as_bags(bags)
+        clickers = _by_rarity(sampler.rows(self._weighted_clickers, items, without), self.clicks)
+        keywords = {"keyword": self.keyword_bags(items, sampler)} if self.sizes["keyword"] else {}
+        return {"user": as_bags(_unit_rows(clickers))} | keywords
+
+    def keyword_bags(self, items: np.ndarray, sampler: "Sampler") -> Bags:
+        return as_bags(_unit_rows(sampler.rows(self.item_profiles, items)))
+
+    def clickers_among(self, users: slice) -> csr_array:
+        """Return [items, users]: these users' part of each item's bag, before that is scaled to a length of 1."""
+        clicks = self.weighted[users]
+        return _by_rarity(clicks.T.tocsr(), clicks)
 
 
 @dataclass
@@ -225,8 +232,5 @@ def _unit_rows(rows: csr_array) -> csr_array:
     return csr_array((values / np.repeat(norms, lengths[lengths > 0]), rows.indices, rows.indptr), shape=rows.shape)
 
 
-def _as_bags(tables: dict[str, csr_array]) -> dict[str, Bags]:
-    return {
-        name: Bags(*map(torch.from_numpy, (rows.indices.astype(np.int64), rows.indptr.astype(np.int64), rows.data)))
-        for name, rows in tables.items()
-    }
+def as_bags(rows: csr_array) -> Bags:
+    return Bags(*map(torch.from_numpy, (rows.indices.astype(np.int64), rows.indptr.astype(np.int64), rows.data)))

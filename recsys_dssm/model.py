@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recsys_dssm.fix import Bags, SparseBag, fill_table
+from recsys_dssm.sharded import sharded_twin
 
 
 class Pairs(NamedTuple):
@@ -51,8 +52,10 @@ class TwoTowers(nn.Module):
         width: int = 256,
         dim: int | None = 32,
         bag: Callable[[int, int], nn.Module] = SparseBag,
+        sharded: bool = False,
     ) -> None:
         super().__init__()
+        bag = sharded_twin(bag) if sharded else bag
         self.tables = nn.ModuleDict({name: bag(size, width) for name, size in sizes.items() if size})
         self.dim = dim or width
         self.user_tower = Tower(width, dim)

@@ -69,11 +69,7 @@ class FactoredBag(nn.Module):
 
     def __init__(self, size: int, width: int, half: bool | None = False) -> None:
         super().__init__()
-        # Wide random rows are nearly orthogonal, so an untrained model already matches equal keywords. The wider the
-        # table, the more that start is worth, and the larger it is made against the optimizer's steps.
-        bound = 4e-4 * width**0.5
-        dtype = torch.bfloat16 if half or (half is None and size * width >= _LARGE) else torch.float32
-        self.weight = nn.Parameter(_in_huge_pages(torch.empty(size, width, dtype=dtype)).uniform_(-bound, bound))
+        self.weight = nn.Parameter(draw_rows(empty_table(size, width, table_type(size, width, half))))
 
     def forward(self, bags: Bags) -> Tensor:
         return _Bag.apply(self.weight, bags)
@@ -85,16 +81,29 @@ class FactoredBag(nn.Module):
             parts[:] = [concatenate([Factors(*share) for share in zip(*columns, strict=True)])]
             parts[0].values.div_(dist.get_world_size())
 
-    def write_out(self) -> list[Tensor]:
-        """Return the gradient's distinct rows, for clipping. Changing them in place changes the next update."""
-        if parts := pending(self.weight):
-            ids, values = kernels.summed_rows(*concatenate(parts))
-            parts[:] = [Factors(ids, torch.arange(len(ids), device=ids.device), values.new_ones(len(ids)), values)]
-        return [part.values for part in parts]
+
+def write_out(weight: Tensor) -> list[Tensor]:
+    """Return the gradient's distinct rows, for clipping. Changing them in place changes the next update."""
+    if parts := pending(weight):
+        ids, values = kernels.summed_rows(*concatenate(parts))
+        parts[:] = [Factors(ids, torch.arange(len(ids), device=ids.device), values.new_ones(len(ids)), values)]
+    return [part.values for part in parts]
 
 
-def _in_huge_pages(table: Tensor) -> Tensor:
+def table_type(size: int, width: int, half: bool | None) -> torch.dtype:
+    return torch.bfloat16 if half or (half is None and size * width >= _LARGE) else torch.float32
+
+
+def draw_rows(rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    # Wide random rows are nearly orthogonal, so an untrained model already matches equal keywords. The wider the
+    # table, the more that start is worth, and the larger it is made against the optimizer's steps.
+    bound = 4e-4 * rows.size(1) ** 0.5
+    return rows.uniform_(-bound, bound, generator=generator)
+
+
+def empty_table(size: int, width: int, dtype: torch.dtype) -> Tensor:
     """Ask Linux for 2 MiB pages, before the first write. With small ones, each random row also misses the TLB."""
+    table = torch.empty(size, width, dtype=dtype)
     if table.is_cpu and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
         before_page = -table.data_ptr() % mmap.PAGESIZE
         start, length = table.data_ptr() + before_page, max(table.nbytes - before_page, 0)

@@ -18,9 +18,10 @@ from recsys_dssm.baseline import baseline
 from recsys_dssm.data import Assets, Clicks
 from recsys_dssm.model import CosineLogitLoss, Pairs, TwoTowers
 from recsys_dssm.ranking import find_hits, recall_and_ndcg, score_hits
-from recsys_dssm.rowwise import FactoredBag
+from recsys_dssm.rowwise import FactoredBag, write_out
 from recsys_dssm.serve.predict import Recommending
 from recsys_dssm.serve.ranker import Ranker
+from recsys_dssm.sharded import ShardedBag
 from recsys_dssm.tuned import Reranker
 
 _OPTIMIZER = partial(SplitOptimizer, sparse=partial(SparseAdam, lr=0.001), dense=partial(Adam, lr=0.003, foreach=False))
@@ -50,13 +51,14 @@ class Recommender(Recommending):
         self.k, self.monitor, self.encode_batch_size = k, f"recall@{k}", encode_batch_size
         self.reranker = Reranker(shortlist) if shortlist else None
         self._ranker: Ranker | None = None  # for the length of an evaluation pass
-        self._factored = {name: module for name, module in self.named_modules() if isinstance(module, FactoredBag)}
+        self._factored = {name: one for name, one in self.named_modules() if isinstance(one, FactoredBag | ShardedBag)}
         # DDP would wait for a gradient that these never have.
         self._ddp_params_and_buffers_to_ignore = [f"{name}.weight" for name in self._factored]
 
     def setup(self, stage: str) -> None:
         if self._factored and self.trainer.precision == "16-mixed":
             raise InputError("Loss scaling cannot reach the row-wise update. Use trainer.precision=bf16-mixed.")
+        super().setup(stage)
 
     def after_inheriting(self, data: Clicks) -> None:
         if not data.keep_earlier:
@@ -72,19 +74,26 @@ class Recommender(Recommending):
         return self.loss(*self.model(pairs.users, pairs.items), pairs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if self.trainer.world_size > 1:
+        if self.trainer.world_size > 1 and not self.peers:
             for table in self._factored.values():
                 table.average_over_processes()
 
     def gradients(self) -> list[Tensor]:
-        return super().gradients() + [rows for table in self._factored.values() for rows in table.write_out()]
+        return super().gradients() + [rows for table in self._factored.values() for rows in write_out(table.weight)]
+
+    def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        if not self.peers:
+            return super().gradient_norm(gradients)
+        dense = len(super().gradients())  # these come first, and are the same in every process
+        shards = self.peers.gather(super().gradient_norm(gradients[dense:])[None])
+        return super().gradient_norm([*gradients[:dense], shards])
 
     def evaluate(self, batch: tuple[np.ndarray, csr_array]) -> Records:
         users, truth = batch
         if self._ranker is None:
             loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
             self._ranker = self.ranker(loader.samples.catalogue)
-        ranker = self._ranker
+        ranker = self._ranker.for_batch(users, self.k)
         parts = [self._evaluate_block(ranker, users[rows], truth[rows]) for rows in ranker.blocks(users, self.k)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -36,6 +36,7 @@ model:
   width: 256
   dim: 32                  # null: no second layer
   bag: {_target_: recsys_dssm.SparseBag, _partial_: true}
+  sharded: false           # with recipe=tuned: each process holds only its share of the tables' rows
 loss:
   _target_: recsys_dssm.CosineLogitLoss
   negatives: 100.0  # the weight of a click's sampled negatives, all together

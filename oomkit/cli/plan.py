@@ -3,6 +3,8 @@
 import copy
 import gc
 import math
+from bisect import bisect_left
+from functools import cache
 
 import torch
 
@@ -17,6 +19,8 @@ from oomkit.memory.records.ledger import STEP, VALIDATION
 from oomkit.memory.records.operators import dense_parts, tensors_in
 from oomkit.memory.tracing.growth import ITERATIONS_TO_SEE_GROWTH
 from oomkit.support.cards import Card
+from oomkit.support.messages import InputError
+from oomkit.support.sharding import PlannedPeers
 from oomkit.support.system import free_memory
 from oomkit.support.units import MiB, format_bytes
 from oomkit.training.trainer import make_trainer
@@ -49,7 +53,51 @@ def plan(config: Config, data: DataModule) -> Report:
         )
     elif not any(note.startswith("No batch size") for note in report.notes):
         report.notes.append(f"No batch size fits {where}: even data.batch_size=1 needs more.")
+    if report.needed_bytes > budget:
+        advise_sharding(config, data, report, budget)
+    elif (count := _shards(config)) > 1:
+        report.notes.append(f"This is the memory of one of the {count} processes.")
     return report
+
+
+def advise_sharding(config: Config, data: DataModule, report: Report, budget: int) -> None:
+    """Say among how many processes the tables would fit, if the model can shard them."""
+    if "sharded" not in config.get("model", {}):
+        return
+
+    @cache
+    def peak_at(count: int) -> int:
+        trainer = config["trainer"] | {"devices": count, "num_nodes": 1}
+        return _plan_once(
+            config | {"model": config["model"] | {"sharded": True}, "trainer": trainer}, data, 2
+        ).needed_bytes
+
+    try:
+        count = 2
+        while peak_at(count) > budget:
+            if peak_at(2 * count) > max(0.95 * peak_at(count), budget):  # the tables are no longer what matters
+                return
+            count *= 2
+    except InputError:  # this recipe cannot be sharded
+        return
+    count = bisect_left(range(count), True, lo=max(count // 2 + 1, 2), key=lambda count: peak_at(count) <= budget)
+    report.extra["min_processes"] = count
+    report.notes.append(
+        f"With model.sharded=true it fits in {count} processes, each with that much memory of its own: one takes "
+        f"{format_bytes(peak_at(count))}. Their number is trainer.devices times trainer.num_nodes."
+    )
+
+
+def _shards(config: Config) -> int:
+    """Count the processes that share the tables. The cards that the run names need not be in this machine."""
+    if not config.get("model", {}).get("sharded"):
+        return 1
+    devices = config["trainer"]["devices"]
+    if str(devices) in ("auto", "-1"):
+        devices = max(torch.cuda.device_count(), 1)
+    elif isinstance(devices, str):
+        devices = devices.strip(",").split(",") if "," in devices else int(devices)
+    return (len(devices) if isinstance(devices, list) else devices) * config["trainer"]["num_nodes"]
 
 
 def _affordable(data: DataModule, ceiling: int) -> int:
@@ -100,6 +148,7 @@ def _plan_once(config: Config, data: DataModule, iterations: int) -> Report:
         trace.iterations.totals = {STEP: total, VALIDATION: batches}
         callbacks = [*filter(None, build(config["callbacks"], "callbacks").values()), MemoryCallback(within=trace)]
         trainer, task = make_trainer(options, callbacks), build_task(config, data.assets)
+        task.planned_peers = PlannedPeers(0, _shards(config))
         trainer.fit(task, data)
         if "test" in data.splits:
             task.zero_grad()

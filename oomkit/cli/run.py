@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from time import perf_counter
@@ -12,6 +13,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 from rich.table import Table
 
+from oomkit.cli.plan import advise_sharding
 from oomkit.config.build import build, own_packages
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
@@ -29,6 +31,7 @@ from oomkit.support.system import peak_rss
 from oomkit.training.device import working_device
 from oomkit.training.fit import Fit
 from oomkit.training.guard import Diverged
+from oomkit.training.processes import has_lost_a_process
 from oomkit.training.trainer import make_trainer
 
 _EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}
@@ -43,7 +46,7 @@ class Run:
         self.writes = self.is_first and not (config["plan"] and config["resume"])
         self.fallback: dict[str, Any] = {}  # the Trainer's options that change if the card cannot be used
         self.fit: Fit | None = None
-        self.counts: dict[str, int] = {}
+        self.data: DataModule | None = None
         self.began = perf_counter()
         self.trace = Trace(config["memory"]["budget"], own_packages=own_packages(config), gpu=config["memory"]["gpu"])
 
@@ -76,7 +79,12 @@ class Run:
             return 128 + error.signal_number
         except Exception as error:
             if is_out_of_memory(error):
-                return self._finish("over_budget", trace.report)
+                return self._finish("over_budget", self._with_advice(trace.report))
+            if has_lost_a_process(error):
+                message = f"Another process has died or cannot be reached. Go on with resume={self.folder.path}"
+                if not self.is_first:  # whose console is quiet, and the first may be the one
+                    print(message, file=sys.stderr)
+                return self._finish("failed", trace.report, message)
             if self.fit and isinstance(error, InputError) and not (self.fit.history.steps_run or config["resume"]):
                 self.folder.abandon()  # Lightning builds the optimizer and its scheduler this late
             if self.fit and not isinstance(error, InputError):
@@ -84,6 +92,13 @@ class Run:
                     self._finish("failed", trace.report, f"{type(error).__name__}: {error}")
             raise
         return self._finish(report.status if config["plan"] else "ok", report)
+
+    def _with_advice(self, report: Report) -> Report:
+        budget = report.free_memory_cap_bytes or report.budget_bytes
+        # Among several processes there is no time to plan: Lightning kills all once one of them has ended.
+        if self.data and budget and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            advise_sharding(self.config, self.data, report, budget)
+        return report
 
     def earlier(self) -> RunFolder | None:
         """Return the folder of the run that `init_from` names."""
@@ -97,7 +112,7 @@ class Run:
     def accept(self, data: DataModule) -> None:
         """Show what was read, and refuse data that a resumed run did not start with."""
         config = self.config
-        self.counts = data.counts
+        self.data = data
         for example in data.examples:
             log.info("  %s", example)
         if config["resume"] and data.fingerprint != self.folder.fingerprint():
@@ -149,7 +164,7 @@ class Run:
             "status": status,
             "message": message,
             "metrics": self._metrics(),
-            "data": self.counts,
+            "data": self.data.counts if self.data else {},
             "monitor": f"val_{self.fit.task.monitor}" if self.fit else None,
             "seconds": round(perf_counter() - self.began, 2),
         }

@@ -27,15 +27,14 @@ class BestWeights(Callback):
         if not row or row.stage != "train":
             return
         if trainer.is_global_zero:  # the run has been extended, so a refit of its earlier weights is out of date
-            self.folder.refit_last.unlink(missing_ok=True)
-            self.folder.refit.unlink(missing_ok=True)
+            checkpoint.remove(self.folder.refit_last)
+            checkpoint.remove(self.folder.refit)
         if trainer.enable_validation and task.monitor not in row.scores:
             return  # an epoch between two validations
         old, new = self.score(task), row.scores.get(task.monitor, math.nan)
         if not task.keeps_best_epoch or math.isnan(old) or (new > old if task.higher_is_better else new < old):
             self.row = row
-            if trainer.is_global_zero:
-                checkpoint.save({"state_dict": task.state_dict(), "row": row.to_dict()}, self.folder.best)
+            checkpoint.save_weights(task, {"row": row.to_dict()}, self.folder.best, trainer.is_global_zero)
 
 
 class Patience(Callback):

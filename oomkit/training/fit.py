@@ -12,11 +12,13 @@ from pytorch_lightning import Callback, Trainer
 from oomkit.data import DataModule
 from oomkit.runs import checkpoint
 from oomkit.runs.folder import RunFolder
-from oomkit.support.messages import InputError, log
+from oomkit.support.messages import log
+from oomkit.support.sharding import sharded_tables
 from oomkit.support.signals import on_signals
 from oomkit.training.best import BestWeights, Patience
 from oomkit.training.guard import SeedEachStep, StopOnDivergence
 from oomkit.training.history import History, Row
+from oomkit.training.processes import SharedFolder, check_backend
 from oomkit.training.progress import EpochLines
 from oomkit.training.saver import Saver, StopRequest
 from oomkit.training.task import Task
@@ -69,12 +71,13 @@ class Fit:
     def _train(self, last: Path, **fixed: Any) -> Trainer:
         stop = StopRequest()
         # In the order in which they act: a step is checked before it is recorded, and recorded before it is saved.
-        checks = [stop, SeedEachStep(self.data.seed), StopOnDivergence()]
+        checks: list[Callback] = [stop, SeedEachStep(self.data.seed), StopOnDivergence()]
         records = [self.history, self.best, EpochLines(self.best), self._patience]
+        checks += [SharedFolder(self.folder.path)] if sharded_tables(self.task) else []
         callbacks = [*self.callbacks, *checks, *records, Saver(last, self.save_every, stop)]
         plugins = [checkpoint.AtomicCheckpointIO(self.task)]
         trainer = make_trainer(self.options, callbacks, plugins=plugins, **fixed)
-        _check_backend(trainer, self.task)
+        check_backend(trainer, self.task)
         with on_signals(stop):
             trainer.fit(self.task.train(), self.data, ckpt_path=last if last.exists() else None)
         self.task.zero_grad()
@@ -93,9 +96,9 @@ class Fit:
         if self._has_got_worse():
             log.warning("The refit made the validation score worse, though it trained on that data. It is dropped.")
             self._load(trainer, self.folder.best)
+        checkpoint.save_weights(self.task, {"rows": self.history.to_dicts()}, self.folder.refit, trainer.is_global_zero)
         if trainer.is_global_zero:
-            checkpoint.save({"state_dict": self.task.state_dict(), "rows": self.history.to_dicts()}, self.folder.refit)
-            self.folder.refit_last.unlink()
+            checkpoint.remove(self.folder.refit_last)
 
     def _has_got_worse(self) -> bool:
         """Check the refitted model. It has seen the validation data, so a clearly lower score there is a failure."""
@@ -109,17 +112,10 @@ class Fit:
 
     def _load(self, trainer: Trainer, path: Path) -> None:
         """Load weights in the first process and send them on, since other machines may not see the folder."""
+        if sharded_tables(self.task):  # then they all do, and each reads its own rows
+            return checkpoint.load_weights(self.task, path)
         if trainer.is_global_zero:
             checkpoint.load_weights(self.task, path)
         if trainer.world_size > 1:
             for tensor in self.task.to(trainer.strategy.root_device).state_dict().values():
                 torch.distributed.broadcast(tensor, 0)
-
-
-def _check_backend(trainer: Trainer, task: Task) -> None:
-    """NCCL cannot all-reduce sparse gradients, so a model that has them uses gloo."""
-    tables = [module for module in task.modules() if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)]
-    if trainer.world_size > 1 and any(table.sparse for table in tables):
-        if getattr(trainer.strategy, "process_group_backend", None) == "nccl":
-            raise InputError("NCCL cannot carry this model's sparse gradients. Leave the backend unset, or use gloo.")
-        trainer.strategy._process_group_backend = "gloo"  # type: ignore[attr-defined]

@@ -101,11 +101,16 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def clip_gradients(gradients: list[Tensor], limit: float, by_value: bool = False) -> None:
+def clip_gradients(
+    gradients: list[Tensor],
+    limit: float,
+    by_value: bool = False,
+    norm: Callable[[list[Tensor]], Tensor] = nn.utils.get_total_norm,
+) -> None:
     if by_value:
         for gradient in gradients:
             gradient.clamp_(-limit, limit)
         return
-    scale = (limit / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
+    scale = (limit / (norm(gradients) + 1e-6)).clamp(max=1.0)
     for gradient in gradients:
         gradient.mul_(scale)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from oomkit.runs import checkpoint
 from oomkit.support.messages import log
 from oomkit.support.signals import Interrupted
 
@@ -63,7 +64,8 @@ class Saver(Callback):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        trainer.save_checkpoint(self.path, weights_only=False)
+        with checkpoint.saving_shards(trainer.lightning_module, self.path, trainer.optimizers) as shards:
+            trainer.save_checkpoint(self.path, weights_only=False, storage_options=shards)
         self._saved_at = monotonic()
         if number := _largest(trainer, self.stop.signal):
             raise Interrupted(number)

@@ -20,10 +20,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from oomkit.data.batching import Loader
 from oomkit.data.frames import is_frame, saved
 from oomkit.support.messages import InputError, log
+from oomkit.support.sharding import Peers, sharded_tables
 from oomkit.training.arguments import pack_arguments, unpack_arguments
 from oomkit.training.guard import RecurrenceInFloat32
 from oomkit.training.optim import Schedule, SplitOptimizer, clip_gradients, gradient_values, make_scheduler
 from oomkit.training.own_trainer import AsTheCommandTrains
+from oomkit.training.processes import check_sharding
 from oomkit.training.trainer import CommandTrainer
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class Task(LightningModule):
     reads_files = False  # whether `predictions` needs a frame as a file, as its input is not always a table
     gradient_clip_val: float | None = None  # the recipe's, for a user's Trainer that sets none
     has_weights = False  # whether they have been trained or loaded, so that `initialise` must leave them alone
+    planned_peers: Peers | None = None  # the processes that a plan of sharded tables pretends to have
     _arguments: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -127,6 +130,13 @@ class Task(LightningModule):
         with TemporaryDirectory(prefix="oomkit-") if self.reads_files and is_frame(input) else nullcontext() as folder:
             yield from self.predictions(saved(input, folder) if folder else input, **options)
 
+    def setup(self, stage: str) -> None:
+        """Give each process its rows of any sharded tables. To score in one process, they stay on the disk."""
+        if (tables := sharded_tables(self)) and (stage == "fit" or self.trainer.world_size > 1):
+            check_sharding(self.trainer)
+            for table in tables.values():
+                table.place(self.planned_peers or Peers(self.trainer.global_rank, self.trainer.world_size))
+
     def on_before_backward(self, loss: Tensor) -> None:
         if isinstance(loader := self.trainer.train_dataloader, Loader) and (weight := loader.weight) < 1:
             loss.register_hook(lambda gradient: weight * gradient)
@@ -154,12 +164,15 @@ class Task(LightningModule):
     def _finish_pass(self, split: str, loader: Any) -> None:
         batches, self._batches = self._batches, []
         if self.trainer.world_size > 1:
-            shares: list[Any] = [None] * self.trainer.world_size
-            torch.distributed.all_gather_object(shares, batches)
-            batches = [batch for turn in zip(*shares, strict=True) for batch in turn]
+            own, batches = batches, []
+            while own:  # a batch at a time, since gathering makes several copies
+                shares: list[Any] = [None] * self.trainer.world_size
+                torch.distributed.all_gather_object(shares, own.pop(0))
+                batches += shares
             if isinstance(loader, Loader):
                 del batches[loader.total_batches :]  # repeats that kept the processes in step
         self.records = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        del batches
         self.scores = {name: float(value) for name, value in self.score(self.records).items()}
         self.log_dict({f"{split}_{name}": value for name, value in self.scores.items()})
 
@@ -217,6 +230,10 @@ class Task(LightningModule):
         """Return the tensors that clipping scales. torch's own clipping fails on sparse gradients."""
         return gradient_values(self.parameters())
 
+    def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        """Return the norm of the whole model's gradient, of which these are this process's `gradients`."""
+        return nn.utils.get_total_norm(gradients)
+
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
@@ -227,7 +244,7 @@ class Task(LightningModule):
             scaler = getattr(self.trainer.precision_plugin, "scaler", None)
             if scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
                 scaler.unscale_(optimizer)
-            clip_gradients(self.gradients(), gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+            clip_gradients(self.gradients(), gradient_clip_val, gradient_clip_algorithm == "value", self.gradient_norm)
 
 
 @cache

@@ -21,6 +21,8 @@ class CommandTrainer(Trainer):
 def quiet_lightning() -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # This one says which process has died, before it kills the others.
+    logging.getLogger("lightning_fabric.strategies.launchers.subprocess_script").setLevel(logging.INFO)
 
 
 def make_trainer(options: dict[str, Any], callbacks: Sequence[Callback], **fixed: Any) -> Trainer:

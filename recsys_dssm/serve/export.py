@@ -11,11 +11,12 @@ from recsys_dssm.model import TwoTowers
 from recsys_dssm.products import Rows
 from recsys_dssm.rowwise import FactoredBag
 from recsys_dssm.serve.ranker import Ranker
+from recsys_dssm.sharded import ShardedBag
 
 
 def is_plain(model: TwoTowers) -> bool:
     """Tell whether single.py computes what this model does. Of a subclass or another kind of bag it knows nothing."""
-    return type(model) is TwoTowers and all(type(bag) in (SparseBag, FactoredBag) for bag in model.tables.values())
+    return type(model) is TwoTowers and {*map(type, model.tables.values())} <= {SparseBag, FactoredBag, ShardedBag}
 
 
 def as_arrays(model: TwoTowers, ranker: Ranker) -> dict[str, np.ndarray]:

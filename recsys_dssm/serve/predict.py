@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.writer import vector_column
 from oomkit.export import Portable, refuse_flagged
 from oomkit.support.messages import InputError, examples, log
+from oomkit.support.sharding import Peers
 from oomkit.training import Task
 from recsys_dssm.catalogue import Catalogue, Sampler
 from recsys_dssm.data import Assets, Clicks, click_matrices, weight_matrix
@@ -27,7 +29,9 @@ from recsys_dssm.model import TwoTowers
 from recsys_dssm.serve import standalone
 from recsys_dssm.serve.export import as_arrays, is_plain
 from recsys_dssm.serve.ranker import USERS_PER_BLOCK, Ranker
+from recsys_dssm.serve.sharded import ShardedRanker, streamed_item_vectors
 from recsys_dssm.serve.shop import Shop, as_source, plain_ids
+from recsys_dssm.sharded import ShardedBag
 from recsys_dssm.tuned import Reranker
 
 if TYPE_CHECKING:
@@ -52,16 +56,33 @@ class Recommending(Task):
     encode_batch_size: int
     _kept: tuple[object, Shop] | None = None  # between requests, with a mark of the weights that it came from
 
+    @property
+    def peers(self) -> Peers | None:
+        """Return the processes among which the tables are sharded, if they are."""
+        return getattr(self.model.tables["user"], "peers", None)
+
     def ranker(self, catalogue: Catalogue) -> Ranker:
         """Encode the catalogue's items, to rank them for its users."""
-        return Ranker(self.vectors, self.reranker, catalogue)
+        users = self.model.tables["user"]
+        for table in self.model.tables.values():
+            if isinstance(table, ShardedBag) and table is not users:  # each request reads these
+                table.hold()
+        if isinstance(users, ShardedBag) and users.stored is not None:
+            return Ranker(self.vectors, self.reranker, catalogue, streamed_item_vectors(self.model, users, catalogue))
+        if self.peers and self.peers.count > 1:
+            return ShardedRanker(self.vectors, self.reranker, catalogue, self.peers)
+        item_vectors = self.vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))
+        return Ranker(self.vectors, self.reranker, catalogue, item_vectors)
 
     def vectors(self, catalogue: Catalogue, side: str, ids: np.ndarray) -> Tensor:
         """Return the unit vectors of users or items, from their whole bags."""
         bags = catalogue.user_bags if side == "user" else catalogue.item_bags
         tower = self.model.user_tower if side == "user" else self.model.item_tower
         vectors = torch.empty(len(ids), self.model.dim, device=self.device)
-        for rows in within_budget(catalogue.bag_sizes[side][ids], self.encode_batch_size, _IDS_PER_BLOCK):
+        blocks = list(within_budget(catalogue.bag_sizes[side][ids], self.encode_batch_size, _IDS_PER_BLOCK))
+        if self.peers:  # a process that has finished must still answer the others' lookups
+            blocks += [slice(0)] * (max(self.peers.numbers(len(blocks), self.device)) - len(blocks))
+        for rows in blocks:
             vectors[rows] = self.model.embed(tower, move_data_to_device(bags(ids[rows], Sampler()), self.device))
         return vectors
 
@@ -129,8 +150,8 @@ class Recommending(Task):
             fate = "have no vector" if export else "score 0" if pairs else _POPULAR
             _warn_of_users(names.filter(~people.knows(users)), fate)
             if export:
-                yield from self._export(people, "user", users[people.knows(users)], listed)
-                yield from self._export(shop.catalogue, "item", np.arange(len(shop.items)), shop.items)
+                yield from _export(partial(self.vectors, people, "user"), "user", users[people.knows(users)], listed)
+                yield from _export(shop.ranker.item_vectors.__getitem__, "item", np.arange(len(shop.items)), shop.items)
                 return
             ranker = shop.ranker.serving(people, allowed)
             if asked is not None:
@@ -174,12 +195,6 @@ class Recommending(Task):
         for block, scores, found in shop.ranker.serving(shop.catalogue, allowed).similar(items[items >= 0], k):
             yield _lists(names[block], scores, found, shop.items, "item", "similar")
 
-    def _export(self, catalogue: Catalogue, side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
-        for start in range(0, len(ids), USERS_PER_BLOCK):
-            block = ids[start : start + USERS_PER_BLOCK]
-            vectors = vector_column(self.vectors(catalogue, side, block).cpu().numpy())
-            yield pa.table({"tower": pa.repeat(side, len(block)), "id": names.take(block), "vector": vectors})
-
     def portable(self) -> Portable:
         refuse_flagged(self.model)
         if not is_plain(self.model):
@@ -207,6 +222,13 @@ class Recommending(Task):
         axes.set_xticks(range(len(present)), ticks)
         axes.set(xlabel="clicks in the user's history (users)", ylabel=f"Recall@{self.k}")
         axes.legend()
+
+
+def _export(encode: Callable[[Any], Tensor], side: str, ids: np.ndarray, names: pa.Array) -> Iterator[pa.Table]:
+    for start in range(0, len(ids), USERS_PER_BLOCK):
+        block = ids[start : start + USERS_PER_BLOCK]
+        vectors = vector_column(encode(block).cpu().numpy())
+        yield pa.table({"tower": pa.repeat(side, len(block)), "id": names.take(block), "vector": vectors})
 
 
 def _warn_of_users(unknown: Sequence[object], fate: str) -> None:

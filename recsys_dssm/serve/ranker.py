@@ -24,11 +24,11 @@ _RANKED_PER_BLOCK = 2**17  # a block is also bounded by what its users hold: wha
 class Ranker:
     """A model's item vectors over one catalogue, ready to rank for blocks of users."""
 
-    def __init__(self, vectors: Encode, reranker: Reranker | None, catalogue: Catalogue) -> None:
+    def __init__(self, vectors: Encode, reranker: Reranker | None, catalogue: Catalogue, item_vectors: Tensor) -> None:
         self.vectors, self.reranker = vectors, reranker
         self.catalogue = self.people = catalogue
         self.shortlist = reranker.shortlist if reranker else 0
-        self.item_vectors = vectors(catalogue, "item", np.arange(catalogue.sizes["item"]))
+        self.item_vectors, self.size = item_vectors, catalogue.sizes["item"]
         self.by_popularity = np.argsort(-catalogue.popularity, kind="stable")
         self.allowed: np.ndarray | None = None
 
@@ -39,17 +39,21 @@ class Ranker:
         own.by_popularity = self.by_popularity if allowed is None else self.by_popularity[allowed[self.by_popularity]]
         return own
 
+    def for_batch(self, users: np.ndarray, k: int) -> "Ranker":
+        """Return the ranker for one batch of evaluation, whose users may then be ranked in any blocks."""
+        return self
+
     def blocks(self, users: np.ndarray, k: int) -> Iterator[slice]:
         """Yield as many users at a time as their lists and their histories allow."""
         seen = self.people.seen.indptr[users + 1] - self.people.seen.indptr[users]
-        costs = min(max(k, self.shortlist), len(self.item_vectors)) + seen * (users >= 0)
+        costs = min(max(k, self.shortlist), self.size) + seen * (users >= 0)
         return within_budget(costs, USERS_PER_BLOCK, _RANKED_PER_BLOCK)
 
     def popular(self, users: np.ndarray, k: int) -> np.ndarray:
         listed = np.flatnonzero(users >= 0)
         rows, items = self.people.seen[users[listed]].nonzero()
-        seen = csr_array((np.ones(len(rows), bool), (listed[rows], items)), shape=(len(users), len(self.item_vectors)))
-        return most_popular(self.by_popularity, seen, min(k, len(self.item_vectors)))
+        seen = csr_array((np.ones(len(rows), bool), (listed[rows], items)), shape=(len(users), self.size))
+        return most_popular(self.by_popularity, seen, min(k, self.size))
 
     def rank(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Return scores and items, each [users, k]. A user of whom nothing is known gets the popular items."""
@@ -72,15 +76,17 @@ class Ranker:
         return cosines, items, features
 
     def _by_cosine(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        k, known = min(k, len(self.item_vectors)), self.people.knows(users)
+        k, known = min(k, self.size), self.people.knows(users)
         scores, items = np.zeros((len(users), k), dtype=np.float32), np.empty((len(users), k), dtype=np.int64)
         if known.any():
-            vectors = self.vectors(self.people, "user", users[known])
-            seen = self.people.seen[users[known]]
-            scores[known], items[known] = top_k(vectors, self.item_vectors, k, seen, self.allowed)
+            scores[known], items[known] = self._nearest(users[known], k)
         if not known.all():
             items[~known] = self.popular(users[~known], k)
         return scores, items
+
+    def _nearest(self, users: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        vectors = self.vectors(self.people, "user", users)
+        return top_k(vectors, self.item_vectors, k, self.people.seen[users], self.allowed)
 
     def score(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the score that each item has in its user's list. One that the user has seen gets its cosine."""
@@ -97,7 +103,7 @@ class Ranker:
 
     def similar(self, items: np.ndarray, k: int) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """For each block of items, yield the cosines and numbers of the k nearest other ones."""
-        count = len(self.item_vectors)
+        count = self.size
         for block in within_budget(np.full(len(items), min(k, count)), USERS_PER_BLOCK, _RANKED_PER_BLOCK):
             own = items[block]
             itself = csr_array((np.ones(len(own), bool), own, np.arange(len(own) + 1)), shape=(len(own), count))

@@ -31,7 +31,7 @@ from recsys_dssm import (
 from recsys_dssm.catalogue import Sampler
 from recsys_dssm.halves import bag_sums
 from recsys_dssm.model import Pairs
-from recsys_dssm.rowwise import pending
+from recsys_dssm.rowwise import pending, write_out
 
 # A repeated id, an empty bag, and an id in two bags.
 BAGS = Bags(torch.tensor([1, 1, 2, 1, 3, 3]), torch.tensor([0, 3, 3, 6]), torch.tensor([0.5, 1, 2, 3, -1, 0.25]))
@@ -41,7 +41,7 @@ DENSE = torch.tensor([[0, 1.5, 2, 0, 0], [0, 0, 0, 0, 0], [0, 3, 0, -0.75, 0]])
 def dense_gradient(bag):
     if isinstance(bag, SparseBag):
         return bag.weight.grad.to_dense()
-    bag.write_out()
+    write_out(bag.weight)
     (factors,) = pending(bag.weight)
     return torch.zeros_like(bag.weight).index_add(0, factors.ids, factors.values)
 
@@ -76,7 +76,7 @@ def test_accumulated_and_clipped_update_matches_the_dense_formula_and_spares_oth
     optimizer.state[bag.weight]["squares"] = torch.ones(5)
     for direction in torch.randn(2, 3, 4):
         ((bag(BAGS) + DENSE @ dense) * direction).sum().backward()
-    clip_gradients(bag.write_out(), 0.1)
+    clip_gradients(write_out(bag.weight), 0.1)
     nn.utils.clip_grad_norm_([dense], 0.1)
     optimizer.step()
     expected = dense - 0.1 * dense.grad / (1 + dense.grad.square().mean(dim=1, keepdim=True)).sqrt()
