@@ -17,6 +17,8 @@ sys.path[0] = str(HERE.parent)
 from benchmarks.contest import Contest  # noqa: E402
 from benchmarks.results import record  # noqa: E402
 
+Figures = dict[str, dict[str, float]]
+
 
 def measure(contest: Contest) -> dict[str, float]:
     """The median seconds of each entry. They take turns, so that a slow spell of the machine hits all alike."""
@@ -30,18 +32,19 @@ def measure(contest: Contest) -> dict[str, float]:
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def run(name: str, small: bool = False) -> dict[str, dict[str, float]]:
-    """For each contest, by its title, the median seconds of its entries."""
-    results = {}
+def run(name: str, small: bool = False) -> tuple[Figures, dict[str, Figures]]:
+    """Return for each contest, by its title, the median seconds of its entries, and any other figures of theirs."""
+    results, figures = {}, {}
     for contest in importlib.import_module(f"benchmarks.time_{name}").contests(small):
         print(contest.title)
         results[contest.title] = measure(contest)
+        figures[contest.title] = contest.figures
         for entry, median in results[contest.title].items():
             print(f"  {entry:20} {1000 * median:10.3f} ms")
-    return results
+    return results, {title: own for title, own in figures.items() if own}
 
 
-def speedups(results: dict[str, dict[str, float]]) -> dict[str, float]:
+def speedups(results: Figures) -> dict[str, float]:
     ratios: dict[str, float] = {}
     for seconds in results.values():
         (_, ours), *baselines = seconds.items()
@@ -55,9 +58,9 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that the benchmark runs")
     parser.add_argument("--record", action="store_true", help="store the times in results.json")
     options = parser.parse_args()
-    results = run(options.name, options.small)
+    results, figures = run(options.name, options.small)
     if options.record:
-        record("speed", options.name, {"contests": results})
+        record("speed", options.name, {"contests": results} | ({"figures": figures} if figures else {}))
     print(json.dumps({"speedup": speedups(results)}))
 
 

@@ -1,4 +1,4 @@
-"""A training step of the recommender in two processes: sharded tables, replicated ones, and TorchRec's row-wise ones."""
+"""The recommender's step in two processes: sharded tables, replicated ones, and TorchRec's row-wise ones."""
 
 import multiprocessing
 from collections.abc import Iterator

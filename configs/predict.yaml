@@ -6,7 +6,7 @@ columns: null   # names or 0-based positions of the input's columns
 encoding: null  # for text that is neither UTF-8 nor marked by a BOM
 header: null    # whether the input has one; worked out if unset
 skip_bad: null  # true: go on without the rows or images that cannot be read, after naming them
-k: null         # results for each user, item or text (20 if unset)
+k: null         # results for each user, item or text (20 if unset); with latent_space, new edges for each node
 history: null   # recsys_dssm: a log of these users' clicks, used without retraining
 similar: null   # recsys_dssm: true if the input is items, to find others like them
 items: null     # recsys_dssm: a list of the only items to recommend

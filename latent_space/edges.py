@@ -1,5 +1,7 @@
 """Undirected edges as a [2, edges] array with the smaller node first: merging, splitting and sampling non-edges."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
@@ -27,10 +29,19 @@ def among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     return sorted_keys[np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)] == keys
 
 
-def adjacency(edges: np.ndarray, nodes: int) -> csr_array:
+def adjacency(edges: np.ndarray, nodes: int, weights: np.ndarray | None = None) -> csr_array:
     """Sparse, with both directions."""
     both = np.concatenate([edges, edges[::-1]], axis=1)
-    return csr_array((np.ones(both.shape[1], dtype=bool), tuple(both)), shape=(nodes, nodes))
+    values = np.ones(both.shape[1], dtype=bool) if weights is None else np.tile(weights, 2)
+    return csr_array((values, tuple(both)), shape=(nodes, nodes))
+
+
+def relative(weights: np.ndarray | None) -> np.ndarray | None:
+    """Return weights with a mean of 1. The highest hundredth are cut, or a few huge counts would be all that counts."""
+    if weights is None:
+        return None
+    cut = np.minimum(weights, np.quantile(weights, 0.99, method="higher"))
+    return np.maximum(cut / cut.mean(), 1e-6).astype(np.float32)
 
 
 def components(edges: np.ndarray, nodes: int) -> np.ndarray:
@@ -65,3 +76,28 @@ def non_edges(edge_keys: np.ndarray, nodes: int, count: int, rng: np.random.Gene
             keys = keys_of(drawn[:, drawn[0] != drawn[1]], nodes)
             found = distinct(np.concatenate([found, keys[~among(keys, edge_keys)]]))
     return pairs_of(rng.choice(found, count, replace=False), nodes)
+
+
+class Weights(NamedTuple):
+    """The weights of some edges, by their sorted keys."""
+
+    keys: np.ndarray = np.zeros(0, np.int64)
+    values: np.ndarray = np.zeros(0)
+
+    @classmethod
+    def summed(cls, keys: np.ndarray, values: np.ndarray | None) -> "Weights":
+        """Add up the weights of an edge that is listed several times."""
+        keys, places = np.unique(keys, return_inverse=True)
+        return cls(keys, np.bincount(places, values))
+
+    def over(self, others: "Weights") -> "Weights":
+        """Return these weights, and the others' for the edges that these lack."""
+        lacking = ~among(others.keys, self.keys)
+        return self.summed(np.append(self.keys, others.keys[lacking]), np.append(self.values, others.values[lacking]))
+
+    def of(self, keys: np.ndarray) -> np.ndarray | None:
+        """Return these edges' weights, if any edge has one. The rest get the median."""
+        if not len(self.keys):
+            return None
+        found = self.values.take(np.searchsorted(self.keys, keys), mode="clip")
+        return np.where(among(keys, self.keys), found, np.median(self.values))

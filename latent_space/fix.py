@@ -32,6 +32,7 @@ class Sample(NamedTuple):
     edges: Tensor  # [2, batch], each undirected edge in one direction
     groups: Tensor  # [groups, size]; one group of all the nodes makes the loss exact
     total_edges: int
+    weights: Tensor | None = None  # [batch]: how many times each edge's own term counts
 
 
 def draw_groups(nodes: int, count: int, size: int, choose: Callable[[int, int], Tensor] | None = None) -> Tensor:
@@ -90,7 +91,7 @@ def negative_log_likelihood(
     logits = pair_logits(*look_up(sample.edges))  # [batch]
     as_edges = likelihood.nll(logits, torch.ones_like(logits))
     as_non_edges = likelihood.nll(logits, torch.zeros_like(logits))
-    edge_sum = (as_edges - as_non_edges).sum()
+    edge_sum = ((as_edges if sample.weights is None else sample.weights * as_edges) - as_non_edges).sum()
     pair_sum = likelihood.all_pairs(*look_up(sample.groups))
     # Each sum stands for all that it was drawn from. Unweighted, the bias would learn the sample's density.
     groups, size = sample.groups.shape

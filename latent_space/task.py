@@ -13,16 +13,21 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from latent_space.data import Assets
+from latent_space.edges import adjacency
 from latent_space.fix import Sample
 from latent_space.kernels import CompiledBernoulli
 from latent_space.model import GraphLoss, LatentSpace, negative_log_prior
+from latent_space.serve.links import LinkFinder, are_edges
 from latent_space.serve.predict import ScoringPairs
 from latent_space.start import among_neighbours, pivot_layout
+from latent_space.tuned import LinkScorer
 from oomkit.training import Schedule
 from oomkit.training.metrics import auc, average_precision
 from oomkit.training.task import Records
 
 _OPTIMIZER = partial(Adam, lr=1.5, eps=1e-12)
+_K = 10
+_MAX_VALIDATED, _MAX_TESTED = 2000, 50_000  # nodes whose lists are scored
 
 
 class LinkPredictor(ScoringPairs):
@@ -42,9 +47,11 @@ class LinkPredictor(ScoringPairs):
         schedule: Schedule | None = None,
         position_prior: float = 1.0,
         bias_prior: float = 0.3,
+        rerank: bool = False,
     ) -> None:
         super().__init__(optimizer, schedule or Schedule(warmup=0.05, decay=0.8))
-        self.nodes, self.edges = assets.nodes, assets.edges
+        self.nodes, self.edges, self.known = assets.nodes, assets.edges, assets.known()
+        self.scorer = LinkScorer() if rerank else None
         self.model, self.loss = model(len(self.nodes)), loss or GraphLoss(CompiledBernoulli())
         self.prior_weights = position_prior, bias_prior
 
@@ -74,8 +81,32 @@ class LinkPredictor(ScoringPairs):
         return loss / (2 * sample.total_edges)
 
     def evaluate(self, batch: tuple[Tensor, np.ndarray]) -> dict[str, Any]:
-        return {"probability": self.probabilities(batch[0]), "is_edge": batch[1]}
+        return {"probability": self.probabilities(batch[0]), "is_edge": batch[1], "pair": batch[0].T}
 
     def score(self, records: Records) -> dict[str, float]:
         judged = records["probability"], records["is_edge"]
-        return {"auc": auc(*judged), "average_precision": average_precision(*judged)}
+        return {"auc": auc(*judged), "average_precision": average_precision(*judged)} | self._recalls(records)
+
+    def _recalls(self, records: Records) -> dict[str, float]:
+        """Return the share of a node's held-out edges that are in its top 10, and the same for short walks."""
+        loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        finder, count = LinkFinder(self.model, self.scorer, loader.samples.known.walks), len(self.nodes)
+        edges = records["pair"][records["is_edge"].astype(bool)].T
+        truth = adjacency(edges[:, (edges >= 0).all(axis=0)], count)
+        wanted = np.bincount(edges[edges >= 0], minlength=count)  # an edge to an unknown node is a miss
+        if not len(nodes := np.flatnonzero(wanted)):
+            return {f"recall@{_K}": math.nan, f"walks_recall@{_K}": math.nan}
+        nodes = nodes[:: -(-len(nodes) // (_MAX_TESTED if self.trainer.testing else _MAX_VALIDATED))]
+        if self.scorer and self.is_fitting:
+            candidates = finder.candidates(nodes, _K)
+            self.scorer.fit(candidates, are_edges(truth, nodes, candidates.ends.targets))
+        ours = np.concatenate([finder.rank(nodes[block], _K)[1] for block in finder.blocks(nodes, _K)])
+        lists = {f"recall@{_K}": ours, f"walks_recall@{_K}": finder.by_walks(nodes, _K)}
+        return {name: np.mean(are_edges(truth, nodes, own).sum(axis=1) / wanted[nodes]) for name, own in lists.items()}
+
+    def headline(self, data: Any) -> str:
+        ours, walks = self.scores[f"recall@{_K}"], self.scores[f"walks_recall@{_K}"]
+        return (
+            f"a node's top {_K} hold {ours:.1%} of its missing edges, against {walks:.1%} for short random walks. "
+            f"An edge scores above a random non-edge {self.scores['auc']:.1%} of the time, against 50% by chance"
+        )

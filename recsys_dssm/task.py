@@ -122,6 +122,16 @@ class Recommender(Recommending):
             records[f"{name}_recall"], records[f"{name}_ndcg"] = recall_and_ndcg(lists, truth)
         return records
 
+    def headline(self, data: Any) -> str:
+        rival = "EASE" if f"ease_recall@{self.k}" in self.scores else "UserKNN"
+        ours, theirs, popular = (
+            self.scores[f"{name}recall@{self.k}"] for name in ("", f"{rival.lower()}_", "popularity_")
+        )
+        return (
+            f"a user's top {self.k} hold {ours:.1%} of their held-out clicks, against {theirs:.1%} for {rival} and "
+            f"{popular:.1%} for the most popular items"
+        )
+
     def score(self, records: Records) -> dict[str, float]:
         self._ranker = None
         if self.reranker and "features" in records:

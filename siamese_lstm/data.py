@@ -8,18 +8,18 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
-from oomkit.data import DataModule, Samples
+from oomkit.data import DataModule
 from oomkit.data.leaks import digests, split_groups
 from oomkit.data.module import PathArgument
 from oomkit.support.messages import InputError, log, quoted
 from siamese_lstm.corpus import Corpus, tokenize
+from siamese_lstm.io.encoders import encoder_digest, fetch_encoder, open_encoder
 from siamese_lstm.io.files import Labelled, Ranked, read_pairs
 from siamese_lstm.io.generate import generate_pairs, generate_vectors
 from siamese_lstm.io.vectors import WordVectors
-from siamese_lstm.model import Texts
+from siamese_lstm.pretrained import Tokenised
+from siamese_lstm.samples import PairSamples, RankedSamples
 
 
 class Labels(TypedDict):
@@ -40,9 +40,16 @@ class Assets:
     max_tokens: int
     labels: Labels
     trained_on: np.ndarray  # the keys of its pairs
+    encoder: Path | None = None  # the folder of the pretrained encoder that it started from
 
 
-def corpus_of(texts: list[pa.Array], assets: Assets, source: str | None) -> Corpus:
+def corpus_of(texts: list[pa.Array], assets: Assets, source: str | None, encoder: Any = None) -> Corpus | Tokenised:
+    """Tokenise texts: into words, or as the `SentenceTransformer` of a run with a pretrained encoder does."""
+    if encoder is not None:
+        tokenised = Tokenised(pa.concat_arrays(texts), encoder, assets.max_tokens)
+        if tokenised.cut:
+            log.warning("%s: %d text(s) are cut to %d tokens.", source or "input", tokenised.cut, tokenised.limit)
+        return tokenised
     vectors = WordVectors(assets.vectors) if assets.vectors else None
     corpus = Corpus(pa.concat_arrays(texts), assets.max_tokens, vectors, assets.subwords)
     if vectors and source:
@@ -88,52 +95,12 @@ def _all_keys(rows: Labelled | Ranked) -> np.ndarray:
     return np.concatenate([pair_keys(rows[0], side) for side in others])
 
 
-class PairSamples(Samples):
-    """Text i of the corpus and text i + len(self) are a pair."""
-
-    fewest = 1
-
-    def __init__(self, corpus: Corpus, alike: np.ndarray) -> None:
-        self.corpus, self.alike = corpus, alike.astype(np.float32)
-        self.lengths = corpus.lengths.reshape(2, -1).max(axis=0)
-
-    def __len__(self) -> int:
-        return len(self.alike)
-
-    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Texts, Tensor]:
-        return self.corpus.batch(np.concatenate([indices, indices + len(self)])), torch.from_numpy(self.alike[indices])
-
-
-def pair_samples(pairs: Labelled, assets: Assets, source: str | None) -> PairSamples:
+def pair_samples(pairs: Labelled, assets: Assets, source: str | None, encoder: Any = None) -> PairSamples:
     unlike, alike = assets.labels["unlike"], assets.labels["alike"]
     if assets.labels["ranked"] and len(np.unique(pairs.labels)) > 1:  # training had no scale of its own
         unlike, alike = pairs.labels.min(), pairs.labels.max()
-    corpus = corpus_of([pairs.first, pairs.second], assets, source)
+    corpus = corpus_of([pairs.first, pairs.second], assets, source, encoder)
     return PairSamples(corpus, (pairs.labels - unlike) / (alike - unlike))
-
-
-class RankedSamples(Samples):
-    """The corpus holds all anchors, then all positives, then any negatives."""
-
-    def __init__(self, corpus: Corpus, rows: Ranked) -> None:
-        self.corpus, self.numbers = corpus, np.arange(len(corpus)).reshape(len(rows.sides), -1)
-        self.lengths = corpus.lengths[self.numbers].max(axis=0)
-        self.same = pa.concat_arrays(rows.sides).dictionary_encode().indices.to_numpy()[self.numbers]
-
-    def __len__(self) -> int:
-        return self.numbers.shape[1]
-
-    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Texts, Tensor]:
-        """Return the texts, and [anchors, candidates]: the other rows' texts that are an anchor's own, and no
-        negatives.
-        """
-        anchors, positives, *_ = same = self.same[:, indices]
-        candidates = same[1:].ravel()
-        shares_anchor = np.zeros((len(indices), len(candidates)), dtype=bool)
-        shares_anchor[:, : len(indices)] = anchors[:, None] == anchors
-        own = shares_anchor | (candidates == anchors[:, None]) | (candidates == positives[:, None])
-        np.fill_diagonal(own, False)
-        return self.corpus.batch(self.numbers[:, indices].ravel()), torch.from_numpy(own)
 
 
 class SentencePairs(DataModule):
@@ -152,11 +119,15 @@ class SentencePairs(DataModule):
         max_tokens: int = 300,
         subwords: bool = False,
         batch_size: int = 32,
+        micro_batch_size: int | None = None,
+        encoder: PathArgument = None,
         **settings: Any,
     ) -> None:
         super().__init__(*args, batch_size=batch_size, **settings)
         self.vectors, self.higher_is_alike, self.label_scores = vectors, higher_is_alike, label_scores
         self.max_tokens, self.subwords = max_tokens, subwords
+        self.micro_batch_size, self.encoder = micro_batch_size, encoder
+        self.val_batch_size = self.val_batch_size or (micro_batch_size and min(micro_batch_size, batch_size))
 
     def read(self) -> None:
         sizes = {"pairs": 2000, "words": 2000, "dim": 32, "longest": 30} | self.generated
@@ -185,28 +156,54 @@ class SentencePairs(DataModule):
         if "test" in given:
             given["test"] = self._without(trained_on, given["test"], self.test, "test")
 
+        folder = self._encoder_folder()
         vectors: WordVectors | None
-        if self.vectors:
+        if folder:
+            vectors = None
+        elif self.vectors:
             vectors = WordVectors.open(self.vectors, self.reading.encoding)
         elif self.earlier and self.earlier.vectors:
             vectors = WordVectors(self.earlier.vectors)
         else:
             vectors = None if self.train else generate_vectors(sizes["words"], sizes["dim"])
         subwords = self.subwords or not vectors
-        self.assets = Assets(vectors.folder if vectors else None, subwords, self.max_tokens, labels, trained_on)
-        self.remember([vectors.digest if vectors else ""], *(part for part in drawn if part is not None))
-        if isinstance(train, Ranked):
-            self.splits["train"] = RankedSamples(corpus_of(train.sides, self.assets, "train"), train)
-        for name, part in ({"train": train} | given).items():
-            if isinstance(part, Labelled) and len(part.labels):
-                self.splits[name] = pair_samples(part, self.assets, name)
+        self.assets = Assets(vectors.folder if vectors else None, subwords, self.max_tokens, labels, trained_on, folder)
+        self.remember(
+            [vectors.digest if vectors else encoder_digest(folder) if folder else ""],
+            *(part for part in drawn if part is not None),
+        )
+        encoder = folder and open_encoder(folder)
+        self.splits["train"] = samples = (
+            RankedSamples(corpus_of(train.sides, self.assets, "train", encoder), train)
+            if isinstance(train, Ranked)
+            else pair_samples(train, self.assets, "train", encoder)
+        )
+        samples.micro_batch_size = self.micro_batch_size
+        for name, part in given.items():
+            if len(part.labels):
+                self.splits[name] = pair_samples(part, self.assets, name, encoder)
+
+    def _encoder_folder(self) -> Path | None:
+        """Return the pretrained encoder's files. A run that goes on from another needs no network for them."""
+        if self.earlier and bool(self.earlier.encoder) != bool(self.encoder):
+            raise InputError("init_from needs recipe=pretrained in both runs, or in neither.")
+        if not self.encoder:
+            return None
+        if self.vectors:
+            raise InputError("A pretrained encoder has word vectors of its own. Unset data.vectors.")
+        if self.resumed_assets:
+            return self.resumed_assets / "encoder"
+        if self.earlier:
+            log.info("The encoder is that of the earlier run, whatever model.encoder says.")
+            return self.earlier.encoder
+        return fetch_encoder(str(self.encoder))
 
     def held_out(self, path: Path) -> PairSamples:
         labels = self.assets.labels
         binary = labels["binary"] and not labels["ranked"]
         pairs = self._labelled(path, np.sort([labels["unlike"], labels["alike"]]) if binary else None)
         pairs = self._without(self.assets.trained_on, pairs, path, "test")
-        samples = pair_samples(pairs, self.assets, None)
+        samples = pair_samples(pairs, self.assets, None, self.assets.encoder and open_encoder(self.assets.encoder))
         unknown = samples.corpus.unknown_words
         self.counts = {"pairs": len(samples), "labels": len(np.unique(pairs.labels)), "unknown_words": unknown}
         if not self.assets.vectors:

@@ -4,7 +4,7 @@ Words without a pretrained vector get fastText's hashed character n-grams (Bojan
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +46,10 @@ class Subwords(nn.EmbeddingBag):
 
     def forward(self, texts: Texts) -> Tensor:  # type: ignore[override]
         hashes, offsets = texts.subwords
-        return F.normalize(super().forward(hashes % self.num_embeddings, offsets))  # [words, dim]
+        sums = super().forward(hashes % self.num_embeddings, offsets)  # [words, dim]
+        if self.training and sums.grad_fn:  # a row for each use of an n-gram would pile up over micro-batches
+            sums.grad_fn.register_hook(lambda inputs, _: (inputs[0].coalesce(), *inputs[1:]))
+        return F.normalize(sums)
 
 
 class Pooling(nn.Module):
@@ -110,7 +113,10 @@ class Siamese(nn.Module):
 
     def forward(self, texts: Texts) -> Tensor:
         """[pairs, 1]: how alike each pair is. The loss is least where this equals the label."""
-        return 1 - self.distance(texts)[:, None] / self.margin
+        return self.from_distance(self.distance(texts)[:, None])
+
+    def from_distance(self, distance: Any) -> Any:
+        return 1 - distance / self.margin
 
     def loss(self, texts: Texts, alike: Tensor) -> Tensor:
         """Return the contrastive loss. `alike` runs from 0 to 1, so it is 1 - y in the original's terms."""

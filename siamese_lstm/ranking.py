@@ -1,11 +1,16 @@
 """Learning from texts that are known only to be alike: a softmax over the batch's texts (Henderson et al., 2017)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from siamese_lstm.model import Siamese, Texts
+from siamese_lstm.model import Siamese
+from siamese_lstm.pretrained import PretrainedEncoder
 from siamese_lstm.tuned import AlignedSiamese
+
+Model = Siamese | AlignedSiamese | PretrainedEncoder
 
 _COSINE_SCALE = 20.0
 # The layers that look at two texts at once. A softmax over all pairs of a batch cannot afford them.
@@ -24,22 +29,30 @@ def in_batch_loss(vectors: Tensor, own: Tensor, scale: float) -> Tensor:
 
 
 class ByVectors:
-    """Trains either model with that loss, and judges a pair by its two vectors alone. It has no weights of its own."""
+    """Trains any model with that loss, and judges a pair by its two vectors alone. It has no weights of its own."""
 
-    def __init__(self, model: Siamese | AlignedSiamese) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         for name in _PAIR_LAYERS if isinstance(model, AlignedSiamese) else ():
             getattr(model, name).requires_grad_(False)
 
-    def __call__(self, texts: Texts) -> Tensor:
+    def __call__(self, texts: Any) -> Tensor:
         """[pairs, opinions], as the model itself gives them."""
-        if isinstance(self.model, Siamese):
+        if not isinstance(self.model, AlignedSiamese):
             return self.model(texts)
         halves = (vectors.float().chunk(2) for vectors in self.model.vectors(texts))
         return torch.stack([(first * second).sum(dim=1) for first, second in halves], dim=1)
 
-    def loss(self, texts: Texts, own: Tensor) -> Tensor:
-        if isinstance(self.model, Siamese):
-            return in_batch_loss(self.model.encode(texts), own, 1.0)
-        gist, whole = self.model.vectors(texts)
+    def embed(self, texts: Any) -> Tensor:
+        """Return [texts, features]: the vectors of all of the model's opinions, side by side."""
+        model = self.model
+        return torch.cat(model.vectors(texts), dim=1) if isinstance(model, AlignedSiamese) else model.encode(texts)
+
+    def loss_of(self, vectors: Tensor, own: Tensor) -> Tensor:
+        if not isinstance(self.model, AlignedSiamese):
+            return in_batch_loss(vectors, own, 1.0 if isinstance(self.model, Siamese) else _COSINE_SCALE)
+        gist, whole = vectors.tensor_split([2 * self.model.hidden], dim=1)
         return in_batch_loss(gist, own, _COSINE_SCALE) + in_batch_loss(whole, own, _COSINE_SCALE)
+
+    def loss(self, texts: Any, own: Tensor) -> Tensor:
+        return self.loss_of(self.embed(texts), own)

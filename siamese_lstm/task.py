@@ -19,9 +19,12 @@ from oomkit.training.metrics import auc
 from oomkit.training.task import Records
 from siamese_lstm.calibration import fit_weights, straight
 from siamese_lstm.data import Assets
+from siamese_lstm.gradient_cache import cached
 from siamese_lstm.io.vectors import WordVectors
-from siamese_lstm.model import BatchVectors, Siamese, Subwords, Texts
-from siamese_lstm.ranking import ByVectors
+from siamese_lstm.model import BatchVectors, Siamese, Subwords
+from siamese_lstm.pretrained import PretrainedEncoder
+from siamese_lstm.ranking import ByVectors, Model
+from siamese_lstm.samples import MicroBatches
 from siamese_lstm.serve.predict import Comparing, blended
 from siamese_lstm.tuned import AlignedSiamese
 
@@ -37,7 +40,7 @@ class Similarity(Comparing):
     def __init__(
         self,
         assets: Assets,
-        model: Callable[..., Siamese | AlignedSiamese] = Siamese,
+        model: Callable[..., Model] = Siamese,
         optimizer: Callable[..., Optimizer] = _OPTIMIZER,
         schedule: Schedule | None = None,
         subword_buckets: int = 65_536,
@@ -47,11 +50,17 @@ class Similarity(Comparing):
     ) -> None:
         super().__init__(optimizer, schedule or Schedule(warmup=0.03, decay=0.8))
         self.assets, self.labels = assets, assets.labels
-        vectors = WordVectors(assets.vectors) if assets.vectors else None
-        subwords = Subwords(subword_buckets, subword_dim) if assets.subwords else None
-        if subwords is None and getattr(model, "func", model) is AlignedSiamese:
-            raise InputError("This model matches words by their spelling, so it needs data.subwords=true.")
-        self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
+        kind = getattr(model, "func", model)
+        if bool(assets.encoder) != (isinstance(kind, type) and issubclass(kind, PretrainedEncoder)):
+            raise InputError("PretrainedEncoder goes with data that was given an encoder, as in recipe=pretrained.")
+        if assets.encoder:
+            self.model, self.validates_untrained = model(encoder=assets.encoder, max_tokens=assets.max_tokens), True
+        else:
+            vectors = WordVectors(assets.vectors) if assets.vectors else None
+            subwords = Subwords(subword_buckets, subword_dim) if assets.subwords else None
+            if subwords is None and kind is AlignedSiamese:
+                raise InputError("This model matches words by their spelling, so it needs data.subwords=true.")
+            self.model = model(pretrained(vectors), vectors.dim if vectors else 0, subwords)
         self._by_vectors = ByVectors(self.model) if self.labels["ranked"] else None
         self.monitor = "auc" if self.labels["binary"] else "pearson"
         # These are chosen on validation.
@@ -66,10 +75,21 @@ class Similarity(Comparing):
             corpus = data.splits["train"].corpus
             self.model.count_words(*corpus.word_counts())
 
-    def training_step(self, batch: tuple[Texts, Tensor], batch_idx: int) -> Tensor:
-        return self.scorer.loss(*batch)
+    def training_step(self, batch: tuple[Any, Tensor] | MicroBatches, batch_idx: int) -> Tensor:
+        if not isinstance(batch, MicroBatches):
+            return self.scorer.loss(*batch)
+        parts, rows, target = batch
+        if not self._by_vectors:  # each pair has a loss of its own, so a part's sum is all that is kept of it
+            labelled = zip(parts, target.split(rows), strict=True)
+            return cached(lambda part: self.model.loss(*part)[None] * len(part[1]), labelled, self.device).sum() / sum(
+                rows
+            )
+        vectors = cached(self._by_vectors.embed, parts, self.device)
+        sides = len(vectors) // sum(rows)
+        by_side = [part.unflatten(0, (sides, -1)) for part in vectors.split([sides * count for count in rows])]
+        return self._by_vectors.loss_of(torch.cat(by_side, dim=1).flatten(0, 1), target)
 
-    def evaluate(self, batch: tuple[Texts, Tensor]) -> dict[str, Tensor]:
+    def evaluate(self, batch: tuple[Any, Tensor]) -> dict[str, Tensor]:
         return {"opinions": self.scorer(batch[0]), "alike": batch[1]}
 
     def score(self, records: Records) -> dict[str, float]:

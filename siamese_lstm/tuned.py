@@ -46,6 +46,7 @@ class AlignedSiamese(nn.Module):
         if subwords is None:
             raise ValueError("AlignedSiamese needs subwords.")
         self.pretrained, self.subwords, self.dropout = pretrained, subwords, nn.Dropout(dropout)
+        self.hidden = hidden
         self.parts = [size for size in (pretrained_dim, subwords.embedding_dim) if size]
         features, matches = sum(self.parts), 3 * len(self.parts)
         self.gist, self.context = MaskedBiLSTM(self.parts[0], hidden), MaskedBiLSTM(features, hidden)

@@ -18,7 +18,7 @@ from pytorch_lightning import Callback
 import oomkit
 from benchmarks.results import record
 from oomkit.cli import main
-from oomkit.config.catalog import case_files, variants
+from oomkit.config.catalog import case_files
 from oomkit.runs.folder import RunFolder
 from oomkit.support.resources import read_yaml
 from oomkit.training import fit
@@ -26,7 +26,7 @@ from oomkit.training import fit
 ROOT = Path(__file__).parent.parent
 REAL_DATA = Path(os.environ.get("OOMKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
 CASES = {name: read_yaml(path) for name, path in case_files(None).items()}
-RECIPES = [(case, recipe) for case in CASES for recipe in variants("recipe", case, None)]
+RECIPES = [(case, recipe) for case in CASES for recipe in ("reference", "tuned")]  # those that need no download
 EXPERIMENT = """# @package _global_
 defaults:
   - override /case: latent_space

@@ -7,9 +7,11 @@ task:
   _target_: latent_space.LinkPredictor
   position_prior: 1.0   # the weight of the prior that holds the layout together
   bias_prior: 0.3       # and of the one on the nodes' own biases
+  rerank: false         # order a node's new links by short walks and the space together
 data:
   _target_: latent_space.Graph
   test_negatives: null
+  weights: null         # the column of an edge's weight; for a matrix or a KONECT file, value
   group_size: 1024      # nodes are sampled in groups of this size, and all pairs within a group count
   exact: false          # true: every step takes all edges and all pairs
   walk: 0.0             # the chance, three times over, that an end of a training edge moves on to a neighbour
@@ -45,6 +47,7 @@ bugs:  # in the order in which they apply; bug/latent_space/ has the parts that 
 
 paths: {data.test_negatives: true}
 limits:
+  data.weights: any
   data.layout: [null, table, adjacency, konect, dimacs, pajek, sif, gml, graphml, gexf, matrix_market]
   data.batch_size: int [1, inf) or null
   data.group_size: int [2, inf)

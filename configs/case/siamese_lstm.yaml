@@ -19,6 +19,7 @@ data:
   skip_bad: false         # go on without the rows that cannot be read, after naming them
   prevent_leaks: true     # no sample that was trained on, or copy of one, counts in a score
   batch_size: 32
+  micro_batch_size: null  # encode so many pairs at a time, with the whole batch's gradient
   usual_length: null      # samples of more tokens get smaller batches; worked out if unset
 model:
   _target_: siamese_lstm.Siamese
@@ -44,9 +45,10 @@ bugs:  # in the order in which they apply; bug/siamese_lstm/ has the parts that 
   unmasked_padding:
     about: the LSTM reads the padding, so a sentence's vector depends on how much there is
 
-paths: {data.vectors: true}
+paths: {data.vectors: true, model.encoder: false}  # false: it may also be a name
 limits:
   data.label_scores: dict or null
+  data.micro_batch_size: int [1, inf) or null
   data.usual_length: int [1, inf) or null
   task.subword_buckets: int [1, inf)
   task.subword_dim: int [1, inf)

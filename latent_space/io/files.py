@@ -1,7 +1,6 @@
 """The formats of graphs, and the one way in to all of them."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,22 +44,41 @@ FORMATS: list[Format[Callable[[Path, ReadOptions], Listing]]] = [
 ]
 
 
-def read_listing(path: Path, reading: ReadOptions, held_out: bool = False) -> Listing:
+def read_listing(path: Path, reading: ReadOptions, held_out: bool = False, weights: str | int | None = None) -> Listing:
     """Read a graph's file of any format. One that is `held_out` may mark its non-edges without a header."""
 
     def read(reading: ReadOptions) -> Listing:
         reader = recognise(path, FORMATS, reading.layout or "table").read
-        listing = (partial(read_edges, held_out=held_out) if reader is read_edges else reader)(path, reading)
+        if reader is read_edges:
+            listing = read_edges(path, reading, held_out, weights)
+        else:
+            listing = (
+                read_konect(path, reading, weights is not None) if reader is read_konect else reader(path, reading)
+            )
+        listing = listing._replace(weights=None) if weights is None else _with_weights(listing, path)
         return _without_missing(listing, path, reading) if reading.doubting else listing
 
     return with_cures(read, reading)
 
 
+def _with_weights(listing: Listing, path: Path) -> Listing:
+    """Leave out the rows of weight 0, which are no edges."""
+    if listing.weights is None:
+        raise InputError(f"data.weights is read from tables and matrices, and {path} is neither. Export it as a table.")
+    if not (np.isreal(listing.weights) & np.isfinite(listing.weights) & (listing.weights >= 0)).all():
+        raise InputError(f"{path} has entries that are negative or not finite, and so no weights. Unset data.weights.")
+    rows = listing.weights > 0
+    return listing._replace(pairs=listing.pairs[:, rows], weights=listing.weights[rows].astype(float))
+
+
 def _without_missing(listing: Listing, path: Path, reading: ReadOptions) -> Listing:
     """Leave out the edges of a hub that is a word for "missing", or refuse them."""
-    names, pairs, non_edges = listing
+    names, pairs, non_edges, weights = listing
     if not pc.any(pc.is_in(pc.utf8_lower(names), MISSING)).as_py():
         return listing
     missing = rows_without_id(names.take(pairs.ravel()), "node", path, reading.skip_bad).reshape(2, -1)
     kept = ~np.isin(np.arange(len(names)), pairs[missing])
-    return Listing(names.filter(kept), (np.cumsum(kept) - 1)[pairs[:, ~missing.any(axis=0)]], non_edges)
+    rows = ~missing.any(axis=0)
+    return Listing(
+        names.filter(kept), (np.cumsum(kept) - 1)[pairs[:, rows]], non_edges, None if weights is None else weights[rows]
+    )

@@ -21,6 +21,7 @@ class Listing(NamedTuple):
     names: pa.Array
     pairs: np.ndarray  # [2, rows], as positions in `names`
     non_edges: "Listing | None" = None  # a table's rows that are marked 0
+    weights: np.ndarray | None = None  # [rows]
 
 
 def listing_of(sources: pa.Array, targets: pa.Array, nodes: pa.Array | None = None) -> Listing:

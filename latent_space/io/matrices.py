@@ -45,5 +45,8 @@ def _from_matrix(matrix: sparse.coo_array, path: Path, first: int) -> Listing:
         raise InputError(f"{path} is {shape}, but an adjacency matrix is square, with at most {MAX_NODES:,} rows.")
     check_declared(path, matrix.shape[0], matrix.nnz)
     if (matrix.data != 1).any():
-        log.info("%s: every entry other than 0 counts as one edge. Weights are not used.", path)
-    return numbered(matrix.shape[0], np.stack(matrix.coords)[:, matrix.data != 0], first)
+        log.info(
+            "%s: every entry other than 0 counts as one edge. Its value is used only with data.weights=value.", path
+        )
+    listing = numbered(matrix.shape[0], np.stack(matrix.coords)[:, matrix.data != 0], first)
+    return listing._replace(weights=matrix.data[matrix.data != 0])

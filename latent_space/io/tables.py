@@ -29,16 +29,19 @@ _IF_LISTS = "If each line is a node and then its neighbours"
 _FIRST_TWO = {"If the first two columns are the nodes": {"columns": [0, 1]}}
 
 
-def read_edges(path: Path, reading: ReadOptions, held_out: bool = False) -> Listing:
+def read_edges(path: Path, reading: ReadOptions, held_out: bool = False, weights: str | int | None = None) -> Listing:
     with perhaps_lists(_IF_LISTS):
         table = reading.table(path, ROLES, quiet=True)
     _check_is_no_matrix(table)
-    if not reading.columns:
+    if weights is not None:
+        table.release("weight")
+        table.claim("edge weight", weights, "data.weights")
+    elif not reading.columns:
         _check_is_edge_list(table)
     if not _marks_non_edges(table, held_out):
         table.release("weight")
     table.announce()
-    ends, is_edge = table.convert(lambda table: ([*map(table.ids, _ENDS)], _marks(table)))
+    ends, is_edge, values = table.convert(lambda table: ([*map(table.ids, _ENDS)], _marks(table), _weights(table)))
     if sides := _two_kinds(table, ends):
         ends = _prefixed(ends, sides, path)
     listing = listing_of(ends[0], ends[1]) if is_edge is None else _marked(ends, is_edge)
@@ -48,17 +51,27 @@ def read_edges(path: Path, reading: ReadOptions, held_out: bool = False) -> List
         log.warning(
             "%s: ids are text, so %s and %s.0 are two nodes. Save both columns as integers.", path, *[twice[0]] * 2
         )
-    return listing
+    return listing._replace(weights=values)
 
 
-def read_konect(path: Path, reading: ReadOptions) -> Listing:
+def _weights(table: Table) -> np.ndarray | None:
+    return table.weights("edge weight") if "edge weight" in table else None
+
+
+def read_konect(path: Path, reading: ReadOptions, weighted: bool = False) -> Listing:
     """Read rows of two nodes, a weight and a time, between any blanks. The first line names the kind of network."""
     banner = re.findall(r"\w+", head_of(path).partition("\n")[0].lower())
     roles = [Role("source"), Role("target"), *(Role(name, optional=True) for name in ("change", "time"))]
     own = reading._replace(columns=None, header=False, separator=" ")
     table = own.table(path, roles) if "dynamic" in banner else own._replace(columns=[0, 1]).table(path, roles[:2])
-    ends = table.convert(lambda table: [*map(table.ids, _ENDS)] if "change" not in table else _final(table, banner[0]))
-    return listing_of(*(_prefixed(ends, ("left", "right"), path) if banner[0] == "bip" else ends))
+    if weighted and "change" not in table:
+        table.claim("edge weight", 2, "data.weights")
+    ends, values = table.convert(
+        lambda table: (_final(table, banner[0]) if "change" in table else [*map(table.ids, _ENDS)], _weights(table))
+    )
+    return listing_of(*(_prefixed(ends, ("left", "right"), path) if banner[0] == "bip" else ends))._replace(
+        weights=values
+    )
 
 
 def _final(table: Table, kind: str) -> list[pa.Array]:
@@ -66,7 +79,7 @@ def _final(table: Table, kind: str) -> list[pa.Array]:
     added = table.numbers("change", "In a dynamic network it is +1 or -1.") > 0
     order = np.argsort(table.times("time"), kind="stable") if "time" in table else np.arange(len(table))
     ends = [*map(table.ids, _ENDS)]
-    names, pairs, _ = listing_of(*ends)
+    names, pairs, *_ = listing_of(*ends)
     low, high = (np.sort(pairs, axis=0) if kind == "sym" else pairs).astype(np.int64)
     latest = order[::-1][np.unique((low * len(names) + high)[order[::-1]], return_index=True)[1]]
     log.info("%s is dynamic: %s edges were removed, and are left out.", table.source, f"{np.sum(~added[latest]):,}")

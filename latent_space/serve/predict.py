@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,18 +13,19 @@ from torch import Tensor
 from latent_space.data import Graph
 from latent_space.io.tables import ROLES
 from latent_space.model import LatentSpace
-from oomkit.data.columns import Columns
+from latent_space.samples import KnownEdges
+from latent_space.serve.links import LinkFinder
+from latent_space.serve.picture import picture
+from latent_space.tuned import LinkScorer
+from oomkit.data.columns import Columns, Role
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.writer import vector_column
-from oomkit.support.messages import examples, log
+from oomkit.support.messages import InputError, examples, log
 from oomkit.training import Task
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _ROWS_PER_BLOCK = 2**18
-_MAX_EDGES_DRAWN, _MAX_NODES_DRAWN, _PATHS = 40_000, 200_000, 1000
+_NODE = Role("node", "id name vertex source")
 
 
 class ScoringPairs(Task):
@@ -34,6 +34,8 @@ class ScoringPairs(Task):
     model: LatentSpace
     nodes: pa.Array
     edges: int
+    known: KnownEdges
+    scorer: LinkScorer | None
 
     def _density(self, edges: int) -> float:
         return edges / math.comb(len(self.nodes), 2)
@@ -54,12 +56,22 @@ class ScoringPairs(Task):
         encoding: str | None = None,
         header: bool | None = None,
         skip_bad: bool = False,
+        k: int | None = None,
     ) -> Iterator[pa.Table]:
-        """Yield the edge probability of each pair. Without an input, or with `export`, the position of every node."""
+        """Yield the edge probability of each pair. Without an input, or with `export`, the position of every node.
+
+        With `k`, the input is nodes, and each gets its k likeliest new edges. Without an input, all nodes do.
+        """
+        reading = ReadOptions(columns, encoding, header, "", skip_bad)
+        if k is not None:
+            if export or k < 1:
+                raise InputError("k= must be at least 1, and does not go with export=.")
+            yield from self._new_links(self.nodes if input is None else self._read_nodes(input, reading), k)
+            return
         if input is None or export:
             yield pa.table({"node": self.nodes, "position": vector_column(self.model.positions.detach().cpu().numpy())})
             return
-        table = ReadOptions(columns, encoding, header, "", skip_bad).table(input, ROLES, self.nodes)
+        table = reading.table(input, ROLES, self.nodes)
         ends = table.convert(lambda table: (table.ids("source"), table.ids("target")))
         pairs = np.stack([lookup(end, self.nodes) for end in ends]).astype(np.int64)
         if len(unknown := vocabulary(*(end.filter(numbers < 0) for end, numbers in zip(ends, pairs, strict=True)))):
@@ -71,37 +83,23 @@ class ScoringPairs(Task):
             scores = self.probabilities(torch.from_numpy(pairs[:, rows]).to(self.device))
             yield pa.table({"source": ends[0][rows], "target": ends[1][rows], "score": scores.numpy()})
 
-    def plot(self, figure: Figure, data: Graph) -> None:
-        """The graph along its two widest axes, with marks that shrink as it grows."""
-        from matplotlib.collections import LineCollection
-        from matplotlib.colors import LogNorm
+    def _read_nodes(self, source: Source, reading: ReadOptions) -> pa.Array:
+        names = reading.table(source, [_NODE], self.nodes).convert(lambda table: table.ids("node"))
+        if (is_unknown := lookup(names, self.nodes) < 0).all():
+            raise InputError(f"The model knows none of these nodes: {examples(names)}.")
+        if len(unknown := vocabulary(names.filter(is_unknown))):
+            log.warning("%d unknown node(s), which get no rows: %s", len(unknown), examples(unknown))
+        return names.filter(~is_unknown)
 
-        samples: Any = data.splits[data.training_split]
-        edges, rng = samples.edges, np.random.default_rng(0)
-        points = self.model.positions.detach().cpu().numpy()
-        points = np.pad(points - points.mean(axis=0), [(0, 0), (0, 1)])  # a second axis, if dim is 1
-        points = points @ np.linalg.eigh(points.T @ points)[1][:, :-3:-1]
-        degrees = np.bincount(edges.ravel(), minlength=len(points)).clip(min=1)
-        lines = points[edges[:, rng.choice(edges.shape[1], min(edges.shape[1], _MAX_EDGES_DRAWN), replace=False)].T]
-        drawn = rng.permutation(len(points))[:_MAX_NODES_DRAWN]
-        drawn = drawn[np.argsort(degrees[drawn], kind="stable")]  # hubs on top
+    def _new_links(self, names: pa.Array, k: int) -> Iterator[pa.Table]:
+        if self.known.pairs.shape[1] != self.edges:
+            raise InputError("This run has not kept its edges, so it cannot tell new ones. Train on with init_from=.")
+        finder, nodes = LinkFinder(self.model, self.scorer, self.known.walks), lookup(names, self.nodes)
+        for block in finder.blocks(nodes, k):
+            scores, targets = finder.rank(nodes[block], k)
+            rows, ranks = np.nonzero(targets >= 0)
+            columns = names[block].take(rows), ranks + 1, self.nodes.take(targets[rows, ranks]), scores[rows, ranks]
+            yield pa.table(dict(zip(("node", "rank", "target", "score"), columns, strict=True)))
 
-        figure.set_size_inches(9, 7.5)
-        axes = figure.subplots()
-        # A path for each edge is slow. A NaN lifts the pen, and the paths darken where they cross.
-        strokes = np.pad(lines, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
-        paths = [part.reshape(-1, 2) for part in np.array_split(strokes, min(len(lines), _PATHS))]
-        axes.add_collection(LineCollection(paths, colors="#555", lw=0.3, alpha=min(12 / len(lines) ** 0.5, 0.6)))
-        size = float(np.clip(30_000 / len(drawn), 0.3, 25))
-        dots = axes.scatter(
-            points[drawn, 0],
-            points[drawn, 1],
-            c=degrees[drawn],
-            s=size,
-            norm=LogNorm(),
-            cmap="viridis_r",
-            lw=0,
-            zorder=2,
-        )
-        figure.colorbar(dots, label="degree", shrink=0.6, format="%g").minorticks_off()
-        axes.set(aspect="equal", title=f"{len(points):,} nodes, and {len(lines):,} of {edges.shape[1]:,} edges")
+    def results_html(self, data: Graph) -> str:
+        return picture(self.nodes, self.model.positions.detach().cpu().numpy(), self.known.pairs)

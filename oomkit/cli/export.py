@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -29,7 +30,12 @@ def export(config: Config) -> int:
     files = {} if portable.network is None else {"model.pt2": serialised(portable)}
     files["run_model.py"] = self_contained(portable.script).encode()
     files |= {name: json.dumps(content, ensure_ascii=False).encode() for name, content in portable.documents.items()}
-    _write(output, {**files, **portable.copies, **{f"{name}.npy": array for name, array in portable.arrays.items()}})
+    arrays = {f"{name}.npy": array for name, array in portable.arrays.items()}
+    with TemporaryDirectory(prefix="oomkit-") as scratch:
+        if portable.save:
+            portable.save(Path(scratch))
+        saved = {str(path.relative_to(scratch)): path for path in Path(scratch).rglob("*") if path.is_file()}
+        _write(output, {**files, **portable.copies, **arrays, **saved})
     log.info("Wrote %s. To use it: python %s --help", output, output / "run_model.py")
     return 0
 
@@ -39,7 +45,10 @@ def _write(folder: Path, files: Mapping[str, bytes | Path | np.ndarray]) -> None
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         for name, content in files.items():
-            with naming(path := folder / name), path.open("xb") as file:
+            if not (path := folder / name).parent.exists():
+                path.parent.mkdir()
+                undo.callback(path.parent.rmdir)
+            with naming(path), path.open("xb") as file:
                 undo.callback(path.unlink)
                 if isinstance(content, bytes):
                     file.write(content)

@@ -5,6 +5,7 @@ import gc
 import math
 from bisect import bisect_left
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from oomkit.config.tree import Config
 from oomkit.data import DataModule
 from oomkit.data.costliest import Pick, Picked, Reach, with_costliest
 from oomkit.memory import MemoryCallback, Report, Trace
+from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.batch_size import largest_fitting
 from oomkit.memory.cuda.machine import has_accelerator, own_card
 from oomkit.memory.records.ledger import STEP, VALIDATION
@@ -29,6 +31,7 @@ _LARGEST_TRIED = 16_384  # a batch's ids and lengths are real even in a plan, so
 _LARGE_BATCH = 64 * MiB
 # Long samples get the same batches in every epoch, so the epochs past these differ only by chance.
 _EPOCHS_SEARCHED, _SAMPLES_SEARCHED = 100, 2**21
+_MICRO_BATCHES = "set or lower data.micro_batch_size, which keeps the whole batch's gradient and all its negatives"
 _KEPT = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches")
 
 
@@ -58,6 +61,11 @@ def plan(config: Config, data: DataModule) -> Report:
     elif (count := _shards(config)) > 1:
         report.notes.append(f"This is the memory of one of the {count} processes.")
     return report
+
+
+def make_trace(config: Config, **options: Any) -> Trace:
+    advisor = Advisor(smaller_batch=_MICRO_BATCHES if "micro_batch_size" in config["data"] else None)
+    return Trace(config["memory"]["budget"], own_packages=own_packages(config), advisor=advisor, **options)
 
 
 def advise_sharding(config: Config, data: DataModule, report: Report, budget: int) -> None:
@@ -143,7 +151,7 @@ def _plan_once(config: Config, data: DataModule, iterations: int) -> Report:
 
     gc.collect()  # a Trainer and its module refer to each other
     torch.manual_seed(config["seed"])
-    trace = Trace(config["memory"]["budget"], plan=True, own_packages=own_packages(config), gpu=gpu, pretend=on_device)
+    trace = make_trace(config, plan=True, gpu=gpu, pretend=on_device)
     with trace:
         trace.iterations.totals = {STEP: total, VALIDATION: batches}
         callbacks = [*filter(None, build(config["callbacks"], "callbacks").values()), MemoryCallback(within=trace)]

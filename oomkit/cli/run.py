@@ -13,11 +13,11 @@ from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 from rich.table import Table
 
-from oomkit.cli.plan import advise_sharding
-from oomkit.config.build import build, own_packages
+from oomkit.cli.plan import advise_sharding, make_trace
+from oomkit.config.build import build
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
-from oomkit.memory import MemoryCallback, Report, Trace
+from oomkit.memory import MemoryCallback, Report
 from oomkit.memory.cuda.machine import is_out_of_memory
 from oomkit.report import write_page
 from oomkit.runs.assets import save_assets
@@ -48,7 +48,7 @@ class Run:
         self.fit: Fit | None = None
         self.data: DataModule | None = None
         self.began = perf_counter()
-        self.trace = Trace(config["memory"]["budget"], own_packages=own_packages(config), gpu=config["memory"]["gpu"])
+        self.trace = make_trace(config, gpu=config["memory"]["gpu"])
 
     def execute(self, steps: Callable[[], Report]) -> int:
         """Take the steps as the folder's only writer, record how they ended, and return the exit status."""
@@ -159,7 +159,7 @@ class Run:
     def _finish(self, status: str, report: Report, message: str | None = None) -> int:
         if not self.is_first:
             return _EXIT_STATUS.get(status, 0)
-        result = {
+        result: dict[str, Any] = {
             "case": self.config["case"],
             "status": status,
             "message": message,
@@ -170,7 +170,9 @@ class Run:
         }
         if not self.fit and not self.config["resume"]:
             self.folder.write_config(self.config, None)
-        draws = self.fit and self.fit.task.records and status == "ok"
+        scored = self.fit if self.fit and self.fit.task.records and status == "ok" else None
+        split = "test" if scored and scored.test_scores else "validation"
+        result["headline"] = scored and f"On the {split} data, {scored.task.headline(scored.data)}."
         chosen = " ".join(f"{key}={self.config[key]}" for key in ("case", "recipe"))
         title = chosen + (f" bug=[{','.join(self.config['bug'])}]" if self.config["bug"] else "")
         earlier = self.folder.result()
@@ -180,7 +182,8 @@ class Run:
             return 0
         if self.writes:
             rows = self.fit.history.to_dicts() if self.fit else self.folder.rows()
-            write_page(self.folder.report, title, report, result, rows, self._draw if draws else None)
+            html = self.fit.task.results_html(self.fit.data) if self.fit and status == "ok" else ""
+            write_page(self.folder.report, title, report, result, rows, self._draw if scored else None, html)
             report.peak_rss_bytes = peak_rss()
             self.folder.write_result(report.to_dict() | result)
         _print_summary(result, report)
@@ -199,6 +202,8 @@ class Run:
         last = [row for row in self.fit.history.rows if row.stage == "train"][-1]
         metrics = {f"val_{name}": value for name, value in best.scores.items()} if best else {}
         metrics |= {f"test_{name}": value for name, value in self.fit.test_scores.items()}
+        if not (first := self.fit.history.rows[0]).epoch:
+            metrics |= {f"val_untrained_{name}": value for name, value in first.scores.items()}
         metrics |= {"best_epoch": best.epoch} if best else {}
         metrics |= {"steps": last.step, "train_loss": last.train_loss}
         metrics |= {"epoch_seconds": last.epoch_seconds, "data_share": last.data_share}
@@ -215,10 +220,14 @@ def _print_summary(result: dict[str, Any], report: Report) -> None:
             values = (metrics.get(f"{split}_{name}") for split in splits)
             table.add_row(name, *("-" if value is None else f"{value:.4f}" for value in values))
         console.print(table)
+    if names and metrics["steps"]:
+        best = metrics["best_epoch"] or "none, so the weights from before training are kept"
         console.print(
-            f"Best epoch: {metrics['best_epoch']}. A whole epoch takes {metrics['epoch_seconds']:.1f} s, "
+            f"Best epoch: {best}. A whole epoch takes {metrics['epoch_seconds']:.1f} s, "
             f"{metrics['data_share']:.0%} of it for making batches. The run took {result['seconds']:.0f} s.\n"
         )
+    if result["headline"]:
+        console.print(result["headline"], end="\n\n")
     console.print(str(report))
     if result["message"]:
         log.warning("%s", result["message"])

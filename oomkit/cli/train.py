@@ -25,6 +25,8 @@ def _steps(config: Config, run: Run) -> Report:
     data, earlier = build_data(config), run.earlier()
     if earlier:
         data.inherit(load_assets(earlier.assets, data.assets_type))  # its ids and symbols keep their numbers
+    if config["resume"]:
+        data.resumed_assets = run.folder.assets
     data.setup()
     run.accept(data)
     if config["plan"]:

@@ -17,7 +17,8 @@ _OPEN = ("trainer.", "callbacks.", "logger.", "optimizer.", "schedule.", "model.
 # What may differ when a run is resumed. Files may have moved or be described anew, as what is read is checked instead.
 _READING = "columns|header|encoding|layout|time_format|sanity_checks|ignore|skip_bad"
 _READING += "|label_scores.*|min_rating|events|keyword_.*"
-_FREE_ON_RESUME = rf"(memory|logger|trainer)\.(?!accumulate_grad).*|data\.(workers|{_READING})|patience|plan|save_every"
+_FREE_ON_RESUME = rf"(memory|logger|trainer)\.(?!accumulate_grad).*|data\.(workers|micro_batch_size|encoder|{_READING})"
+_FREE_ON_RESUME += "|patience|plan|save_every"
 _PLUGINS = "joblib", "submitit", "optuna"  # those that we test
 _RULE = re.compile(r"(\w+)(?: ([\[(])(\S+), (\S+)([\])]))?( or null)?")
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {

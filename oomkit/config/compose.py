@@ -214,8 +214,8 @@ def _choice(override: str) -> str:
 def plain(composed: DictConfig, chosen: Config | None = None) -> Any:
     """Return the settings as plain data, with absolute paths."""
     composed.merge_with(escaped(chosen or {}))
-    for key in composed.get("paths", ()):
-        if (path := OmegaConf.select(composed, key)) is not None:
+    for key, always in composed.get("paths", {}).items():
+        if (path := OmegaConf.select(composed, key)) is not None and (always or Path(expanduser(str(path))).exists()):
             OmegaConf.update(composed, key, escaped(str(Path(expanduser(str(path))).absolute())))
     settings = OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in _NOT_SETTINGS])
     return OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)

@@ -69,6 +69,7 @@ class DataModule(LightningDataModule):
         self.splits: dict[str, Samples] = {}
         self.assets: Any = {}
         self.earlier: Any = None
+        self.resumed_assets: Path | None = None  # the folder of those that a resumed run has stored
         self.counts: dict[str, int] = {}  # of what was read, training and validation together
         self.examples: list[str] = []  # a few samples as the model gets them, for the user to check
         self.found: set[Path] = set()  # files that were read though no setting names them, such as a folder's labels

@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +36,7 @@ class Portable:
     documents: Mapping[str, Any]  # file names, and what each holds as JSON
     copies: Mapping[str, Path] = field(default_factory=dict)
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)  # each becomes NAME.npy
+    save: Callable[[Path], None] | None = None  # fills a folder in another library's format
 
 
 def refuse_flagged(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
+from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.report import Report
 from oomkit.memory.analysis.summary import summarise
 from oomkit.memory.cuda import machine
@@ -59,6 +60,7 @@ class Trace:
         own_packages: Sequence[str] = (),
         gpu: str | Card | None = None,
         pretend: bool = False,
+        advisor: Advisor | None = None,
     ) -> None:
         limit = None if budget is None else parse_bytes(budget)
         self.card = find_card(gpu, limit) if isinstance(gpu, str) else gpu
@@ -70,7 +72,7 @@ class Trace:
         self.detector = PhaseDetector(self.iterations)
         self.tracer.observer = self.detector.observe
         self.weights_made = 0
-        self.settings: dict[str, tuple[str, str]] = {}  # for advice: by topic, a library and its words
+        self.advisor = advisor or Advisor()
         self._pretend = pretend
         self._in_place: Patches | None = None
 
@@ -131,4 +133,4 @@ class Trace:
     @property
     def report(self) -> Report:
         self.storages.ledger.close_segment()
-        return summarise(self.iterations, self.tracer.doubts, self.card, self.settings)
+        return summarise(self.iterations, self.tracer.doubts, self.card, self.advisor)

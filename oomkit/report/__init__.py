@@ -22,6 +22,7 @@ def write_page(
     result: dict[str, Any],
     history: Sequence[dict[str, Any]] = (),
     draw_results: Callable[[Figure], None] | None = None,
+    results_html: str = "",
 ) -> None:
     pictures = {
         "memory": partial(draw_memory, report=report) if report.timeline else None,
@@ -30,6 +31,7 @@ def write_page(
     }
     page = render(
         "report.html",
+        results_html=results_html,
         title=title,
         report=report,
         result=result,
@@ -44,6 +46,7 @@ def write_page(
     write_text(path, page)
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str | Path, **values: Any) -> str:
+    """Fill one of our templates, or the one at an absolute path. All values are escaped."""
     source = (Path(__file__).parent / template).read_text("utf-8")
     return Environment(autoescape=True).from_string(source).render(**values)

@@ -132,7 +132,10 @@ class RunFolder:
         if self.fingerprint() is None:
             raise InputError(f"{self.path} never began to train, so there is nothing to resume. Start a new run.")
         # A kill or a full disk can come between the first epoch's two saves. Starting again then loses nothing.
-        barely_began = len(self.rows()) <= 1 and self.result().get("status") in (None, "failed")
+        barely_began = all(row.get("epoch", 0) <= 1 for row in self.rows()) and self.result().get("status") in (
+            None,
+            "failed",
+        )
         if not self.last.exists() and (self.refit.exists() or (self.best.exists() and not barely_began)):
             raise InputError(
                 f"{self.last} is gone, so the run cannot be resumed. "

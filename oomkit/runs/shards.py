@@ -65,7 +65,8 @@ class _InPieces(dcp.DefaultSavePlanner):
             yield replace(item, index=index, type=dcp.planner.WriteItemType.SHARD, tensor_data=data)
 
     def lookup_object(self, index: Any) -> Tensor:
-        return self._rows[index.fqn, index.offset[0]]
+        # Through DLPack a view gets a storage of just its size, and the writer then makes no copy of it.
+        return torch.from_dlpack(self._rows[index.fqn, index.offset[0]])
 
 
 def _chunk(rows: slice, shape: torch.Size) -> ChunkStorageMetadata:

@@ -36,6 +36,9 @@ class BestWeights(Callback):
             self.row = row
             checkpoint.save_weights(task, {"row": row.to_dict()}, self.folder.best, trainer.is_global_zero)
 
+    def on_sanity_check_end(self, trainer: Trainer, task: Any) -> None:
+        self.on_train_epoch_end(trainer, task)
+
 
 class Patience(Callback):
     """Stops training after this many validations without a better score."""

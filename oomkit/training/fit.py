@@ -49,7 +49,8 @@ class Fit:
     def run(self) -> None:
         if "val" not in self.data.splits:
             self.options["limit_val_batches"] = 0
-        trainer = self._train(self.folder.last)
+        first = {"num_sanity_val_steps": -1} if self.task.validates_untrained else {}  # -1: all batches
+        trainer = self._train(self.folder.last, **first)
         self._load(trainer, self.folder.best)
         if trainer.strategy.broadcast(not self.task.records or self.best.row != self.history.rows[-1]):
             make_trainer(self.options, self.callbacks).validate(self.task, self.data, verbose=False)  # for the report
@@ -62,7 +63,7 @@ class Fit:
             and (reason := self.task.why_no_refit())
         ):
             log.info("There is no refit: %s.", reason)
-        elif self.refit and not cut_short:
+        elif self.refit and not cut_short and (self.best.row or self.history.rows[-1]).epoch:
             self._refit(trainer)
         if "test" in self.data.splits:
             make_trainer(self.options, self.callbacks).test(self.task, self.data, verbose=False)

@@ -1,5 +1,6 @@
 """The record of a run's epochs."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
 from typing import Any
@@ -74,12 +75,17 @@ class History(Callback):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         self._scores = dict(task.scores)
 
+    def on_sanity_check_end(self, trainer: Trainer, task: Any) -> None:
+        if task.validates_untrained and self.stage == "train":
+            self._add(Row(self.stage, 0, 0, math.nan, math.nan, math.nan, self._scores), trainer)
+        self._scores = {}
+
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
         self.new, self.seconds = None, self._seconds
         self._losses += drain(self._unread)
         if not self._losses:
             return
-        self.new = Row(
+        row = Row(
             self.stage,
             trainer.current_epoch + 1,
             trainer.global_step,
@@ -88,7 +94,11 @@ class History(Callback):
             data_share=self._waiting / self._seconds,
             scores=self._scores,
         )
-        self.rows.append(self.new)
+        self._add(row, trainer)
+
+    def _add(self, row: Row, trainer: Trainer) -> None:
+        self.new = row
+        self.rows.append(row)
         if trainer.is_global_zero:
             self.folder.write_metrics(self.to_dicts())
         self._start_epoch()

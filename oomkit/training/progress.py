@@ -16,6 +16,10 @@ class EpochLines(Callback):
         self.best, self.history = best, best.history
         self._warned = False
 
+    def on_sanity_check_end(self, trainer: Trainer, task: Any) -> None:
+        if row := self.history.new:
+            log.info("before training  val_%s %.4f", task.monitor, row.scores[task.monitor])
+
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
         if not (row := self.history.new):
             return

@@ -48,6 +48,7 @@ class Task(LightningModule):
     monitor: str  # the score that picks the best epoch
     higher_is_better = True
     keeps_best_epoch = True  # otherwise the last
+    validates_untrained = False  # whether the starting weights count as epoch 0, so that none worse are kept
     reads_files = False  # whether `predictions` needs a frame as a file, as its input is not always a table
     gradient_clip_val: float | None = None  # the recipe's, for a user's Trainer that sets none
     has_weights = False  # whether they have been trained or loaded, so that `initialise` must leave them alone
@@ -102,10 +103,18 @@ class Task(LightningModule):
     @property
     def is_fitting(self) -> bool:
         """Tell whether a validation pass belongs to `fit`, which alone may change the model."""
-        return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+        return self.trainer.state.fn == "fit" and (self.validates_untrained or not self.trainer.sanity_checking)
 
     def plot(self, figure: Figure, data: Any) -> None:
         """Draw the trained model's results for the report."""
+
+    def results_html(self, data: Any) -> str:
+        """Return any part of the report that a drawing cannot be. It must escape all of the user's text."""
+        return ""
+
+    def headline(self, data: Any) -> str:
+        """Return the latest scores beside a baseline's, as words that go on from "On the test data,"."""
+        return f"{self.monitor} is {self.scores[self.monitor]:.4f}"
 
     def portable(self) -> Portable:
         """Return the model as `oomkit export` takes it."""
@@ -155,7 +164,7 @@ class Task(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._finish_pass("val", self.trainer.val_dataloaders)
-        if isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau):
+        if isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau) and not self.trainer.sanity_checking:
             scheduler.step(self.scores[self.monitor])
 
     def on_test_epoch_end(self) -> None:
@@ -171,8 +180,7 @@ class Task(LightningModule):
                 batches += shares
             if isinstance(loader, Loader):
                 del batches[loader.total_batches :]  # repeats that kept the processes in step
-        self.records = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-        del batches
+        self.records = {name: _joined([batch.pop(name) for batch in batches]) for name in list(batches[0])}
         self.scores = {name: float(value) for name, value in self.score(self.records).items()}
         self.log_dict({f"{split}_{name}": value for name, value in self.scores.items()})
 
@@ -250,6 +258,16 @@ class Task(LightningModule):
 @cache
 def _options(predictions: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(predictions).parameters)[2:]
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    """Concatenate arrays, and free each as soon as it is copied."""
+    whole = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts}))
+    end = len(whole)
+    while parts:
+        whole[end - len(parts[-1]) : end] = parts[-1]
+        end -= len(parts.pop())
+    return whole
 
 
 def _to_numpy(values: Any) -> np.ndarray:

@@ -3,10 +3,9 @@
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -19,8 +18,9 @@ from scipy.sparse import csr_array
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.text import open_bytes
 from oomkit.runs.folder import FORMAT, check_format
+from oomkit.support.cache import cached_folder
 from oomkit.support.console import progress_bar
-from oomkit.support.messages import InputError, log
+from oomkit.support.messages import InputError
 from siamese_lstm.io.formats import Block, Layout, read_blocks
 
 _META, _WORDS, _VALUES = "meta.json", "words.parquet", "vectors.f32"
@@ -51,6 +51,21 @@ def ngram_buckets(word: str, min_n: int, max_n: int, buckets: int) -> list[int]:
             if length >= min_n and not (length == 1 and start in (0, len(marked) - 1)):
                 rows.append(value % buckets)
     return rows
+
+
+def read_rows(path: Path, rows: list[int], row_bytes: int, start: int = 0) -> np.ndarray:
+    """Return [rows, row_bytes] bytes of a table that begins at `start` in a file.
+
+    Plain reads, though the file can be mapped: a mapped row brings its neighbours into the process's RSS, and a few
+    thousand random rows bring the whole table.
+    """
+    values = np.empty((len(rows), row_bytes), dtype=np.uint8)
+    with path.open("rb", buffering=0) as file:
+        for row, target in zip(rows, values, strict=True):
+            file.seek(start + row_bytes * row)
+            if file.readinto(target) < row_bytes:
+                raise ValueError("it is cut short")
+    return values
 
 
 class WordVectors:
@@ -85,22 +100,7 @@ class WordVectors:
 
     @classmethod
     def cached(cls, source: str, version: object, read: Callable[[Layout], Iterator[Block]]) -> "WordVectors":
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "oomkit", "vectors")
-        name, state = (hashlib.sha256(repr(key).encode()).hexdigest()[:16] for key in (source, version))
-        folder = cache / f"{name}-{state}"
-        if not folder.exists():
-            log.info("Converting %s once, into %s.", source, folder)
-            cache.mkdir(parents=True, exist_ok=True)
-            for outdated in set(cache.glob(f"{name}-*")) - {folder}:  # runs keep their own links to these files
-                shutil.rmtree(outdated, ignore_errors=True)
-            with tempfile.TemporaryDirectory(dir=cache, prefix="converting-") as scratch:
-                _convert(source, read, partial := Path(scratch, "table"))
-                try:
-                    partial.rename(folder)
-                except OSError:
-                    if not folder.exists():  # otherwise another process was quicker
-                        raise
-        return cls(folder)
+        return cls(cached_folder("vectors", source, version, partial(_convert, source, read)))
 
     def find(self, words: pa.Array) -> tuple[csr_array, np.ndarray]:
         """[words, rows], whose product with the table gives the words' vectors; and which words the table lists.
@@ -138,18 +138,10 @@ class WordVectors:
                 raise ValueError(f"{count:,} of its {self.words:,} words can be read")
 
     def read(self, rows: csr_array) -> np.ndarray:
-        """Return the vectors of some rows of `find`'s result.
-
-        Plain reads, though the file can be mapped: a mapped row brings its neighbours into the process's RSS, and a
-        few thousand random rows bring the whole table.
-        """
+        """Return the vectors of some rows of `find`'s result."""
         needed, columns = np.unique(rows.indices, return_inverse=True)
-        values = np.empty((len(needed), self.dim), dtype="<f4")
-        with _reading(self.file), self.file.open("rb", buffering=0) as file:
-            for row, target in zip(needed.tolist(), values, strict=True):
-                file.seek(4 * self.dim * row)
-                if file.readinto(target) < target.nbytes:
-                    raise ValueError("it is cut short")
+        with _reading(self.file):
+            values = read_rows(self.file, needed.tolist(), 4 * self.dim).view("<f4")
             if not np.isfinite(values).all():
                 raise ValueError("a value is not finite")
         return csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(needed))) @ values

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +21,11 @@ from oomkit.training import Task
 from siamese_lstm.calibration import calibrated
 from siamese_lstm.data import Assets, Labels, SentencePairs, corpus_of
 from siamese_lstm.io.files import read_sides, read_texts
-from siamese_lstm.model import Siamese, Texts
-from siamese_lstm.ranking import ByVectors
+from siamese_lstm.pretrained import PretrainedEncoder
+from siamese_lstm.ranking import ByVectors, Model
+from siamese_lstm.serve import pretrained_script
 from siamese_lstm.serve.export import portable
 from siamese_lstm.serve.search import nearest_texts
-from siamese_lstm.tuned import AlignedSiamese
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +37,7 @@ _SIDES = "text_a", "text_b"
 class Comparing(Task):
     """The half of `Similarity` that scores pairs, encodes texts and finds the nearest ones."""
 
-    model: Siamese | AlignedSiamese
+    model: Model
     assets: Assets
     labels: Labels
     threshold: Tensor
@@ -46,7 +46,7 @@ class Comparing(Task):
     _by_vectors: ByVectors | None
 
     @property
-    def scorer(self) -> Siamese | AlignedSiamese | ByVectors:
+    def scorer(self) -> Model | ByVectors:
         """Return the module that has the loss and scores a pair, with one column for each of its heads."""
         return self._by_vectors or self.model
 
@@ -94,10 +94,10 @@ class Comparing(Task):
                 yield pa.table(dict(zip(_SIDES, block, strict=True)) | self.to_predictions(results))
 
     def apply_to(
-        self, sides: list[pa.Array], function: Callable[[Texts], Tensor], source: str | None = None
+        self, sides: list[pa.Array], function: Callable[[Any], Tensor], source: str | None = None
     ) -> np.ndarray:
         """Apply a function to batches of similar length, and return its results in the order of the input."""
-        corpus, rows = corpus_of(sides, self.assets, source), len(sides[0])
+        corpus, rows = corpus_of(sides, self.assets, source, getattr(self.model, "encoder", None)), len(sides[0])
         batches = in_order(rows, _PREDICT_BATCH, corpus.lengths.reshape(-1, rows).max(axis=0))
         numbers = np.arange(len(corpus)).reshape(-1, rows)
         results = [function(move_data_to_device(corpus.batch(numbers[:, own].ravel()), self.device)) for own in batches]
@@ -112,6 +112,8 @@ class Comparing(Task):
         return {"score": ends.min() + scores * np.ptp(ends)}  # on the labels' scale
 
     def portable(self) -> Portable:
+        if isinstance(self.model, PretrainedEncoder):
+            return Portable(None, (), (), pretrained_script, {}, save=self.model.save)
         return portable(self.model, self.assets)
 
     def plot(self, figure: Figure, data: SentencePairs) -> None:

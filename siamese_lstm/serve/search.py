@@ -10,7 +10,7 @@ import torch
 from oomkit.support.console import track
 from oomkit.support.messages import log
 from oomkit.support.nearest import top_k
-from siamese_lstm.model import Siamese, Texts
+from siamese_lstm.model import Texts
 
 _TEXTS_PER_BLOCK = 10_000
 # For a model that must see both texts to score them: the pairs that it gets in all, and the fewest for a text.
@@ -29,7 +29,7 @@ class Comparer(Protocol):
 
 
 def nearest_texts(task: Comparer, queries: pa.Array, corpus: pa.Array, k: int) -> Iterator[pa.Table]:
-    by_distance, k = isinstance(task.model, Siamese), min(k, len(corpus))
+    by_distance, k = hasattr(task.model, "from_distance"), min(k, len(corpus))
     wanted = k if by_distance else min(max(2 * k, _MIN_JUDGED, _PAIRS_JUDGED // len(queries)), len(corpus))
     if k < wanted < len(corpus):
         log.info("The model scores each text's %d nearest by their vectors, and not all %d.", wanted, len(corpus))
@@ -38,8 +38,8 @@ def nearest_texts(task: Comparer, queries: pa.Array, corpus: pa.Array, k: int) -
     for start in track(range(0, len(queries), step), "scoring"):
         rows = slice(start, start + step)
         texts, found = queries[rows], matches[rows]  # [texts], [texts, wanted]
-        if isinstance(task.model, Siamese):
-            opinions = 1 - distances[rows].reshape(-1, 1) / task.model.margin
+        if by_distance:
+            opinions = task.model.from_distance(distances[rows].reshape(-1, 1))
         else:
             pairs = [texts.take(np.arange(len(texts)).repeat(wanted)), corpus.take(found.ravel())]
             opinions = task.apply_to(pairs, task.scorer)

@@ -270,14 +270,21 @@ def test_a_stray_label_among_binary_ones_is_named(tmp_path):
 @needs_real_data
 @pytest.mark.parametrize(
     ("name", "recipe", "floor"),
-    [("sick", "tuned", 0.86), ("stsb-ru", "tuned", 0.675), ("mrpc", "tuned", 0.72), ("sick", "reference", 0.669)],
+    [
+        ("sick", "tuned", 0.86),
+        ("stsb-ru", "tuned", 0.675),
+        ("mrpc", "tuned", 0.72),
+        ("sick", "reference", 0.669),
+        ("sick", "pretrained", 0.885),
+        ("stsb-ru", "pretrained", 0.81),
+    ],
 )
 def test_scores_on_real_pairs(tmp_path, name, recipe, floor):
     *files, language, correlation = SETS[name]
     training, val, test = (REAL_DATA / "pairs" / name / file for file in files)
     vectors = REAL_DATA / "vectors" / language / f"{language}.300d.vec.gz"
-    settings = f"recipe={recipe}", f"data.train={training}", f"data.val={val}", f"data.vectors={vectors}"
-    train(tmp_path / "run", "case=siamese_lstm", *settings)
+    settings = f"recipe={recipe}", f"data.train={training}", f"data.val={val}"
+    train(tmp_path / "run", "case=siamese_lstm", *settings, *[f"data.vectors={vectors}"] * (recipe != "pretrained"))
     rows = predict(tmp_path / "run", tmp_path / "scores.jsonl", f"input={test}")
     truth = read_table(test, [*TEXTS, LABEL]).numbers("label", "")
     if correlation:

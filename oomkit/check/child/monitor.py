@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.report import Report
 from oomkit.memory.records.ledger import GRADIENTS, Iteration
 from oomkit.memory.records.sites import Site
@@ -97,7 +98,7 @@ class TraceController:
 
     def report(self, settings: dict[str, tuple[str, str]]) -> Report:
         """Return the report, whose advice names these settings: by topic, a library and its words."""
-        self._trace.settings = settings
+        self._trace.advisor = Advisor(settings=settings)
         return self._trace.report
 
     def progress(self) -> Progress:

@@ -97,9 +97,12 @@ class Advisor:
 
     done: frozenset[str] = frozenset()  # the topics that the program has seen to, or that do not apply to it
     settings: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by topic: a library, and its words
+    smaller_batch: str | None = None  # the program's own way to a smaller training batch, which then comes first
 
-    def fix(self, cause: str) -> str:
+    def fix(self, cause: str, grows_with_batch: bool = False) -> str:
         remedies = {topic: text for topic, text in _REMEDIES[cause].items() if topic not in self.done}
+        if self.smaller_batch and grows_with_batch:
+            remedies = {"batch": ""} | remedies | {"batch": self.smaller_batch}
         *first, last = remedies.values()
         text = f"{'; '.join(first)}; or {last}." if first else f"{last}."
         by_library: dict[str, list[str]] = {}

@@ -49,7 +49,8 @@ def finding(
     for part in allocations:
         sizes[part.module] += part.bytes
     fields = {"phase": allocation.phase, "bytes": total(allocations), "smaller_batch_helps": False, **fields}
-    fields |= {"fix": advisor.fix(remedy), "like_a_case": remedy not in WITHOUT_A_CASE, "module": holder(sizes)}
+    fix = advisor.fix(remedy, fields["smaller_batch_helps"] and fields["phase"] != "validation")
+    fields |= {"fix": fix, "like_a_case": remedy not in WITHOUT_A_CASE, "module": holder(sizes)}
     return Finding(
         kind, file=allocation.site.file, line=allocation.site.line, shape=list(allocation.shape), cause=cause, **fields
     )

@@ -1,6 +1,6 @@
 """From a trace's books to its report: the peak, the projected growth, and the findings."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from oomkit.memory.analysis.advice import Advisor
@@ -28,9 +28,7 @@ from oomkit.support.cards import Card
 from oomkit.support.units import format_bytes
 
 
-def summarise(
-    iterations: Iterations, doubts: dict[str, Site], card: Card | None, settings: Mapping[str, tuple[str, str]]
-) -> Report:
+def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None, advisor: Advisor) -> Report:
     storages, ledger, planned = iterations.storages, iterations.ledger, iterations.storages.plan
     peaks, timeline = dict(ledger.peaks), ledger.timeline()
     if storages.overflow and not planned:
@@ -63,7 +61,7 @@ def summarise(
 
     by_owner = peak.by_owner()
     by_owner[ACTIVATIONS] += projected
-    advisor = Advisor(_topics_done(iterations, peak), settings)
+    advisor = replace(advisor, done=_topics_done(iterations, peak))
     findings, notes = _explain(iterations, peak, growth, projected, advisor, over=stopped_in is not None)
     return Report(
         planned=planned,

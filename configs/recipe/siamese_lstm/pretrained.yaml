@@ -1,0 +1,12 @@
+# @package _global_
+defaults: [_no_model, _self_]
+
+task: {calibrate: true}
+data: {encoder: "${model.encoder}"}
+model:
+  _target_: siamese_lstm.PretrainedEncoder
+  _partial_: true
+  encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2  # a name on the Hugging Face Hub, or a folder
+optimizer: {dense: {lr: 0.00007}}
+schedule: {warmup: 0.1, decay: 0.9}
+trainer: {max_epochs: 3, gradient_clip_val: 1.0}

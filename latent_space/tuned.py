@@ -1,0 +1,64 @@
+"""The tuned recipe's ranking of a node's next links. Two dimensions tell far from near, but cannot order the near.
+
+So candidates from the neighbourhood and from the space are scored with both. The weights are those of a conditional
+logit model (McFadden, 1974), fitted to the run's validation edges.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from torch import Tensor, nn
+
+from latent_space.walks import THIRD_STEP, Ends
+
+# Each is a logarithm. These weights serve until there are validation edges, and a few of those cannot move them far.
+PRIOR = {"walks": 1.0, "two": 0.0, "three": 0.0, "common": 0.0, "distance": -0.5, "degree": 0.0, "pull": 0.0}
+_RIDGE = 3.0
+_FLOOR = 0.003  # added to a chance, as a share of the node's highest, before its logarithm
+
+
+class Candidates(NamedTuple):
+    """What is known of some nodes' candidates. All are [nodes, candidates]."""
+
+    ends: Ends
+    distances: np.ndarray
+    degrees: np.ndarray
+    biases: np.ndarray  # the candidate's own
+
+    def features(self) -> np.ndarray:
+        """Return [nodes, candidates, features], in the order of `PRIOR`."""
+        _, two, three, common = self.ends
+        walks = two + THIRD_STEP * three
+        highest = walks.max(axis=1, keepdims=True, initial=1e-30)
+        chances = (np.log(chance / highest + _FLOOR) for chance in (walks, two, three))
+        return np.stack([*chances, *map(np.log1p, (common, self.distances, self.degrees)), self.biases], axis=2)
+
+
+class LinkScorer(nn.Module):
+    """Scores a node's candidates by a weighted sum of their features."""
+
+    weights: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("weights", torch.tensor(list(PRIOR.values())))
+
+    def forward(self, candidates: Candidates) -> np.ndarray:
+        return candidates.features() @ self.weights.cpu().numpy()
+
+    def fit(self, candidates: Candidates, hits: np.ndarray) -> None:
+        """Choose the weights whose softmax over each node's candidates best finds its `hits`."""
+        useful, prior = hits.any(axis=1), np.array(list(PRIOR.values()))
+        features, listed = candidates.features()[useful].astype(float), candidates.ends.targets[useful] >= 0
+        shares = hits[useful] / hits[useful].sum(axis=1, keepdims=True)
+
+        def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            log_chances = log_softmax(np.where(listed, features @ weights, -1e4), axis=1)
+            loss = _RIDGE * np.square(weights - prior).sum() / 2 - (shares * log_chances).sum()
+            return loss, _RIDGE * (weights - prior) + np.tensordot(np.exp(log_chances) - shares, features, 2)
+
+        best = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", options={"maxiter": 30})
+        self.weights.copy_(torch.from_numpy(best.x))
