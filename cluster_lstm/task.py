@@ -75,3 +75,9 @@ class SequenceClassifier(Classifying):
         )
         present = guessed + true > 0
         return {"accuracy": np.mean(guess == truth), "macro_f1": np.mean(2 * hits[present] / (guessed + true)[present])}
+
+    def headline(self, data: Sequences) -> str:
+        commonest = np.bincount(self.records["truth"]).max() / len(self.records["truth"])
+        return (
+            f"{self.scores['accuracy']:.1%} get their class, against {commonest:.1%} for always answering the commonest"
+        )

@@ -15,6 +15,8 @@ pairs: null     # recsys_dssm: true if the input is users with items, to score t
 item_keywords: null  # recsys_dssm: the keywords of new items, which are served without retraining
 corpus: null    # siamese_lstm: texts among which to find those nearest to each text of the input
 corpus_columns: null  # the name or position of its column of texts, if it has others
+allow: null     # ocr_crnn: the only symbols to decode to, such as 0123456789
+characters: null  # ocr_crnn: true adds the confidence of each character
 device: cpu     # or cuda, cuda:1, mps
 
 help: |
@@ -23,6 +25,7 @@ help: |
     export=vectors  k=20  columns=[a,b]  encoding=NAME  header=true|false  skip_bad=true  device=cpu
     recsys_dssm: history=FILE  similar=true  items=FILE  exclude=FILE  pairs=true  item_keywords=FILE
     siamese_lstm: corpus=FILE  corpus_columns=[a]
+    ocr_crnn: allow=0123456789  characters=true
 
 needs: {run: runs/my-run, output: predictions.csv}
 paths: {run: true, input: true, output: true, history: true, items: true, exclude: true, item_keywords: true, corpus: true}
@@ -35,5 +38,7 @@ limits:
   header: bool or null
   skip_bad: bool or null
   similar: bool or null
+  allow: str or null
+  characters: bool or null
   pairs: bool or null
   k: int [1, inf) or null

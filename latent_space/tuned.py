@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from latent_space.walks import THIRD_STEP, Ends
 
-# Each is a logarithm. These weights serve until there are validation edges, and a few of those cannot move them far.
-PRIOR = {"walks": 1.0, "two": 0.0, "three": 0.0, "common": 0.0, "distance": -0.5, "degree": 0.0, "pull": 0.0}
-_RIDGE = 3.0
+# The weights that serve without validation edges, and that a few of those cannot move far. Each is of a logarithm.
+PRIOR = {"walks": 1.1, "two": -0.2, "three": 0.0, "common": -0.2, "distance": -0.6, "degree": 0.2, "bias": 0.15}
+_RIDGE = 30.0
 _FLOOR = 0.003  # added to a chance, as a share of the node's highest, before its logarithm
 
 

@@ -1,102 +1,39 @@
-"""From labelled images, or the generator, to batches of similar width. Pixels are read a batch at a time."""
+"""From labelled images, or the generator, to the lines of training, validation and a test."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from unicodedata import normalize
 from zlib import crc32
 
 import numpy as np
 import pyarrow as pa
-import torch
 from PIL import Image
-from torch import Tensor
 
-from ocr_crnn.io.direction import to_visual, without_marks
 from ocr_crnn.io.files import list_labelled
+from ocr_crnn.io.fonts import find_fonts
 from ocr_crnn.io.generate import draw_text, generate_texts, natural_width
-from ocr_crnn.io.images import distort, frames_needed, frames_of, prepare, prepared_width, read_image
+from ocr_crnn.io.images import frames_needed, frames_of, prepared_width, read_image
 from ocr_crnn.io.lists import Entry
-from oomkit.data import DataModule, Samples
+from ocr_crnn.io.render import Renderer
+from ocr_crnn.samples import Assets, FewLines, Lines
+from oomkit.data import DataModule
+from oomkit.data.batching import Loader
 from oomkit.data.leaks import digests, split_groups
 from oomkit.data.module import PathArgument
+from oomkit.data.text import text_lines
 from oomkit.support.console import track
 from oomkit.support.messages import InputError, examples, log, quoted
 
-_WIDTH_STEP = 32  # of batches with mixed widths: each new shape costs the convolutions a new kernel
+_RENDERED_FIRST = 6400  # lines, unless the run is short
+_MAX_RENDER_TEXT = 100_000  # lines of data.render_text that are used
 _MAX_NAMED = 20
 _VERSION = re.compile(r"(?<=.)\.[a-z]{3}$")  # as in a.bin.png and a.nrm.png
 Row = tuple[str, str, str, int, int, bytes]  # name, source, text, prepared width, and two digests of the pixels
-
-
-@dataclass(frozen=True)
-class Assets:
-    """What a line reader knows of its data."""
-
-    alphabet: list[str]
-    height: int
-    channels: int
-    bidi: bool  # whether its labels are reordered as right-to-left text is shown
-    trained_on: np.ndarray  # the keys of its images
-
-
-class Batch(NamedTuple):
-    """Padded images with their labels."""
-
-    images: Tensor  # [batch, channels, height, width]
-    widths: Tensor
-    targets: Tensor  # [batch, longest], from 1 up
-    lengths: Tensor
-    texts: list[str]
-    indices: np.ndarray
-
-
-def stack(images: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
-    """Prepared images as one zero-padded, channels-last batch, and their widths."""
-    widths, (height, _, channels) = [image.shape[1] for image in images], images[0].shape
-    padded = widths[0] if len(set(widths)) == 1 else -(-max(widths) // _WIDTH_STEP) * _WIDTH_STEP
-    pixels = np.zeros((len(images), height, padded, channels), dtype=np.float32)
-    for target, image in zip(pixels, images, strict=True):
-        target[:, : image.shape[1]] = image
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(widths)
-
-
-@dataclass
-class Lines(Samples):
-    """Labelled images, which are read and distorted a batch at a time."""
-
-    table: pa.Table  # name, source, text and prepared width of each line
-    load: Callable[[str], Image.Image]  # from a source
-    assets: Assets
-    augment: float = 0.0
-    fewest = 1
-
-    def __post_init__(self) -> None:
-        self.lengths = self.table["width"].to_numpy()
-        self.classes = {symbol: number for number, symbol in enumerate(self.assets.alphabet, 1)}
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Batch:
-        rows = self.table.take(indices).to_pydict()
-        images = [prepare(self.load(source), self.assets.height, self.assets.channels) for source in rows["source"]]
-        shown = [to_visual(text) if self.assets.bidi else text for text in rows["text"]]
-        texts = [without_marks(text) if self.assets.bidi else text for text in rows["text"]]
-        if self.augment:
-            images = [
-                distort(image, self.augment, frames_needed(text), rng)
-                for image, text in zip(images, shown, strict=True)
-            ]
-        # Only held-out texts have symbols outside the alphabet. They are scored as text, where those count as errors.
-        encoded = [[self.classes[symbol] for symbol in text if symbol in self.classes] for text in shown]
-        # CTC takes frames × symbols. A held-out label longer than its image is wide cannot fit, cut or not.
-        encoded = [text[: image.shape[1]] for text, image in zip(encoded, images, strict=True)]
-        lengths = list(map(len, encoded))
-        targets = torch.tensor([text + [0] * (max(*lengths, 1) - len(text)) for text in encoded])
-        return Batch(*stack(images), targets, torch.tensor(lengths), texts, indices)
 
 
 class TextLines(DataModule):
@@ -114,6 +51,10 @@ class TextLines(DataModule):
         channels: int = 3,
         augment: float = 0.0,
         bidi: bool = True,
+        epoch_lines: int = 0,
+        rendered_lines: int | None = 0,
+        fonts: PathArgument = None,
+        render_text: PathArgument = None,
         batch_size: int = 8,
         val_fraction: float = 0.05,
         **settings: Any,
@@ -121,6 +62,8 @@ class TextLines(DataModule):
         super().__init__(*args, batch_size=batch_size, val_fraction=val_fraction, **settings)
         self.labels, self.augment = self.path_of(labels), augment
         self.height, self.channels, self.bidi = height, channels, bidi
+        self.epoch_lines, self.rendered_lines = epoch_lines, rendered_lines
+        self.fonts, self.render_text = self.path_of(fonts), self.path_of(render_text)
 
     def read(self) -> None:
         load: Callable[[str], Image.Image] = _from_file
@@ -130,7 +73,8 @@ class TextLines(DataModule):
         else:
             tables, load = self._generate()
         earlier = self.earlier.alphabet if self.earlier else []
-        added = sorted(_symbols(tables["train"]) - set(earlier))
+        more_text = self._more_text()
+        added = sorted((_symbols(tables["train"]) | set("".join(more_text))) - set(earlier))
         keys = [_keys(table).ravel() for split, table in tables.items() if split != "test"]
         trained_on = np.unique(np.concatenate([*keys, self.earlier.trained_on if self.earlier else keys[0]]))
         self.assets = Assets(earlier + added, self.height, self.channels, self.bidi, trained_on)
@@ -161,6 +105,50 @@ class TextLines(DataModule):
             if split != "test":
                 self.remember(table["text"].combine_chunks(), table["checksum"].to_numpy())
             self.splits[split] = Lines(table, load, self.assets, self.augment if split == "train" else 0)
+        repeats = max(self.epoch_lines // len(tables["train"]), 1) if self.train else 1
+        if (renderer := self._renderer(tables, more_text, is_few=repeats > 1)) or repeats > 1:
+            self.splits["train"] = FewLines(tables["train"], load, self.assets, self.augment, repeats, renderer)
+
+    def train_dataloader(self) -> Loader:
+        if isinstance(lines := self.splits["train"], FewLines):
+            lines.rendered_first = self.rendered_lines or (0 if self.earlier else _RENDERED_FIRST)
+            if self.rendered_lines is None and self.trainer:  # most of a short run is still left for the real lines
+                steps = self.trainer.max_steps * self.batch_size * self.trainer.world_size
+                limits = (self.trainer.max_epochs or 0) * len(lines), steps * self.trainer.accumulate_grad_batches
+                lines.rendered_first = min([lines.rendered_first, *(limit // 3 for limit in limits if limit > 0)])
+        return super().train_dataloader()
+
+    def _more_text(self) -> list[str]:
+        """Return the lines of data.render_text, less the symbols that no font has."""
+        if not self.render_text:
+            return []
+        read = islice(text_lines(self.render_text, self.reading.encoding), _MAX_RENDER_TEXT)
+        lines = [" ".join(normalize("NFC", line).split()) for _, line in read]
+        counts = Counter("".join(lines))
+        lacking = set(counts).difference(*(font.symbols for font in find_fonts(self.fonts, counts)))
+        return [line.translate(dict.fromkeys(map(ord, lacking))) for line in lines]
+
+    def _renderer(self, tables: dict[str, pa.Table], more_text: list[str], is_few: bool) -> Renderer | None:
+        """Return what draws lines, if that is asked for, or if it is left open and the real ones are few."""
+        is_asked = bool(self.rendered_lines or self.fonts or self.render_text)
+        if self.rendered_lines == 0 and is_asked:
+            raise InputError("data.fonts and data.render_text are for rendered lines. Set data.rendered_lines too.")
+        if not (is_asked or (self.rendered_lines is None and is_few and not self.earlier)):
+            return None
+        texts = [*tables["train"]["text"].to_pylist(), *more_text]
+        held_out = [text for split, table in tables.items() if split != "train" for text in table["text"].to_pylist()]
+        fonts = find_fonts(self.fonts, Counter("".join(texts)))
+        if not (renderer := Renderer(fonts, texts, held_out, self.bidi)).symbols:
+            problem = "No lines can be rendered, as no font has the labels' symbols or all their texts are held out."
+            if is_asked:
+                raise InputError(f"{problem} Give a font in data.fonts, or other text in data.render_text.")
+            log.warning("%s", problem)
+            return None
+        lacking = sorted(set(self.assets.alphabet) - {" ", *renderer.symbols})
+        log.info("Lines are rendered in %d font(s), before and beside the real ones.", len(fonts))
+        if lacking:
+            log.info("These symbols are not rendered: %s", examples(lacking, 200))
+        return renderer
 
     def held_out(self, path: Path) -> Lines:
         table = self._without(self.assets.trained_on, self._read(path, "test"), path, "test")

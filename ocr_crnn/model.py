@@ -6,6 +6,8 @@ host, and on a GPU they should: reading them back would make it wait.
 """
 
 from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -133,3 +135,16 @@ def greedy_decode(log_probs: Tensor, frames: Tensor) -> tuple[list[list[int]], T
     lengths = frames.new_tensor([len(text) for text in texts])
     probabilities = ctc_loss(log_probs, frames, targets, lengths).neg().exp()  # [batch]
     return texts, probabilities.clamp(max=1)
+
+
+def symbol_confidences(log_probs: Tensor, frames: Tensor) -> list[list[float]]:
+    """Return for each symbol of `greedy_decode` its highest probability over the frames that it takes."""
+    scores, best = log_probs.max(dim=2)
+    return [
+        [
+            max(run)[1]
+            for number, run in groupby(zip(path[:count], chances, strict=False), itemgetter(0))
+            if number != BLANK
+        ]
+        for path, chances, count in zip(best.tolist(), scores.exp().tolist(), frames.tolist(), strict=True)
+    ]

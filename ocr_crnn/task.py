@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,14 +13,16 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
-from ocr_crnn.data import Assets, Batch
 from ocr_crnn.fix import validation_step
 from ocr_crnn.model import CRNN, CTCLoss, presence_loss
+from ocr_crnn.samples import Assets, Batch
 from ocr_crnn.serve.predict import ReadingLines
+from ocr_crnn.serve.worst import DOUBTFUL
 from oomkit.training import Schedule
 from oomkit.training.task import Records
 
 _OPTIMIZER = partial(AdamW, lr=1e-3, weight_decay=0.01, foreach=False)
+_PLATEAU = 0.85  # the character error rate from which a network has not begun to read
 
 
 class LineReader(ReadingLines):
@@ -41,11 +44,12 @@ class LineReader(ReadingLines):
         easing: float = 0.3,
         blank_penalty: float = 0.0,
         presence: bool = True,
+        overtime_at: int | None = None,
     ) -> None:
         super().__init__(optimizer, schedule or Schedule(warmup=0.03, decay=0.6))
         self.alphabet, self.height, self.channels = assets.alphabet, assets.height, assets.channels
         self.model, self.loss = model(len(self.alphabet), self.channels, self.height), loss or CTCLoss()
-        self.bidi = assets.bidi
+        self.bidi, self.overtime_at = assets.bidi, overtime_at
         self.easing, self.blank_penalty, self.presence = easing, blank_penalty, presence
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
@@ -65,8 +69,9 @@ class LineReader(ReadingLines):
         losses, log_probs, frames = validation_step(
             self.model, batch.images, batch.widths, batch.targets, batch.lengths, self.loss
         )
-        read, _ = self.read(log_probs, frames)
-        return {"loss": losses, "read": read, "text": batch.texts, "index": batch.indices}
+        read, _, confidences = zip(*self.read(log_probs, frames), strict=True)
+        doubts = ["".join("?" if chance < DOUBTFUL else "." for chance in line) for line in confidences]
+        return {"loss": losses, "read": read, "doubts": doubts, "text": batch.texts, "index": batch.indices}
 
     def score(self, records: Records) -> dict[str, float]:
         read, texts = records["read"].tolist(), records["text"].tolist()
@@ -77,3 +82,15 @@ class LineReader(ReadingLines):
             "exact": np.mean(records["read"] == records["text"]),
             "loss": losses.mean() if len(losses) else np.nan,
         }
+
+    def why_unfinished(self, scores: dict[str, float]) -> str | None:
+        return "the network is still on CTC's plateau" if scores.get("cer", 0) > _PLATEAU else None
+
+    def headline(self, data: Any) -> str:
+        ((label, _),) = Counter(data.splits["train"].table["text"].to_pylist()).most_common(1)
+        texts = self.records["text"][:200].tolist()
+        constant = char_error_rate([label] * len(texts), texts)
+        return (
+            f"the character error rate is {self.scores['cer']:.1%}, against {constant:.0%} "
+            f"for always answering the commonest label. Of the lines, {self.scores['exact']:.0%} are read exactly"
+        )

@@ -21,6 +21,8 @@ from siamese_lstm.io.vectors import WordVectors
 from siamese_lstm.pretrained import Tokenised
 from siamese_lstm.samples import PairSamples, RankedSamples
 
+_MAX_COMPARED = 20_000  # held-out pairs that the baseline scores
+
 
 class Labels(TypedDict):
     """The scale of the training labels."""
@@ -100,7 +102,13 @@ def pair_samples(pairs: Labelled, assets: Assets, source: str | None, encoder: A
     if assets.labels["ranked"] and len(np.unique(pairs.labels)) > 1:  # training had no scale of its own
         unlike, alike = pairs.labels.min(), pairs.labels.max()
     corpus = corpus_of([pairs.first, pairs.second], assets, source, encoder)
-    return PairSamples(corpus, (pairs.labels - unlike) / (alike - unlike))
+    samples = PairSamples(corpus, (pairs.labels - unlike) / (alike - unlike))
+    if source in ("val", "test"):
+        sides = (map(set, tokenize(pc.utf8_lower(side[:_MAX_COMPARED])).to_pylist()) for side in pairs[:2])
+        samples.word_overlap = np.array(
+            [len(one & other) / len(one | other) for one, other in zip(*sides, strict=True)]
+        )
+    return samples
 
 
 class SentencePairs(DataModule):

@@ -52,6 +52,7 @@ class PairSamples(_Rows):
     """Pairs, with how alike each is from 0 to 1."""
 
     fewest = 1
+    word_overlap = np.zeros(0)  # the baseline's score, for the first pairs of a held-out set
 
     def __init__(self, corpus: Corpus | Tokenised, alike: np.ndarray) -> None:
         super().__init__(corpus, 2)

@@ -108,6 +108,16 @@ class Similarity(Comparing):
         f1 = 2 * np.sum(guess & truth) / max(guess.sum() + truth.sum(), 1)
         return {"auc": auc(scores, truth), "accuracy": np.mean(guess == truth), "f1": f1}
 
+    def headline(self, data: Any) -> str:
+        samples = data.splits.get("test") or data.splits["val"]
+        overlap, alike = samples.word_overlap, samples.alike[: len(samples.word_overlap)]
+        rival = "for the share of words that two texts have in common"
+        if "auc" in self.scores:
+            return f"the AUC is {self.scores['auc']:.3f}, against {auc(overlap, alike > 0.5):.3f} {rival}"
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # constant labels give NaN
+            theirs = np.corrcoef(overlap, alike)[0, 1]
+        return f"Pearson's correlation with the labels is {self.scores['pearson']:.3f}, against {theirs:.3f} {rival}"
+
     def _fit_combination(self, opinions: np.ndarray, alike: np.ndarray) -> None:
         if self.curves is not None:
             self.curves.copy_(torch.from_numpy(fit_weights(opinions, alike)))

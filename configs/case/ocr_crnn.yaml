@@ -8,6 +8,7 @@ task:
   easing: 0.3         # the share of training in which these two help it off CTC's early plateau:
   blank_penalty: 0.0  # taken off the blank's log-probability at first
   presence: true      # first learn which symbols a line holds, and bring CTC in gradually
+  overtime_at: 30     # a run of just this many epochs goes on as long again if it is still on that plateau
 data:
   _target_: ocr_crnn.TextLines
   labels: null        # a table of image and text, for a folder or a list of images
@@ -15,6 +16,10 @@ data:
   channels: 3
   augment: 0.0        # the strength of the random distortions
   bidi: true          # labels are in logical order; false if right-to-left ones are already in that of the pixels
+  epoch_lines: 0      # a smaller set is repeated within an epoch, up to this many lines
+  rendered_lines: 0   # how many to draw before the real ones, after which half are; null: only if those are few
+  fonts: null         # a font or a folder of them to draw with; unset, those that are installed
+  render_text: null   # a file of more text to draw, beside the labels' words
   layout: null        # how labels are spelled: counter_first, counter_last, spaced or piped
   sanity_checks: true # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false     # go on without the images that cannot be used, after naming them
@@ -42,8 +47,10 @@ bugs:  # in the order in which they apply; bug/ocr_crnn/ has the parts that each
   padded_targets:
     about: every label counts as long as the longest of its batch
 
-paths: {data.labels: true}
+paths: {data.labels: true, data.fonts: true, data.render_text: true}
 limits:
+  task.overtime_at: int [1, inf) or null
+  data.rendered_lines: int [0, inf) or null
   data.layout: [null, counter_first, counter_last, spaced, piped]
   data.usual_length: int [1, inf) or null
   task.easing: float [0, 1]

@@ -1,7 +1,7 @@
 """Right-to-left scripts. CTC reads in the order of the pixels, and users write in logical order (Unicode's UAX #9)."""
 
 import re
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, count, groupby, pairwise, takewhile
 from unicodedata import bidirectional
 
 _ARABIC_MARK = "\u061c"
@@ -67,3 +67,24 @@ def spell(classes: list[int], alphabet: list[str], bidi: bool) -> str:
     """Return the text that users get for decoded classes, which count from 1 and run from left to right."""
     shown = "".join(alphabet[number - 1] for number in classes).strip()
     return to_logical(shown) if bidi else shown
+
+
+def places_in(shown: str, text: str) -> list[int]:
+    """For each symbol of a text, return where it stands in `shown`, from which `spell` has made the text.
+
+    Reordering keeps whole runs, forwards or backwards, so the longest run that is still free is taken each time.
+    """
+    if text == shown.strip():
+        return list(range(start := len(shown) - len(shown.lstrip()), start + len(text)))
+    free, places = dict(enumerate(shown)), list[int]()
+
+    def run(start: int, step: int) -> list[int]:
+        pairs = zip(count(start, step), text[len(places) :], strict=False)
+        return [place for place, _ in takewhile(lambda pair: free.get(pair[0]) == pair[1], pairs)]
+
+    while len(places) < len(text):
+        runs = [run(start, step) for start in reversed(free) for step in (-1, 1)]
+        places += (longest := max(runs, key=len) or [max(free)])
+        for place in longest:
+            del free[place]
+    return places

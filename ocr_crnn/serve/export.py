@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from ocr_crnn.data import stack
+from ocr_crnn.samples import stack
 from ocr_crnn.serve import standalone
 from oomkit.export import Portable, Trial, refuse_flagged
 

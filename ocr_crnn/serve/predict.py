@@ -5,36 +5,44 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
 from torch import Tensor
-from torchmetrics.functional.text import char_error_rate
 
-from ocr_crnn.data import TextLines, stack
-from ocr_crnn.io.direction import spell
+from ocr_crnn.data import TextLines
+from ocr_crnn.io.direction import places_in, spell
 from ocr_crnn.io.files import list_images
 from ocr_crnn.io.images import from_memory, prepare, read_image
-from ocr_crnn.model import greedy_decode
+from ocr_crnn.model import greedy_decode, symbol_confidences
+from ocr_crnn.samples import stack
 from ocr_crnn.serve.export import portable
 from ocr_crnn.serve.pages import one_line
+from ocr_crnn.serve.worst import worst_lines
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
 from oomkit.data.reader import ReadOptions
 from oomkit.export import Portable
 from oomkit.support.console import track
-from oomkit.support.messages import InputError, log
+from oomkit.support.messages import InputError, examples, log
 from oomkit.support.units import MiB
 from oomkit.training import Task
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 Picture: TypeAlias = str | PathLike[str] | Image.Image | np.ndarray
-_IMAGES_PER_BLOCK, _PREDICT_BATCH, _WORST_SHOWN = 256, 8, 8
-_BYTES_PER_BLOCK, _SHOWN_SIZE = 128 * MiB, (1600, 200)
+_IMAGES_PER_BLOCK, _PREDICT_BATCH = 256, 8
+_BYTES_PER_BLOCK = 128 * MiB
+
+
+class Reading(NamedTuple):
+    """What the network makes of one image."""
+
+    text: str
+    confidence: float  # the probability of the whole text
+    confidences: list[float]  # of each of its characters
 
 
 class ReadingLines(Task):
@@ -46,9 +54,26 @@ class ReadingLines(Task):
     bidi: bool
     reads_files = True
 
-    def read(self, log_probs: Tensor, frames: Tensor) -> tuple[list[str], Tensor]:
-        decoded, confidence = greedy_decode(log_probs.detach(), frames)
-        return [spell(classes, self.alphabet, self.bidi) for classes in decoded], confidence
+    def read(self, log_probs: Tensor, frames: Tensor, allowed: Tensor | None = None) -> list[Reading]:
+        # Not normalised again, so that a symbol which was forced on the network is doubtful.
+        log_probs = log_probs.detach() if allowed is None else log_probs.masked_fill(~allowed, -1e4)
+        (texts, probabilities), readings = greedy_decode(log_probs, frames), []
+        for classes, whole, each in zip(
+            texts, probabilities.tolist(), symbol_confidences(log_probs, frames), strict=True
+        ):
+            text = spell(classes, self.alphabet, self.bidi)
+            places = places_in("".join(self.alphabet[number - 1] for number in classes), text)
+            readings.append(Reading(text, whole, [each[place] for place in places]))
+        return readings
+
+    def _allowed(self, symbols: str) -> Tensor:
+        """Return the mask of the classes that may be decoded. The blank always may."""
+        wanted = set(normalize("NFC", symbols))
+        if not wanted & set(self.alphabet):
+            raise InputError(f"allow= has none of the model's symbols: {examples(self.alphabet, 200)}.")
+        if unknown := sorted(wanted - set(self.alphabet)):
+            log.warning("These symbols of allow= were not in training, and cannot be read: %s", examples(unknown))
+        return torch.tensor([True, *(symbol in wanted for symbol in self.alphabet)], device=self.device)
 
     def predictions(
         self,
@@ -57,8 +82,14 @@ class ReadingLines(Task):
         encoding: str | None = None,
         header: bool | None = None,
         skip_bad: bool = False,
+        allow: str | None = None,
+        characters: bool = False,
     ) -> Iterator[pa.Table]:
-        """Yield the text of an image, or of each in a folder or a list. One in memory is named by its position."""
+        """Yield the text of an image, or of each in a folder or a list. One in memory is named by its position.
+
+        Texts hold only the symbols in `allow`. `characters` adds the confidence of each of a text's characters.
+        """
+        allowed = None if allow is None else self._allowed(str(allow))
         pictures: list[tuple[str, Picture]] = []
         if isinstance(input, str | PathLike):
             entries = list_images(Path(input), ReadOptions(columns, encoding, header, "", skip_bad))
@@ -69,13 +100,14 @@ class ReadingLines(Task):
         if not pictures:
             raise InputError("predict needs input=: an image, a folder of images, or a list of them.")
         for names, images in self._blocks(pictures, skip_bad):
-            texts, confidences = np.empty(len(names), dtype=object), np.empty(len(names))
+            readings: dict[int, Reading] = {}
             for rows in in_order(len(names), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
                 pixels, widths = stack([images[row] for row in rows])
-                texts[rows], confidence = self.read(*self.model(pixels.to(self.device), widths))
-                confidences[rows] = confidence.cpu().numpy()
+                readings |= zip(rows, self.read(*self.model(pixels.to(self.device), widths), allowed), strict=True)
+            texts, whole, each = zip(*(readings[row] for row in range(len(names))), strict=True)
             names = [name.encode(errors="backslashreplace").decode() for name in names]
-            yield pa.table({"image": names, "text": texts.tolist(), "confidence": confidences})
+            table = pa.table({"image": names, "text": texts, "confidence": whole})
+            yield table.append_column("confidences", pa.array(each, pa.list_(pa.float32()))) if characters else table
 
     def _blocks(
         self, pictures: list[tuple[str, Picture]], skip_bad: bool
@@ -108,34 +140,9 @@ class ReadingLines(Task):
     def portable(self) -> Portable:
         return portable(self.model, self.alphabet, self.height, self.channels, self.bidi)
 
-    def plot(self, figure: Figure, data: TextLines) -> None:
-        """The worst held-out lines, each beside its image."""
-        lines: Any = data.splits.get("test") or data.splits["val"]
-        read, texts = self.records["read"], self.records["text"]
-        errors = [
-            0.0 if own == text else float(char_error_rate(own, text)) for own, text in zip(read, texts, strict=True)
-        ]
-        worst = np.lexsort((self.records["loss"], np.array(errors)))[::-1][:_WORST_SHOWN]
-        rows = len(worst) + 0.6  # the title takes the rest
-        figure.set_size_inches(9, 0.62 * rows)
-        figure.set_layout_engine(None)
-        figure.suptitle("The worst held-out lines", x=0.01, ha="left")
-        for number, row in enumerate(worst, 1):
-            (line,) = lines.table.slice(int(self.records["index"][row]), 1).to_pylist()
-            bottom, colour = len(worst) - number, "#c00000" if errors[row] else "#007a58"
-            picture = figure.add_axes((0.01, (bottom + 0.08) / rows, 0.42, 0.84 / rows), anchor="E")
-            (image := lines.load(line["source"])).thumbnail(_SHOWN_SIZE)  # matplotlib takes many bytes a pixel
-            picture.imshow(image.convert("RGB"))
-            picture.axis("off")
-            for y, text, ink in (
-                (0.78, line["name"][-70:], "grey"),
-                (0.5, f"true  {texts[row]}", "black"),
-                (0.22, f"read  {read[row]}", colour),
-            ):
-                size = min(7, 590 / len(text[:120] or " "))  # points, so that the line fits the page
-                figure.text(
-                    0.44, (bottom + y) / rows, text[:120], color=ink, family="monospace", size=size, va="center"
-                )
+    def results_html(self, data: TextLines) -> str:
+        lines: Any = data.splits.get("test") or data.splits.get("val")
+        return worst_lines(lines, self.records) if self.records else ""
 
 
 def _is_one_image(given: object) -> bool:

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ocr_crnn.data import stack
 from ocr_crnn.io.direction import spell
 from ocr_crnn.io.images import from_memory, prepare, read_image
 from ocr_crnn.model import greedy_decode
+from ocr_crnn.samples import stack
 from ocr_crnn.serve.pages import one_line
 from oomkit.support.messages import InputError
 

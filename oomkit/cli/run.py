@@ -137,7 +137,7 @@ class Run:
     def begin(self, data: DataModule) -> None:
         """Store the config, and what the model knows of the data."""
         if self.is_first:
-            if not self.config["resume"]:
+            if not (self.config["resume"] or self.fit):
                 save_assets(data.assets, self.folder.assets)
             self.folder.write_config(self.config, data.fingerprint, data.found)
             try:
@@ -146,6 +146,19 @@ class Run:
                 log.warning("This run will not open for predict or resume. %s", error)
         for logger in self._named_loggers:
             logger.log_hyperparams(self.config)
+
+    def goes_into_overtime(self, options: dict[str, Any]) -> bool:
+        """Double the epochs of a run that has ended too early, unless its length was the user's own choice."""
+        assert self.fit
+        task, last = self.fit.task, [row for row in self.fit.history.rows if row.stage == "train"][-1:]
+        if not last or not (reason := task.why_unfinished(last[0].scores)):
+            return False
+        if not last[0].epoch == options["max_epochs"] == task.overtime_at or options["max_steps"] > 0:
+            log.warning("The run has ended, though %s. Go on with resume= and a higher trainer.max_* limit.", reason)
+            return False
+        options["max_epochs"] = self.config["trainer"]["max_epochs"] = 2 * last[0].epoch
+        log.info("Going on to epoch %d, as %s.", options["max_epochs"], reason)
+        return True
 
     def _loggers(self) -> list[Logger]:
         """A relative `save_dir` is inside the run's folder, wherever that has been moved."""

@@ -43,8 +43,9 @@ def _steps(config: Config, run: Run) -> Report:
                     task, task.to_inherit(checkpoint.load(earlier.weights())["state_dict"], data)
                 )
                 task.after_inheriting(data)
-        run.begin(data)
         stages = config["refit"], config["patience"], config["save_every"]
-        run.fit = Fit(task, data, run.folder, options, callbacks, *stages)
-        run.fit.run()  # `trainer.fit`, then any refit and the test
+        while not run.fit or run.goes_into_overtime(options):
+            run.begin(data)
+            run.fit = Fit(task, data, run.folder, options, callbacks, *stages)
+            run.fit.run()  # `trainer.fit`, then any refit and the test
     return run.trace.report

@@ -46,8 +46,8 @@ def as_typed(argument: str, paths: Container[str], sweeping: bool = False) -> st
         names = _ENTRIES.findall(text.strip().removeprefix("[").removesuffix("]"))
         names = [name if re.fullmatch(r"-?\d+", name) else quote(escaped(name.strip("'\""))) for name in names]
         return f"++{key}=[{','.join(names)}]"
-    if key.endswith("separator") and not re.fullmatch(r"""(['"]).*\1""", text):
-        return f"{key}={quote(text)}"
+    if key.endswith(("separator", "allow")) and not re.fullmatch(r"""(['"]).*\1""", text):
+        return f"{key}={quote(escaped(text))}"
     several = sweeping and key not in ("out", "resume") and not exists(expanduser(text))
     if key not in paths or (several and text.startswith("choice(")):
         return argument

@@ -34,6 +34,10 @@ class Samples(ABC):
     def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Any:
         """Return the batch of these samples. Draw all that is random from `rng`."""
 
+    def after(self, seen: int) -> "Samples":
+        """Return the samples as they are once training has seen about so many, for a curriculum."""
+        return self
+
 
 def split_indices(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Training and validation indices, with at least one sample in each."""
@@ -185,7 +189,14 @@ class Loader:
         next(made, None)  # lets the workers end
 
     def _collate(self, epoch: int, batches: Batches, numbers: Sequence[int]) -> Iterator[Any]:
-        draws = (_Draw(batches[number % len(batches)], (self.seed, epoch, number + 1)) for number in numbers)
+        draws = (
+            _Draw(
+                batches[number % len(batches)],
+                (self.seed, epoch, number + 1),
+                epoch * len(self.samples) + number * self.batch_size,
+            )
+            for number in numbers
+        )
         if not self.workers:
             return map(_Collator(self.samples).__getitem__, draws)
         self._pool = self._pool or _Workers(self.samples, self.workers)
@@ -204,6 +215,7 @@ class _Draw(NamedTuple):
 
     indices: np.ndarray
     seed: tuple[int, ...]
+    seen: int  # samples before it
 
 
 @dataclass
@@ -211,7 +223,7 @@ class _Collator(Dataset[Any]):
     samples: Samples
 
     def __getitem__(self, draw: _Draw) -> Any:
-        return self.samples.collate(draw.indices, np.random.default_rng(draw.seed))
+        return self.samples.after(draw.seen).collate(draw.indices, np.random.default_rng(draw.seed))
 
 
 class _Draws:

@@ -60,6 +60,8 @@ def _for_spreadsheets(block: pa.Table) -> pa.Table:
     for name, column in zip(block.column_names, block.columns, strict=True):
         if pa.types.is_fixed_size_list(column.type):
             columns |= {f"x{index}": pc.list_element(column, index) for index in range(column.type.list_size)}
+        elif pa.types.is_list(column.type):  # of numbers, and of any length
+            columns[name] = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
         elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             plain_number = pc.match_substring_regex(column, r"^-\d+(\.\d+)?$")  # the label -1 is no formula
             defused = pc.replace_substring_regex(column, r"^([=+\-@\t\r])", r"'\1", max_replacements=1)

@@ -49,6 +49,7 @@ class Task(LightningModule):
     higher_is_better = True
     keeps_best_epoch = True  # otherwise the last
     validates_untrained = False  # whether the starting weights count as epoch 0, so that none worse are kept
+    overtime_at: int | None = None  # the recipe's own `max_epochs`, from which an unfinished run goes on as long again
     reads_files = False  # whether `predictions` needs a frame as a file, as its input is not always a table
     gradient_clip_val: float | None = None  # the recipe's, for a user's Trainer that sets none
     has_weights = False  # whether they have been trained or loaded, so that `initialise` must leave them alone
@@ -95,6 +96,10 @@ class Task(LightningModule):
     def after_inheriting(self, data: Any) -> None:
         """Adjust the weights that `init_from` has brought. A case that keeps its earlier data says nothing here."""
         log.warning("This run trains on data.train alone. To keep what was learnt before, include that data in it.")
+
+    def why_unfinished(self, scores: dict[str, float]) -> str | None:
+        """Give the reason, if the last validation's scores show that training has ended too early."""
+        return None
 
     def why_no_refit(self) -> str | None:
         """Give the reason, if the best weights must not be trained on: something may have been fitted to them."""

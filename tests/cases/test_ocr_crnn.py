@@ -14,10 +14,10 @@ from torchmetrics.functional.text import char_error_rate
 import oomkit
 from benchmarks.time_ocr_crnn import Original, copy_weights
 from ocr_crnn import CRNN, CTCLoss, ResidualCRNN, TextLines, greedy_decode
-from ocr_crnn.data import stack
 from ocr_crnn.io.files import list_labelled
 from ocr_crnn.io.generate import draw_text, generate_texts
 from ocr_crnn.io.images import distort, frames_needed, frames_of, prepare, read_image
+from ocr_crnn.samples import stack
 from oomkit.data.reader import ReadOptions
 from oomkit.memory import trace
 
