@@ -80,7 +80,9 @@ def places_in(shown: str, text: str) -> list[int]:
 
     def run(start: int, step: int) -> list[int]:
         pairs = zip(count(start, step), text[len(places) :], strict=False)
-        return [place for place, _ in takewhile(lambda pair: free.get(pair[0]) == pair[1], pairs)]
+        against = ("R", "AL") if step == 1 else ("L", "EN", "AN")  # the kinds of symbol that run the other way
+        along = takewhile(lambda pair: free.get(pair[0]) == pair[1] and bidirectional(pair[1]) not in against, pairs)
+        return [place for place, _ in along]
 
     while len(places) < len(text):
         runs = [run(start, step) for start in reversed(free) for step in (-1, 1)]

@@ -17,7 +17,7 @@ from latent_space import edges as edge_tools
 from latent_space.edges import components
 from latent_space.io.files import read_listing
 from latent_space.io.generate import generate_pairs
-from latent_space.samples import Edges
+from latent_space.samples import Edges, KnownEdges
 from latent_space.start import pivot_layout
 from oomkit.data.reader import ReadOptions
 from oomkit.memory import trace
@@ -58,7 +58,10 @@ def test_exact_loss_matches_the_dense_formula_in_value_and_gradient(likelihood, 
 
 def test_the_mean_of_the_sampled_gradient_converges_to_the_exact_one():
     model, edges, rng = LatentSpace(50, node_bias=True), random_edges(50, 0.1), np.random.default_rng(0)
-    exact, samples = gradient(dense_loss(model, edges), model), Edges(edges, 50, batch_size=30, group_size=12)
+    exact, samples = (
+        gradient(dense_loss(model, edges), model),
+        Edges(KnownEdges(edges, 50), batch_size=30, group_size=12),
+    )
     draws = [samples.collate(rng.integers(len(samples), size=30), rng) for _ in range(3200)]
     estimates = torch.stack([gradient(GraphLoss(CompiledBernoulli())(model, draw), model) for draw in draws])
     few, many = ((estimates[:count].mean(dim=0) - exact).norm() for count in (20, 3200))
@@ -212,6 +215,9 @@ def test_auc_on_real_graphs(tmp_path, graph, recipe):
     figure("accuracy", graph, recipe, score)
     assert score == pytest.approx(result["metrics"]["test_auc"], abs=1e-4)
     assert score >= FLOORS[graph][recipe == "tuned"]
+    for name in "recall@10", "walks_recall@10":
+        figure("links", graph, f"{recipe} {name}", result["metrics"][f"test_{name}"])
+    assert recipe != "tuned" or result["metrics"]["test_recall@10"] >= result["metrics"]["test_walks_recall@10"]
 
 
 @pytest.mark.parametrize("name", ["big.mtx", "big.npz"])

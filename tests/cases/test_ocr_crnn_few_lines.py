@@ -55,7 +55,7 @@ def test_held_out_texts_are_never_rendered():
 
 def test_rendered_lines_come_before_and_beside_the_real_ones_and_validation_is_real(tmp_path):
     labels = [f"{number}x{number * 7}" for number in range(10, 30)]
-    (tmp_path / "more.txt").write_text("é 猫\n")
+    (tmp_path / "more.txt").write_text("é猫\n")
     settings = {"epoch_lines": 200, "rendered_lines": 50, "render_text": tmp_path / "more.txt", "channels": 1}
     (data := TextLines(scans(tmp_path / "scans", labels), **settings)).setup()
     batches = list(data.train_dataloader())
@@ -107,7 +107,7 @@ def test_the_confidences_of_right_to_left_text_are_in_its_logical_order():
 
 def test_allow_limits_the_symbols_and_characters_gives_each_a_confidence(tmp_path):
     folder, run = scans(tmp_path / "scans", ["<b>01", "10&a", "a1b0", "<b>10"]), tmp_path / "run"
-    train(run, *TUNED, f"data.train={folder}", "trainer.max_steps=1", "optimizer.lr=1e-9")
+    train(run, *TUNED, f"data.train={folder}", "data.sanity_checks=false", "trainer.max_steps=1", "optimizer.lr=1e-9")
     free = predict(run, tmp_path / "free.jsonl", f"input={folder}", "characters=true")
     assert set("".join(row["text"] for row in free)) - set("01")
     assert [len(row["confidences"]) for row in free] == [len(row["text"]) for row in free]

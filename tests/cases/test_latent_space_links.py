@@ -1,0 +1,184 @@
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import matrix, predict, train
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+import oomkit
+from latent_space import Graph
+from latent_space.edges import adjacency, distinct, keys_of, pairs_of
+from latent_space.io.generate import generate_pairs
+from latent_space.samples import KnownEdges
+from latent_space.walks import MAX_STARTS, MAX_STEPS, Walks
+
+CASE = "case=latent_space"
+HOSTILE = "</script><img src=x onerror=document.title='ran'>"
+
+
+def simple(pairs, nodes):
+    return pairs_of(distinct(keys_of(pairs, nodes)[pairs[0] != pairs[1]]), nodes)
+
+
+@given(st.integers(3, 40), st.integers(0, 99), st.booleans())
+def test_the_compiled_walks_are_the_powers_of_the_matrix_of_one_step(nodes, seed, weighted):
+    rng = np.random.default_rng(seed)
+    edges = simple(np.append(rng.integers(nodes, size=(2, 2 * nodes)), [[0], [1]], axis=1), nodes)
+    graph = adjacency(edges, nodes, rng.uniform(0.1, 3, edges.shape[1]).astype(np.float32) if weighted else None)
+    dense = graph.toarray().astype(float)
+    step, linked = dense / dense.sum(axis=1, keepdims=True).clip(min=1e-9), dense > 0
+    ends = Walks(graph).ends(np.arange(nodes), nodes, np.zeros((nodes, 0)))
+    rows, places = np.nonzero(ends.targets >= 0)
+    is_new = ~linked & ~np.eye(nodes, dtype=bool)
+    for found, expected in zip(ends[1:], (step @ step, step @ step @ step, linked @ linked.astype(int)), strict=True):
+        spread = np.zeros((nodes, nodes))
+        spread[rows, ends.targets[rows, places]] = found[rows, places]
+        np.testing.assert_allclose(spread, expected * is_new, atol=1e-6)
+
+
+def test_a_walk_through_a_hub_reaches_a_bounded_number_of_nodes():
+    star = np.stack([np.zeros(50_000, int), np.arange(1, 50_001)])
+    ends = Walks(adjacency(star, 50_001)).ends(np.array([7]), 50_000, np.zeros((1, 0)))
+    assert 100 < np.sum(ends.targets >= 0) <= MAX_STEPS * (1 + MAX_STARTS) and np.sum(ends.two > 0) <= MAX_STEPS
+
+
+def test_a_step_of_training_follows_the_weights():
+    known = KnownEdges(np.array([[0, 0], [1, 2]]), 3, np.array([1.0, 9.0]))
+    assert np.mean(known.step(np.zeros(1000, int), np.arange(1000) / 1000) == 2) == pytest.approx(0.9, abs=0.002)
+
+
+@pytest.fixture(scope="module", params=["reference", "tuned"])
+def trained(request, tmp_path_factory):
+    """A run on a graph with a hub that is tied to all but three nodes, and with a name that is HTML."""
+    folder, names = tmp_path_factory.mktemp("links"), [f"n{number}" for number in range(299)] + [HOSTILE]
+    edges = simple(np.append(generate_pairs(300, 6, 0), [[0] * 296, range(1, 297)], axis=1), 300)
+    edges = np.append(edges[:, (edges[0] > 0) | (edges[1] < 297)], [[1, 1, 1], [297, 298, 299]], axis=1)
+    (folder / "edges.tsv").write_text("source\ttarget\n" + "".join(f"{names[a]}\t{names[b]}\n" for a, b in edges.T))
+    train(folder / "run", CASE, f"recipe={request.param}", f"data.train={folder / 'edges.tsv'}", "trainer.max_epochs=2")
+    return folder / "run", {(names[a], names[b]) for a, b in np.append(edges, edges[::-1], axis=1).T}
+
+
+def test_each_node_gets_k_new_links_in_order_and_never_a_known_one(tmp_path, trained, notes):
+    run, known = trained
+    lists = {}
+    for row in predict(run, tmp_path / "all.jsonl", "k=10"):
+        lists.setdefault(row["node"], []).append(row)
+    assert {len(rows) for node, rows in lists.items() if node != "n0"} == {10} and len(lists["n0"]) == 3
+    for node, rows in lists.items():
+        assert [row["rank"] for row in rows] == list(range(1, len(rows) + 1))
+        assert sorted(rows, key=lambda row: -row["score"]) == rows
+        targets = {row["target"] for row in rows}
+        assert len(targets) == len(rows) and node not in targets and not any((node, one) in known for one in targets)
+    (tmp_path / "nodes.txt").write_text("n5\nstranger\n")
+    assert predict(run, tmp_path / "some.jsonl", "k=10", f"input={tmp_path / 'nodes.txt'}") == lists["n5"]
+    assert any("1 unknown node(s)" in note for note in notes)
+
+
+@pytest.mark.parametrize("trained", ["reference"], indirect=True)
+def test_without_a_scorer_the_links_are_the_likeliest_of_all_pairs(trained):
+    model = oomkit.load(trained[0])
+    others = [name for name in model.nodes.to_pylist() if name != "n5" and ("n5", name) not in trained[1]]
+    scores = np.sort(model.predict([("n5", name) for name in others])["score"])[::-1]
+    np.testing.assert_allclose(model.predict(["n5"], k=40)["score"], scores[:40], rtol=1e-4)
+
+
+DRIVER = """<script>
+addEventListener("load", async () => {
+  const [canvas, search, status] = ["graph", "graph-search", "graph-status"].map(id => document.getElementById(id));
+  const drawn = async () => { await new Promise(done => setTimeout(done, 200)); return canvas.toDataURL(); };
+  const box = canvas.getBoundingClientRect();
+  const middle = {clientX: box.x + box.width / 2, clientY: box.y + box.height / 2};
+  const whole = await drawn();
+  canvas.dispatchEvent(new WheelEvent("wheel", {deltaY: -1, ...middle}));
+  const said = [`zooms ${await drawn() !== whole}`];
+  search.value = "ONERROR";
+  search.dispatchEvent(new Event("input"));
+  said.push(`finds ${status.textContent.startsWith("</" + "script><img")} ${status.children.length}`);
+  status.textContent = "";
+  canvas.dispatchEvent(new PointerEvent("pointermove", middle));
+  document.title += `; ${said.join("; ")}; names ${status.textContent.startsWith("</" + "script>")}`;
+});
+window.requestAnimationFrame = draw => setTimeout(draw);
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.parametrize("trained", ["tuned"], indirect=True)
+def test_in_a_browser_the_picture_zooms_finds_a_node_and_names_it_as_text(tmp_path, trained):
+    (page := tmp_path / "page.html").write_text(
+        (trained[0] / "report.html").read_text().replace("<body>", "<body>" + DRIVER)
+    )
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags += " disable-sync dump-dom virtual-time-budget=5000" + " no-sandbox" * (os.geteuid() == 0)
+    command = [
+        "chromium",
+        *(f"--{flag}" for flag in flags.split()),
+        f"--user-data-dir={tmp_path / 'own'}",
+        page.as_uri(),
+    ]
+    title = re.search(
+        "<title>(.*)</title>", subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    )[1]
+    assert title == "case=latent_space recipe=tuned; zooms true; finds true 0; names true"
+
+
+def test_the_report_needs_no_network_and_keeps_names_as_text(trained):
+    page = (trained[0] / "report.html").read_text()
+    assert "<canvas" in page and "onerror" in page and "<img src=x" not in page and "://" not in page
+    assert re.search(r'class="verdict">\s*<p>On the validation data, a node&#39;s top 10 hold [\d.]+%', page)
+
+
+@pytest.mark.parametrize("recipe", matrix(["reference", "tuned"], "tuned"))
+def test_planted_weights_raise_the_held_out_scores(tmp_path, recipe):
+    rng = np.random.default_rng(0)
+    true, noise = rng.permutation(simple(generate_pairs(500, 10, 0), 500).T), rng.integers(500, size=(3000, 2))
+    rows = [f"{a},{b},{weight}" for edges, weight in ((true[400:], 10), (noise, 1)) for a, b in edges]
+    (tmp_path / "train.csv").write_text("\n".join(["source,target,calls", *rows]))
+    np.savetxt(tmp_path / "test.txt", true[:400], "%d")
+    settings = CASE, f"recipe={recipe}", f"data.train={tmp_path / 'train.csv'}", f"data.test={tmp_path / 'test.txt'}"
+    plain, weighted = (
+        train(tmp_path / name, *settings, "trainer.max_epochs=4", f"data.weights={name}")["metrics"]
+        for name in ("null", "calls")
+    )
+    print({name: (plain[name], weighted[name]) for name in ("test_auc", "test_recall@10")})
+    assert weighted["test_auc"] > plain["test_auc"] and weighted["test_recall@10"] > plain["test_recall@10"] + 0.03
+
+
+FILES = {
+    "a.csv": ("calls", "from;to;time;calls\n1;2;9;1,5\n2;1;8;1\n2;3;7;4\n3;4;6;0\n4;1;5;2\n"),
+    "a.txt": (2, "1 2 2.5\n2 3 4\n4 1 2\n"),
+    "out.a": ("value", "% sym positive\n1 2 2.5\n2 3 4\n4 1 2\n"),
+    "a.mtx": ("value", "%%MatrixMarket matrix coordinate real general\n4 4 3\n1 2 2.5\n2 3 4\n4 1 2\n"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_weights_are_read_and_summed_over_repeats_and_0_is_no_edge(tmp_path, name):
+    column, text = FILES[name]
+    (tmp_path / name).write_text(text)
+    (data := Graph(tmp_path / name, weights=column)).setup()
+    names = np.array(data.assets.nodes.to_pylist())[data.assets.pairs.T]
+    assert dict(zip(("".join(sorted(pair)) for pair in names), data.assets.weights, strict=True)) == {
+        "12": 2.5,
+        "23": 4,
+        "14": 2,
+    }
+
+
+def test_weights_that_cannot_be_had_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("source,target,w\n1,2,1\n2,3,-1\n")
+    (tmp_path / "a.sif").write_text("1 pp 2\n")
+    sparse.save_npz(tmp_path / "a.npz", sparse.coo_array(([1, np.nan], ([0, 1], [1, 2])), shape=(3, 3)))
+    for name, column, said in (
+        ("a.csv", "w", "line 3.*negative"),
+        ("a.csv", "calls", "no column"),
+        ("a.sif", "w", "tables and matrices"),
+        ("a.npz", "value", "not finite"),
+    ):
+        with pytest.raises(oomkit.InputError, match=said):
+            Graph(tmp_path / name, weights=column).setup()
