@@ -30,13 +30,26 @@ CHANGES = {
     "no_grad": Kind(True, 0, _GRAPH, "none"),
     "expandable_segments": Kind(True, 0, (), "slower calls to the allocator while memory grows; Linux only"),
     "single_tensor_step": Kind(True, 1, (_STEP,), "more kernel launches in the optimizer's step"),
+    "chunked_loss": Kind(True, 2, _GRAPH, "the last layer runs forward twice"),
     "checkpointing": Kind(True, 3, _GRAPH, "up to a third more arithmetic, as the blocks run forward twice"),
+    "micro_batches": Kind(
+        True,
+        4,
+        (*_GRAPH, Saving("inputs")),
+        "smaller kernels, or a second forward pass. It is exact unless the samples of a batch meet inside the model",
+    ),
     "offload": Kind(True, 8, _GRAPH, "transfers: the activations go to the host's RAM and back in every step"),
     "bf16": Kind(
         False,
         0,
         tuple(saving._replace(share=0.5) for saving in _GRAPH),
         "other numbers, with 8 bits of precision for 24. A card before Ampere, such as a T4, needs float16 instead",
+    ),
+    "adam_8bit": Kind(
+        False,
+        0,
+        (Saving("optimizer state", share=0.75), _STEP),
+        "other numbers, from moments of 8 bits. It needs bitsandbytes",
     ),
     "adafactor": Kind(
         False,

@@ -20,5 +20,6 @@ class Job:
         default_factory=dict
     )  # where `no_grad` goes, as a survey found
     survey: bool = False  # whether to look for the places of all the other changes too
+    lowest: bool = False  # whether what a plan has to guess takes the extreme of least memory, and not of most
     allow_side_effects: bool = False
     replaced: Sequence[str] = ()  # the existing files that the reports would replace, unless the script reads them

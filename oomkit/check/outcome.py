@@ -33,6 +33,7 @@ class Outcome:
     errors: str = ""  # for stderr
     html: str = ""
     opened: list[str] = field(default_factory=list)  # those of the job's `replaced` that the script opened
+    rests_on_a_guess: bool = False  # of how much of a mask is set, or of what a compiler fuses
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Outcome":

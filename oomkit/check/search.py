@@ -70,7 +70,8 @@ class _Search:
 
     def _candidates(self) -> Iterator[frozenset[str]]:
         for size in range(1, len(self.useful) + 1):
-            yield from map(frozenset, combinations(self.useful, size))
+            sets = map(frozenset, combinations(self.useful, size))
+            yield from (changes for changes in sets if not changes >= {"adam_8bit", "adafactor"})
 
     def _is_open(self, changes: frozenset[str]) -> bool:
         """Tell whether no plan of some of these changes has settled the matter."""
@@ -83,7 +84,7 @@ class _Search:
     def _everything(self) -> frozenset[str]:
         names = set(self.useful)
         if "adafactor" in names:
-            names.discard("single_tensor_step")  # Adafactor steps that way already
+            names -= {"single_tensor_step", "adam_8bit"}  # Adafactor steps that way already, and has less state
         for changes, trial in self.trials.items():
             if trial.status == "failed" and len(changes) == 1:
                 names -= changes

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from markupsafe import escape
+
 from oomkit.check import process
 from oomkit.check.child.entry import find_program
 from oomkit.check.job import Job
@@ -40,7 +42,7 @@ class Trial:
     @property
     def within(self) -> bool:
         """Tell whether all that the plan saw fits. An incomplete plan has not seen everything."""
-        return self.status in ("ok", "incomplete")
+        return self.status in ("ok", "incomplete") and "least_bytes" not in self.memory
 
     @property
     def tensors(self) -> int:
@@ -62,6 +64,8 @@ class Trial:
     def in_brief(self) -> str:
         if self.status == "failed":
             return str(self.outcome.message).splitlines()[0]
+        if "least_bytes" in self.memory:
+            return f"{format_bytes(self.memory['least_bytes'])} to {format_bytes(self.total)}, may not fit"
         verdicts = {"ok": "fits", "incomplete": "fits as far as it was seen"}
         too_much = "too tight" if self.total <= self.room else "does not fit"
         return f"{format_bytes(self.total)}, {verdicts.get(self.status, too_much)}"
@@ -76,9 +80,26 @@ def plan(job: Job, label: str | None = None) -> Trial:
         print(f"Planning {label}: ", end="", file=sys.stderr, flush=True)
     folders = _folders_at_stake(job)
     trial = Trial(job, process.run_confined(job, folders, quiet=bool(label)))
+    if trial.status == "over_budget" and trial.outcome.rests_on_a_guess:
+        lowest = replace(job, lowest=True, survey=False, html=False)
+        trial = _between(trial, Trial(lowest, process.run_confined(lowest, folders, quiet=True)))
     if label:
         print(trial.in_brief(), file=sys.stderr)
     return trial
+
+
+def _between(highest: Trial, lowest: Trial) -> Trial:
+    """Return the verdict on a job that does not fit if all that its plan had to guess goes the worst way."""
+    if lowest.status == "over_budget":
+        return highest
+    most, least = format_bytes(highest.total), format_bytes(lowest.total)
+    unseen = "how much of a mask is set, or what torch.compile fuses"
+    verdict = f"Incomplete: it needs from {least} to {most}, by {unseen}. At the most, it does not fit."
+    outcome, old = highest.outcome, highest.outcome.text.strip().partition("\n")[0]
+    report = outcome.report | {"status": "incomplete", "memory": highest.memory | {"least_bytes": lowest.total}}
+    page = outcome.html.replace(escape(old), verdict, 1)
+    texts = {"text": outcome.text.replace(old, verdict, 1), "html": page, "not_seen": [*outcome.not_seen, unseen]}
+    return Trial(highest.job, replace(outcome, status="incomplete", report=report, **texts))
 
 
 def _folders_at_stake(job: Job) -> list[Path]:

@@ -64,7 +64,7 @@ def plan(config: Config, data: DataModule) -> Report:
 
 
 def make_trace(config: Config, **options: Any) -> Trace:
-    advisor = Advisor(smaller_batch=_MICRO_BATCHES if "micro_batch_size" in config["data"] else None)
+    advisor = Advisor(own={"batch": _MICRO_BATCHES} if "micro_batch_size" in config["data"] else {})
     return Trace(config["memory"]["budget"], own_packages=own_packages(config), advisor=advisor, **options)
 
 

@@ -15,12 +15,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.data import dataloader
 
 from oomkit.support.patches import Patches, pass_on, passes_through
 
-__all__ = ["DeviceContext", "OpOverload", "no_dispatch_modes", "no_function_modes", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "DeviceContext",
+    "OpOverload",
+    "no_dispatch_modes",
+    "no_function_modes",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 parse_to = torch._C._nn._parse_to  # how `Module.to` reads its arguments
 in_function_transform = torch._C._are_functorch_transforms_active
@@ -81,6 +89,12 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def wrapped_tensors(wrapper: Any) -> list[Tensor]:
     names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else []
     return [inner for name in names if isinstance(inner := getattr(wrapper, name), Tensor)]
+
+
+def unbatched(tensor: Tensor) -> Tensor:
+    """Return the tensor inside one that `vmap` or another transform has wrapped."""
+    functorch = torch._C._functorch
+    return functorch.get_unwrapped(tensor) if functorch.is_functorch_wrapped_tensor(tensor) else tensor
 
 
 def has_custom_device() -> bool:
@@ -165,6 +179,15 @@ def skip_cuda_start(patches: Patches) -> None:
     patches.set(torch.cuda, "_initialized", True)
     patches.set(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
     patches.set(torch.cuda, "_is_in_bad_fork", lambda: False)
+
+
+def skip_memory_recorder(patches: Patches) -> None:
+    """Let a program that hunts for memory record and dump a history, in which there is nothing."""
+    for name in ("_record_memory_history", "_dump_snapshot", "_set_allocator_settings"):
+        patches.set(torch.cuda.memory, name, lambda *_, **__: None)
+    patches.set(torch.cuda.memory, "_snapshot", lambda *_, **__: {"segments": [], "device_traces": [[]]})
+    if hasattr(torch._C, "_cuda_attach_out_of_memory_observer"):
+        patches.set(torch._C, "_cuda_attach_out_of_memory_observer", lambda _: None)
 
 
 def load_in_this_process(patches: Patches, get_batch: Callable[[Any, Callable[[], Any]], Any]) -> None:

@@ -19,38 +19,57 @@ class Card(NamedTuple):
 
 
 # The sizes are the "total capacity" of CUDA's out-of-memory messages, which is less than the size on the box.
+# docs/cards.md has their sources.
 CARDS = {
     name: Card(name, int(gibibytes * GiB), capability)
     for name, gibibytes, capability in (
         ("gtx1080ti", 10.91, (6, 1)),
+        ("rtx2060", 5.79, (7, 5)),
+        ("rtx3060", 11.63, (8, 6)),
+        ("rtx3070", 7.76, (8, 6)),
+        ("rtx3090", 23.56, (8, 6)),
+        ("rtx4060", 7.63, (8, 9)),
+        ("rtx4070", 11.70, (8, 9)),
+        ("rtx4070tisuper", 15.60, (8, 9)),
+        ("rtx4080", 15.55, (8, 9)),
+        ("rtx4090", 23.52, (8, 9)),
+        ("rtx5070ti", 15.45, (12, 0)),
+        ("rtx5090", 31.37, (12, 0)),
         ("t4", 14.56, (7, 5)),
         ("v100-16", 15.77, (7, 0)),
-        ("rtx3060", 11.63, (8, 6)),
-        ("rtx3090", 23.56, (8, 6)),
-        ("rtx4090", 23.52, (8, 9)),
+        ("a10g", 22.06, (8, 6)),
         ("l4", 21.95, (8, 9)),
+        ("l40s", 44.39, (8, 9)),
         ("a100-40", 39.38, (8, 0)),
         ("a100-80", 79.14, (8, 0)),
         ("h100", 79.11, (9, 0)),
+        ("h200", 139.80, (9, 0)),
+        ("b200", 178.36, (10, 0)),
     )
 }
+_BRAND_OR_FORM = re.compile(r"nvidia|geforce|tesla|[rg]tx|sxm[2-5]?|pcie|hbm\de?|[\s_-]")
 
 
 def find_card(name: str, size: int | None = None) -> Card:
-    """Return the card of this name, however it is spaced or capitalised. `size` replaces its own."""
-    for known, card in CARDS.items():
-        if _letters(known) == _letters(name):
-            return card._replace(bytes=size or card.bytes)
-    raise InputError(
-        f"No GPU is known as {name!r}. Known are: {', '.join(CARDS)}. "
-        "For another card, name one of its generation and give its size as the budget."
-    )
+    """Return the card of a name as people type it or nvidia-smi prints it. `size` replaces its own."""
+    found = [card for card in CARDS.values() if _is_called(card, str(name).lower().strip())]
+    if len(found) > 1:
+        raise InputError(f"The {name} comes in several sizes. Name one: {', '.join(card.name for card in found)}.")
+    if not found:
+        raise InputError(
+            f"No GPU is known as {name!r}. Known are: {', '.join(CARDS)}. "
+            "For another card, name one of its generation and give its size as the budget."
+        )
+    return found[0]._replace(bytes=size or found[0].bytes)
+
+
+def _is_called(card: Card, name: str) -> bool:
+    """A size that the name states must be the card's, as on its box."""
+    model, own = _BRAND_OR_FORM.sub("", card.name.partition("-")[0]), _BRAND_OR_FORM.sub("", name)
+    stated = re.fullmatch(rf"{model}(?:(\d+)(?:gi?b?)?)?", own)
+    return bool(stated and (not stated[1] or 0.9 * int(stated[1]) <= card.bytes / GiB <= int(stated[1])))
 
 
 def unnamed_card(size: int | None) -> Card:
     """Return what a program is told of its GPU, where no more than a budget is known."""
     return Card("GPU", size or CARDS["a100-80"].bytes, CARDS["a100-80"].capability)
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\s_-]", "", str(name).lower())

@@ -66,16 +66,25 @@ class Patches(ExitStack):
             os.environ[name] = value
 
 
-def after_import(patches: Patches, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:
-    """Call each hook with its module, before anyone else can take a name from it."""
+def after_import(
+    patches: Patches,
+    hooks: Mapping[str, Callable[[ModuleType], None]],
+    meanwhile: Callable[[Patches], None] | None = None,
+) -> None:
+    """Call each hook with its module, before anyone else can take a name from it.
+
+    `meanwhile` makes patches that last only while such a module is being imported.
+    """
     for name in hooks.keys() & sys.modules.keys():
         hooks[name](sys.modules[name])
-    patches.set(sys, "meta_path", [_Finder(hooks), *sys.meta_path])
+    patches.set(sys, "meta_path", [_Finder(hooks, meanwhile), *sys.meta_path])
 
 
 class _Finder:
-    def __init__(self, hooks: Mapping[str, Callable[[ModuleType], None]]) -> None:
-        self.hooks = hooks
+    def __init__(
+        self, hooks: Mapping[str, Callable[[ModuleType], None]], meanwhile: Callable[[Patches], None] | None
+    ) -> None:
+        self.hooks, self.meanwhile = hooks, meanwhile
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name not in self.hooks:
@@ -87,7 +96,10 @@ class _Finder:
         run = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            pass_on(run, module)
+            with Patches() as patches:
+                if self.meanwhile:
+                    self.meanwhile(patches)
+                pass_on(run, module)
             self.hooks[name](module)
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.report import Report
+from oomkit.memory.cuda.attention import fused_attention
+from oomkit.memory.internals import no_function_modes
 from oomkit.memory.records.ledger import GRADIENTS, Iteration
+from oomkit.memory.records.operators import dense_parts, tensors_in
 from oomkit.memory.records.sites import Site
 from oomkit.memory.session import Trace
+from oomkit.memory.tracing.collector import Collector
 from oomkit.memory.tracing.growth import Growth
 from oomkit.memory.tracing.shortfall import Cut
 from oomkit.support.patches import Patches
@@ -24,6 +28,7 @@ class Rise(NamedTuple):
     rate: int  # bytes an iteration
     graph: bool  # whether it is part of a graph
     rebuilt: bool  # whether it is made anew in each iteration, as a cache is by `cat`
+    bounded: bool  # whether it is known where it stops
 
 
 @dataclass(frozen=True)
@@ -44,16 +49,50 @@ class TraceController:
     """The interface through which `check` reads a live trace and extrapolates it."""
 
     def __init__(
-        self, budget: int | None, gpu: str | None, *, plan: bool, pretend: bool, own_packages: Sequence[str]
+        self,
+        budget: int | None,
+        gpu: str | None,
+        *,
+        plan: bool,
+        pretend: bool,
+        own_packages: Sequence[str],
+        lowest: bool = False,
     ) -> None:
         self._trace = trace = Trace(budget, plan=plan, own_packages=own_packages, gpu=gpu, pretend=pretend)
         self._iterations, self._storages, self._detector = trace.iterations, trace.storages, trace.detector
         self.budget, self.locator = trace.storages.budget, trace.storages.locator
+        self.rests_on_a_guess = False  # whether one was made before the budget was passed
+        self._lowest = lowest
+        if planner := trace.tracer.planner:
+            planner.lowest, planner.guessed = lowest, self._guessed
 
     def start(self, patches: Patches, expects_device: bool) -> None:
         """Start the trace. If the program `expects_device`, what its set-up makes on the host is not refused."""
         self._storages.expects_device = expects_device
+        if self._storages.plan:
+            self._iterations.collector = Collector(patches, self._iterations.ledger)
         patches.enter_context(self._trace)
+
+    def _guessed(self) -> None:
+        self.rests_on_a_guess |= self._storages.plan and not self._storages.overflow
+
+    def compiled_code_begins(self) -> None:
+        self._guessed()
+        self._trace.tracer.fusing = self._lowest
+
+    def compiled_code_ends(self, result: object) -> None:
+        self._trace.tracer.fusing = False
+        with no_function_modes():
+            self._storages.materialise(dense_parts(tensors_in(result)))
+
+    def fused_attention(self, query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Tensor:
+        return fused_attention(self._trace.tracer, query, key, value, grouped)
+
+    def values_skipped(self, arguments: object) -> None:
+        """Note that a kernel was skipped, which may have written to any float tensor among its arguments."""
+        for allocation in self._storages.allocations_of(arguments):
+            allocation.unknown |= allocation.dtype.is_floating_point
+            allocation.sample = None
 
     # These four are asked for in every iteration of every loop, where a whole record would cost too much.
 
@@ -96,17 +135,23 @@ class TraceController:
     def used_device(self) -> bool:
         return self._storages.has_device
 
-    def report(self, settings: dict[str, tuple[str, str]]) -> Report:
+    def report(self, settings: dict[str, tuple[str, str]], own: Mapping[str, str]) -> Report:
         """Return the report, whose advice names these settings: by topic, a library and its words."""
-        self._trace.advisor = Advisor(settings=settings)
+        self._trace.advisor = Advisor(settings=settings, own=own)
         return self._trace.report
 
     def progress(self) -> Progress:
         iterations, ledger = self._iterations, self._iterations.ledger
         rising = {
-            loop: Rise(growth.last.number - growth.streak + 1, growth.rate, growth.graph, growth.rebuilt)
+            loop: Rise(
+                growth.last.number - growth.streak + 1,
+                growth.rate,
+                growth.graph,
+                growth.rebuilt,
+                growth.stops_at is not None,
+            )
             for loop, growth in iterations.growth.items()
-            if iterations.is_recent(growth)
+            if iterations.is_recent(growth) or growth.in_cycle
         }
         over = self._storages.overflow is not None
         sizes = ledger.moment, ledger.iteration_peak, ledger.bytes

@@ -19,6 +19,7 @@ import torch
 
 from oomkit.check.child.changes.apply import Changes
 from oomkit.check.child.changes.cut_graphs import CutGraphNeeded
+from oomkit.check.child.compiled import NOTE, Compiled
 from oomkit.check.child.entry import Program, find_program
 from oomkit.check.child.failure import assign_blame
 from oomkit.check.child.libraries import Context, install_adapters
@@ -46,6 +47,7 @@ _WHOLE = "The script names no GPU, so all of its tensors count."
 _HELD_BACK = {
     "written": "Writes held back",
     "deleted": "Deletions held back",
+    "weights": "Not downloaded, and read as zeros",
     "uploads": "Calls to the Hub held back",
     "network": "Traffic held back",
     "processes": "Programs not started",
@@ -75,9 +77,12 @@ def run(job: Job, held: HeldBack | None = None) -> Outcome:
     measure = held is None
     program = find_program(job, plan=not measure)
     began, pretend = perf_counter(), not (measure and has_cuda())
-    monitor = TraceController(job.budget, job.gpu, plan=not measure, pretend=pretend, own_packages=program.own_packages)
+    monitor = TraceController(
+        job.budget, job.gpu, plan=not measure, pretend=pretend, own_packages=program.own_packages, lowest=job.lowest
+    )
     loops = Loops(monitor, Optimizers(monitor), cut=not measure)
     hooks, source, notes = Hooks(loops), Script(monitor.locator), list[str]()
+    compiled, advice = Compiled(monitor), dict[str, str]()
     changes = Changes(job, source, for_real=measure)
     error: BaseException | None = None
     opened: list[str] = []
@@ -88,7 +93,8 @@ def run(job: Job, held: HeldBack | None = None) -> Outcome:
             if held:
                 HeldBackSaves(held).install(patches)
             monitor.start(patches, expects_device=measure and bool(re.search(_NAMES_A_GPU, program.source())))
-            install_adapters(Context(patches, loops, pretend, job.nproc, notes))
+            install_adapters(Context(patches, loops, pretend, job.nproc, notes, advice))
+            compiled.install(patches, plan=not measure)
             source.install(patches)
             changes.install(patches)
             program.start()
@@ -101,7 +107,7 @@ def run(job: Job, held: HeldBack | None = None) -> Outcome:
     except Exception as raised:
         error = raised
 
-    report = monitor.report(source.settings())
+    report = monitor.report(source.settings(), advice)
     if report.stopped_in and not report.planned:  # it was the budget that raised
         error = None
     held_back = held.changes() | {"stopped": held.stopped(error)} if held else {}
@@ -125,6 +131,7 @@ def run(job: Job, held: HeldBack | None = None) -> Outcome:
     report.pages = pages_by_kind()
     report.notes += [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *notes, *program.notes]
     report.notes += [*changes.notes(), *_describe(held_back)]
+    report.notes += [NOTE] * compiled.has_run
     if not monitor.used_device:
         report.notes.append(_WHOLE)
     if not report.usage:
@@ -147,6 +154,7 @@ def run(job: Job, held: HeldBack | None = None) -> Outcome:
         text="" if status == "failed" else f"\n{report}\n",
         errors=failure.errors if failure else "",
         opened=opened,
+        rests_on_a_guess=monitor.rests_on_a_guess,
     )
     return replace(outcome, html=_page(program.name, report, outcome.to_json())) if job.html else outcome
 
@@ -189,8 +197,6 @@ def _prepare(patches: Patches, program: Program, hooks: Hooks, loops: Loops) -> 
     patches.set(sys, "meta_path", [Importer(loops.monitor.locator.is_users), *sys.meta_path])
     loops.optimizers.install(patches)
     internals.load_in_this_process(patches, loops.get_batch)  # workers would be out of the tracer's sight
-    patches.set(torch, "compile", lambda model=None, **_: (lambda later: later) if model is None else model)
-    patches.set(torch.nn.Module, "compile", lambda *_, **__: None)
     patches.set_variables(HF_DEACTIVATE_ASYNC_LOAD="1")  # threads would race for the peak
     patches.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", ".*(pin_memory|does not have many workers|worker processes in total)")

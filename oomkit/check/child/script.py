@@ -39,6 +39,7 @@ TRANSFORMERS = Library(
         "bf16": "bf16=True",
         "checkpointing": "gradient_checkpointing=True",
         "adafactor": 'optim="adafactor"',
+        "adam_8bit": 'optim="adamw_bnb_8bit"',
         "foreach": 'optim="adamw_torch_fused"',
         "accumulation": "gradient_accumulation_steps",
         "batch": "per_device_train_batch_size with gradient_accumulation_steps",

@@ -8,7 +8,7 @@ _REMEDIES = {
     "table": {
         "": "look rows up with nn.Embedding or nn.EmbeddingBag and sparse=True, so that the gradient holds only the "
         "rows in use, and step with a sparse optimizer. SparseAdam still keeps two tables of moments; a row-wise "
-        "optimizer keeps one number a row"
+        "optimizer keeps one number a row. If the table alone is too large, use narrower rows, 16 bits or shards"
     },
     "model": {
         "foreach": "pass foreach=False or fused=True to the optimizer, which spares a temporary as large as the model",
@@ -51,6 +51,20 @@ _REMEDIES = {
         "": "reduce the results as you go, or move them to the CPU or to disk. If what keeps them has a limit, the "
         "growth ends there"
     },
+    "kept_views": {"": "keep a copy of the part that you need, as in x[:, 0].clone()"},
+    "cycle": {
+        "": "break the cycle. In an autograd.Function, keep tensors with ctx.save_for_backward and not as attributes "
+        "of ctx"
+    },
+    "unused_graph": {
+        "": "run the model under torch.no_grad(), as no backward pass follows. A result keeps its whole graph alive, "
+        "and a notebook keeps each cell's last value in Out"
+    },
+    "count": {"": "sum a slice at a time, since sum first converts all of its input to the type of its result"},
+    "mask_indices": {
+        "": "flatten the tensor and the mask first, or use torch.where: a mask becomes an int64 index for each of its "
+        "dimensions"
+    },
     "kept_predictions": {"predictions": "reduce the results as you go, or move them to the CPU or to disk"},
     "cache": {"cache": "decode fewer texts, beams or tokens, or keep the cache of keys and values on the CPU"},
     "context": {"": "limit the length of the context, and compute only the last position's output"},
@@ -77,17 +91,10 @@ _REMEDIES = {
     "evaluation": {"evaluation": "evaluate in smaller batches", "bf16": "use bf16 or float16 under torch.autocast"},
     "temporaries": {"": "work on a slice at a time, and free each result before the next is made"},
 }
-# None of the five cases has these causes, so none of their pages shows the fix.
-WITHOUT_A_CASE = {
-    "model",
-    "frozen_model",
-    "copy",
-    "decomposition",
-    "attention",
-    "unfused_attention",
-    "cache",
-    "context",
-    "temporaries",
+# The causes that one of the five cases has too, so that its page shows the fix.
+WITH_A_CASE = {
+    *("table", "multi_hot_layer", "dense_input", "wide_input", "frozen_table"),
+    *("pairwise_tensor", "graph_growth", "grad_in_eval"),
 }
 
 
@@ -97,12 +104,13 @@ class Advisor:
 
     done: frozenset[str] = frozenset()  # the topics that the program has seen to, or that do not apply to it
     settings: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by topic: a library, and its words
-    smaller_batch: str | None = None  # the program's own way to a smaller training batch, which then comes first
+    own: Mapping[str, str] = field(default_factory=dict)  # by topic: what suits this program better, and comes first
 
     def fix(self, cause: str, grows_with_batch: bool = False) -> str:
         remedies = {topic: text for topic, text in _REMEDIES[cause].items() if topic not in self.done}
-        if self.smaller_batch and grows_with_batch:
-            remedies = {"batch": ""} | remedies | {"batch": self.smaller_batch}
+        wanted = remedies.keys() | ({"batch"} if grows_with_batch else set())
+        own = {topic: text for topic, text in self.own.items() if topic in wanted}
+        remedies = own | remedies | own
         *first, last = remedies.values()
         text = f"{'; '.join(first)}; or {last}." if first else f"{last}."
         by_library: dict[str, list[str]] = {}

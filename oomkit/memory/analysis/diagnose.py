@@ -29,8 +29,17 @@ _DECOMPOSITIONS = ("svd", "_qr", "eig")  # in the names of their operators
 class Diagnosis:
     """The findings for a peak that passed the budget."""
 
-    def __init__(self, peak: Snapshot, budget: int, growth: Growth | None, projected: int, advisor: Advisor) -> None:
+    def __init__(
+        self,
+        peak: Snapshot,
+        budget: int,
+        growth: Growth | None,
+        projected: int,
+        advisor: Advisor,
+        unused_graphs: bool = False,
+    ) -> None:
         self.peak, self.budget, self.growth, self.projected, self.advisor = peak, budget, growth, projected, advisor
+        self._unused_graphs = unused_graphs  # whether the program is known to make no backward pass at all
         self._left = sorted(
             peak.allocations, key=lambda allocation: allocation.born or math.inf
         )  # a refused allocation was never born
@@ -51,6 +60,7 @@ class Diagnosis:
         self.fixed_bytes = total(self._model)  # what no batch size changes
         # Of causes that are equally large, the earlier is named first.
         causes = (
+            self._never_trained,
             self._old_graphs,
             self._copies,
             self._weights,
@@ -111,7 +121,8 @@ class Diagnosis:
             yield self._finding("frozen_table", weight, allocations, cause, "frozen_table")
             return
         if weight.table:
-            cause = f"The table of {width:,} rows ({arithmetic(weight)}) is updated whole{companions}."
+            verb = "updated" if companions else "held"
+            cause = f"The table of {width:,} rows ({arithmetic(weight)}) is {verb} whole{companions}."
             yield self._finding("dense_optimizer_state", weight, allocations, cause, "table")
             return
         if weight.multi_hot and size > own:
@@ -121,6 +132,16 @@ class Diagnosis:
         cause = f"A {width:,}-wide layer has weights of {arithmetic(weight)}{companions}."
         remedy = "multi_hot_layer" if weight.multi_hot else "wide_input" if weight.shape[1] == width else "wide_output"
         yield self._finding("wide_layer", weight, allocations, cause, remedy, bytes=size)
+
+    def _never_trained(self) -> Iterator[Finding]:
+        if self._unused_graphs and (
+            allocations := self._take(lambda one: one.graph and one.phase == "forward" and not one.pairwise)
+        ):
+            largest = arithmetic(costliest(allocations))
+            cause = f"Autograd keeps activations for a backward pass that never comes, above all {largest}."
+            yield self._finding(
+                "grad_in_eval", costliest(allocations), allocations, cause, "unused_graph", batched=True
+            )
 
     def _old_graphs(self) -> Iterator[Finding]:
         now, growth = self.peak.iteration, self.growth

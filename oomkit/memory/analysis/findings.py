@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from oomkit.memory.analysis.advice import WITHOUT_A_CASE, Advisor
-from oomkit.memory.records.ledger import VALIDATION, Allocation
+from oomkit.memory.analysis.advice import WITH_A_CASE, Advisor
+from oomkit.memory.records.ledger import VALIDATION, Allocation, Workspace
 from oomkit.memory.records.modules import Node, holder
 from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.growth import Growth
@@ -50,7 +50,7 @@ def finding(
         sizes[part.module] += part.bytes
     fields = {"phase": allocation.phase, "bytes": total(allocations), "smaller_batch_helps": False, **fields}
     fix = advisor.fix(remedy, fields["smaller_batch_helps"] and fields["phase"] != "validation")
-    fields |= {"fix": fix, "like_a_case": remedy not in WITHOUT_A_CASE, "module": holder(sizes)}
+    fields |= {"fix": fix, "like_a_case": remedy in WITH_A_CASE, "module": holder(sizes)}
     return Finding(
         kind, file=allocation.site.file, line=allocation.site.line, shape=list(allocation.shape), cause=cause, **fields
     )
@@ -58,7 +58,11 @@ def finding(
 
 def growth_finding(growth: Growth, budget: int | None, size: int, advisor: Advisor) -> Finding:
     allocation = costliest(growth.kept)
-    if growth.graph:
+    if growth.in_cycle:
+        what, remedy = "Tensors in a reference cycle wait for the garbage collector", "cycle"
+    elif growth.is_view and not growth.graph:
+        what, remedy = "Views pile up, and each keeps all of the tensor that it was cut from", "kept_views"
+    elif growth.graph:
         what, remedy = "Graphs pile up: each one's activations stay alive", "graph_growth"
     elif (
         growth.rebuilt
@@ -84,6 +88,22 @@ def evaluation_finding(allocations: list[Allocation], size: int, advisor: Adviso
     )
     fields = {"phase": "validation", "bytes": size, "smaller_batch_helps": helps}
     return finding("grad_in_eval", allocation, allocations, cause, "grad_in_eval", advisor, **fields)
+
+
+def workspace_finding(workspace: Workspace, advisor: Advisor) -> Finding:
+    result = workspace.result
+    cause = f"While it runs, {result.operator} takes a workspace of {format_bytes(workspace.bytes)} beside its result."
+    remedy = {"sum": "count", "index": "mask_indices"}.get(result.operator, "temporaries")
+    return finding(
+        "workspace",
+        result,
+        [result],
+        cause,
+        remedy,
+        advisor,
+        bytes=workspace.bytes,
+        smaller_batch_helps=result.batched and result.phase != "setup",
+    )
 
 
 def costliest(allocations: list[Allocation]) -> Allocation:

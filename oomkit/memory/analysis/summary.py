@@ -5,7 +5,7 @@ from typing import Any
 
 from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.diagnose import Diagnosis
-from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding
+from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding, workspace_finding
 from oomkit.memory.analysis.report import Report, where
 from oomkit.memory.cuda import machine
 from oomkit.memory.cuda.usage import usage
@@ -24,12 +24,14 @@ from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.growth import Growth
 from oomkit.memory.tracing.iterations import Iterations
 from oomkit.support import system
-from oomkit.support.cards import Card
+from oomkit.support.cards import CONTEXT_BYTES, Card
 from oomkit.support.units import format_bytes
 
 
 def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None, advisor: Advisor) -> Report:
     storages, ledger, planned = iterations.storages, iterations.ledger, iterations.storages.plan
+    if card and storages.own_limit:
+        card = card._replace(bytes=min(card.bytes, storages.own_limit + CONTEXT_BYTES))
     peaks, timeline = dict(ledger.peaks), ledger.timeline()
     if storages.overflow and not planned:
         peaks[storages.overflow.phase] = storages.overflow
@@ -56,6 +58,8 @@ def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None
         stopped_in = on_card.full_in
     if growth and growth.rebuilt and not (stopped_in and projected):
         growth = None  # a cache that fits is no fault
+    if growth and planned and not stopped_in and growth.stops_at is not None:
+        growth = None  # nor is a buffer that does when it is full
     if growth and planned and not stopped_in and not growth.graph and growth.last.loop == VALIDATION:
         growth = None  # nor are predictions that do, to the last one
 
@@ -63,6 +67,8 @@ def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None
     by_owner[ACTIVATIONS] += projected
     advisor = replace(advisor, done=_topics_done(iterations, peak))
     findings, notes = _explain(iterations, peak, growth, projected, advisor, over=stopped_in is not None)
+    if storages.own_limit:
+        notes.append(f"set_per_process_memory_fraction leaves the program {format_bytes(storages.own_limit)}.")
     return Report(
         planned=planned,
         budget_bytes=card.bytes if on_card and card else storages.budget,
@@ -132,11 +138,18 @@ def _explain(
         # A plan goes on past the phase that would stop a real run. If that has the largest cause, it explains most.
         first = peaks.get(storages.overflow.phase) if storages.overflow else None
         others = [first] if first and storages.plan and not projected else []
-        diagnoses = [Diagnosis(snapshot, limit, growth, projected, advisor) for snapshot in (*others, peak)]
+        unused = storages.plan and not growth and not peaks.keys() & {"backward", "optimizer"}
+        diagnoses = [Diagnosis(snapshot, limit, growth, projected, advisor, unused) for snapshot in (*others, peak)]
         diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
         findings = diagnosis.findings
         if all(finding.kind != "graph_growth" for finding in findings):  # an old graph may be gone by the peak
             findings += [f for other in diagnoses for f in other.findings if f.kind == "graph_growth"][:1]
+        if (
+            (workspace := iterations.ledger.workspace)
+            and workspace.bytes > limit / 10
+            and workspace.bytes + workspace.live_bytes > peak.bytes + projected
+        ):
+            findings.append(workspace_finding(workspace, advisor))
         if diagnosis.fixed_bytes > limit:
             fixed = format_bytes(diagnosis.fixed_bytes)
             notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")

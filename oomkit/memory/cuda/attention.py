@@ -2,7 +2,7 @@
 
 The choice of kernel is that of native/transformers/cuda/sdp_utils.cpp. The buffers are those of flash_api.cpp
 (FlashAttention-2, Dao 2023), and of attention.cu and attention_backward.cu for the memory-efficient kernel. cuDNN's
-kernel counts as FlashAttention, and only where the program allows no other.
+kernel counts as FlashAttention. It comes before the plain formula on Hopper and on Blackwell's server cards.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ from oomkit.memory.tracing.tracer import Tracer
 
 _HALF = torch.float16, torch.bfloat16
 _AMPERE = 8, 0
+# From 2.14 on. In float32 a plan still counts the plain formula: that is what has been measured, and it needs more.
+_EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"
 
 
 def attention(
@@ -50,6 +52,13 @@ def attention(
     return run_fused(tracer, fused, query, key, value, mask)[0]
 
 
+def fused_attention(tracer: Tracer, query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Tensor:
+    """Attend in the memory of FlashAttention, as a compiled FlexAttention does whatever its mask."""
+    return run_fused(
+        tracer, _FusedAttention(tracer.ledger, True, 0.0, False, {"enable_gqa": grouped}), query, key, value, None
+    )[0]
+
+
 def choose_kernel(
     capability: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, grouped: bool
 ) -> str:
@@ -67,9 +76,14 @@ def choose_kernel(
         alignment = 8 if half and capability >= (7, 0) else 4 if capability >= _AMPERE else 1  # minimum_gemm_alignment
         aligned = size == key.size(-1) and not size % alignment and not value.size(-1) % alignment
         dtypes = (torch.float32, *_HALF) if capability >= _AMPERE else (torch.float32, torch.float16)
-        if enabled.mem_efficient_sdp_enabled() and same_heads and aligned and query.dtype in dtypes:
+        if (
+            enabled.mem_efficient_sdp_enabled()
+            and (same_heads or (in_groups and half and _EFFICIENT_TAKES_GROUPS))
+            and aligned
+            and query.dtype in dtypes
+        ):
             return "efficient"
-        if enabled.cudnn_sdp_enabled() and flash_like and not enabled.math_sdp_enabled():
+        if enabled.cudnn_sdp_enabled() and flash_like and (capability[0] in (9, 10) or not enabled.math_sdp_enabled()):
             return "flash"
     if enabled.math_sdp_enabled():
         return "math"

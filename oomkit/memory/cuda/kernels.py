@@ -15,6 +15,7 @@ from oomkit.memory.cuda.autocast import Autocast
 from oomkit.memory.cuda.fused import run_fused
 from oomkit.memory.cuda.recurrent import CELLS, recurrent
 from oomkit.memory.internals import OpOverload
+from oomkit.memory.records.ledger import Ledger
 from oomkit.memory.tracing.tracer import Tracer
 from oomkit.support.patches import Patches
 
@@ -29,6 +30,8 @@ def install_kernels(
     kernels: dict[OpOverload, Callable[..., Any]] = {
         aten.dropout.default: _dropout,
         aten.rms_norm.default: partial(_rms_norm, tracer),
+        aten.softmax.int: partial(_softmax, tracer, aten.softmax.int),
+        aten.log_softmax.int: partial(_softmax, tracer, aten.log_softmax.int),
         aten.scaled_dot_product_attention.default: partial(attention, tracer, capability),
     }
     for cell in CELLS:
@@ -63,11 +66,12 @@ def _rms_norm(
     """native/layer_norm.cpp: fused, unless the weight has another dtype."""
     if weight is not None and weight.dtype != values.dtype:
         return internals.decomposed(aten.rms_norm.default, values, shape, weight, eps)
-    return run_fused(tracer, _RMSNorm(shape, eps), values, weight)[0]
+    return run_fused(tracer, _RMSNorm(tracer.ledger, shape, eps), values, weight)[0]
 
 
 @dataclass
 class _RMSNorm:
+    ledger: Ledger
     shape: Sequence[int]
     eps: float | None
     random: bool = False
@@ -77,7 +81,22 @@ class _RMSNorm:
         return [values.new_empty(values.shape)], [values.new_empty(rows, dtype=torch.float32)]
 
     def backward(self, gradients: Sequence[Tensor], values: Tensor, weight: Tensor | None) -> list[Tensor | None]:
-        return [values.new_empty(values.shape), None if weight is None else torch.empty_like(weight)]
+        with self.ledger.workspaces(*(0 if one.is_contiguous() else one.nbytes for one in (gradients[0], values))):
+            return [values.new_empty(values.shape), None if weight is None else torch.empty_like(weight)]
 
     def compute(self, values: Tensor, weight: Tensor | None) -> list[Tensor]:
         return [internals.decomposed(aten.rms_norm.default, values, self.shape, weight, self.eps)]
+
+
+def _softmax(tracer: Tracer, call: OpOverload, values: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """native/SoftMax.cpp: from float16 to float32 it is one kernel, with no converted copy of its input.
+
+    The CPU lacks that kernel, so only a tensor whose values are skipped takes it.
+    """
+    if (
+        values.dtype == torch.float16
+        and dtype == torch.float32
+        and any(one.unbacked for one in tracer.storages.allocations_of(values))
+    ):
+        return (aten._softmax if call is aten.softmax.int else aten._log_softmax)(values, dim, True)
+    return internals.decomposed(call, values, dim, dtype)

@@ -28,9 +28,9 @@ def emulate_cuda(patches: Patches, tracer: Tracer, card: Card, named: bool) -> P
         ledger.record = [Request(allocation.born, allocation.bytes) for allocation in ledger.live if allocation.bytes]
     if not storages.plan:
         ledger.drain = counters.drain
-    patches.set(tracer, "after_operation", Workspaces(ledger, card.capability))
+    patches.set(tracer, "after_operation", Workspaces(storages, card.capability))
     install_kernels(patches, tracer, card.capability, storages.counts if named else storages.on_device)
-    install_runtime(patches, ledger, counters, card)
+    install_runtime(patches, storages, counters, card)
     _default_device(patches, placement)
     _legacy_types(patches, placement)
     _generators(patches)

@@ -37,8 +37,9 @@ def recurrent(tracer: Tracer, autocast: Autocast, call: OpOverload, *args: Any) 
     batch_sizes = args[1] if isinstance(args[3], list) else None
     values, states, weights, *settings = args if batch_sizes is None else (args[0], *args[2:])
     inputs = [values, *tensors_in(states), *weights]
-    if torch.is_autocast_enabled("cuda"):  # cudnn/AutocastRNN.cpp
-        inputs = autocast.cast(inputs, torch.get_autocast_dtype("cuda"))
+    if torch.is_autocast_enabled("cuda"):
+        # cudnn/AutocastRNN.cpp: always float16, and each call copies the weights into a flat buffer of its own.
+        inputs = [*autocast.cast(inputs[: -len(weights)], torch.float16), *(weight.half() for weight in weights)]
     layers = _Layers(tracer.ledger, call, batch_sizes, len(tensors_in(states)), *settings)
     with internals.below_cuda_autocast():
         output, *last_states = run_fused(tracer, layers, *inputs)

@@ -18,17 +18,19 @@ from oomkit.memory.cuda.placement import CUDA
 from oomkit.memory.cuda.usage import expandable_segments
 from oomkit.memory.records.ledger import Ledger
 from oomkit.memory.records.requests import EmptyCache, Event
+from oomkit.memory.tracing.storages import Storages
 from oomkit.support.cards import CONTEXT_BYTES, Card
 from oomkit.support.patches import Patches, disguised
 
 _NOTHING_TO_DO = {
-    torch.cuda: "set_device synchronize set_stream ipc_collect set_per_process_memory_fraction set_sync_debug_mode "
-    "reset_accumulated_memory_stats",
+    torch.cuda: "set_device synchronize set_stream ipc_collect set_sync_debug_mode reset_accumulated_memory_stats",
     torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
     torch.cuda.profiler: "start stop",
     torch.accelerator: "set_device_index set_device_idx synchronize set_stream",
 }
-_COUNTERS = "allocated_bytes", "active_bytes", "requested_bytes", "reserved_bytes"
+_COUNTERS = "allocated_bytes", "active_bytes", "requested_bytes"
+_NOT_MODELLED = "allocation", "segment", "active", "inactive_split", "inactive_split_bytes"  # these read as 0
+_EVENTS = "num_alloc_retries", "num_ooms", "num_device_alloc", "num_device_free", "num_sync_all_streams"
 
 
 class FakeStream:
@@ -88,22 +90,30 @@ class Counters:
 
     def statistics(self) -> dict[str, Any]:
         allocator = self._current()
-        allocated = {"all": {"current": allocator.allocated, "peak": allocator.peaks.allocated}}
-        reserved = {"all": {"current": allocator.reserved, "peak": allocator.peaks.reserved}}
-        sizes = {name: reserved if name == "reserved_bytes" else allocated for name in _COUNTERS}
-        return sizes | {"num_alloc_retries": 0, "num_ooms": 0}
+
+        def in_pools(current: int = 0, peak: int = 0) -> dict[str, Any]:
+            figures = {"current": current, "peak": peak, "allocated": peak, "freed": peak - current}
+            return {"all": figures, "large_pool": figures, "small_pool": dict.fromkeys(figures, 0)}
+
+        sizes = dict.fromkeys(_COUNTERS, in_pools(allocator.allocated, allocator.peaks.allocated))
+        sizes["reserved_bytes"] = in_pools(allocator.reserved, allocator.peaks.reserved)
+        return sizes | dict.fromkeys(_NOT_MODELLED, in_pools()) | dict.fromkeys(_EVENTS, 0)
 
     def reset_peaks(self) -> None:
         allocator = self._current()
         allocator.peaks = Peaks(allocator.allocated, allocator.reserved)
 
 
-def install_runtime(patches: Patches, ledger: Ledger, counters: Counters, card: Card) -> None:
-    major, minor = card.capability
+def install_runtime(patches: Patches, storages: Storages, counters: Counters, card: Card) -> None:
+    ledger, (major, minor) = storages.ledger, card.capability
     properties = _Properties(f"{card.name} (pretended)", card.bytes, major, minor)
 
     def free_and_total() -> tuple[int, int]:
         return max(card.bytes - CONTEXT_BYTES - torch.cuda.memory_reserved(), 0), card.bytes
+
+    def limit_to(fraction: float, device: Any = None) -> None:
+        storages.own_limit = int(fraction * card.bytes)
+        storages.budget = min(storages.budget or storages.own_limit, storages.own_limit)
 
     def answer(module: ModuleType, names: str, function: Callable[[], Any]) -> None:
         for name in filter(partial(hasattr, module), names.split()):
@@ -120,6 +130,12 @@ def install_runtime(patches: Patches, ledger: Ledger, counters: Counters, card: 
         answer(module, "reset_peak_memory_stats", counters.reset_peaks)
         answer(module, "empty_cache", lambda: ledger.note(EmptyCache()))
         answer(module, "mem_get_info get_memory_info", free_and_total)
+    _replace(patches, torch.cuda, "set_per_process_memory_fraction", limit_to)
+    answer(torch.cuda, "memory_snapshot", list)
+    answer(torch.cuda, "list_gpu_processes", lambda: f"{properties.name} has no other process")
+    answer(torch.cuda, "get_allocator_backend", lambda: "native")
+    answer(torch.cuda, "device_memory_used", lambda: torch.cuda.memory_reserved() + CONTEXT_BYTES)
+    internals.skip_memory_recorder(patches)
     answer(torch.cuda, "get_device_properties", lambda: properties)
     answer(torch.cuda, "memory_stats_as_nested_dict", counters.statistics)
     answer(torch.cuda, "memory_summary", lambda: f"{torch.cuda.memory_allocated():,} bytes on {properties.name}")

@@ -13,7 +13,7 @@ from oomkit.support.units import format_bytes
 
 # For what no rule gives: the kernels that the context loads as it goes, temporaries that are not modelled, and the
 # order of requests, which moves the fragmentation.
-_MARGIN = 0.05
+_MARGIN = 0.08  # of what is reserved
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def usage(record: Sequence[Event], card: Card, tensors: int, projected: int, pro
     expandable = expandable_segments()
     roomy = replay(record, expandable=expandable)
     unknown = max(roomy.with_unknown - roomy.allocated, 0)
-    margin = unknown + int(_MARGIN * (roomy.allocated + projected))
+    margin = unknown + int(_MARGIN * (roomy.reserved + projected))
     # A full card makes the allocator return what it has cached, so a job may fit in less than it takes when it can.
     peaks, full_in = roomy, None
     for capacity in (card.bytes - CONTEXT_BYTES - margin, card.bytes - CONTEXT_BYTES):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from oomkit.memory.internals import in_backward
-from oomkit.memory.records.ledger import Ledger
+from oomkit.memory.records.ledger import Workspace
 from oomkit.memory.records.operators import Operator, tensors_in
 from oomkit.memory.records.requests import Unknown
+from oomkit.memory.tracing.storages import Storages
 from oomkit.support.units import KiB, MiB
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_addmm_activation"}
@@ -20,8 +21,8 @@ _INDEX = torch.int64.itemsize
 class Workspaces:
     """Adds them to the record, after each operation on the card."""
 
-    def __init__(self, ledger: Ledger, capability: tuple[int, int]) -> None:
-        self._ledger, self._capability = ledger, capability
+    def __init__(self, storages: Storages, capability: tuple[int, int]) -> None:
+        self._storages, self._ledger, self._capability = storages, storages.ledger, capability
         self._threads: set[bool] = set()  # that have used cuBLAS: the program's own, and that of backward passes
 
     def __call__(self, op: Operator, args: Any, result: Any) -> None:
@@ -36,6 +37,9 @@ class Workspaces:
         if sizes:
             with self._ledger.workspaces(*sizes):
                 self._ledger.note(Unknown(unknown, optional=True))
+            known, live = self._ledger.workspace, self._ledger.bytes
+            if (not known or sum(sizes) + live > known.bytes + known.live_bytes) and not op.in_place:
+                self._ledger.workspace = Workspace(sum(sizes), live, self._storages.allocations_of(result)[0])
 
     def _hold_cublas_workspace(self) -> None:
         """cuda/CublasHandlePool.cpp: one for each thread, which is never freed."""
@@ -48,8 +52,9 @@ class Workspaces:
 
         Tensor cores read channels last, so other layouts are transposed in the workspace (cuDNN's developer guide,
         "Tensor Core operations"). Some algorithms also unfold what the filter slides over, once for each of its
-        positions: the input, and for the input's gradient that of the output. Beyond 3 × 3 they are passed over for
-        those with smaller workspaces, as any is whose workspace does not fit (`try_plans`).
+        positions: the input, and for the input's gradient that of the output. `cudnn.benchmark` tries them all. Without
+        it they are seen only in the backward pass of float32, and up to 3 × 3. Any algorithm whose workspace does not
+        fit is passed over (`try_plans`).
         """
         if op.name == "convolution":
             output, (image, weight), groups = result, args[:2], args[8]
@@ -65,7 +70,8 @@ class Workspaces:
         tensor_cores = self._capability >= ((7, 0) if image.itemsize == 2 else (8, 0))
         transposed = sum(map(_dense_bytes, (image, weight, output))) if tensor_cores and not channels_last else 0
         slid_over = [image] if op.name == "convolution" else [image, output]
-        return [*copies, transposed], min(math.prod(weight.shape[2:]), 9) * max(map(_dense_bytes, slid_over))
+        most = math.inf if torch.backends.cudnn.benchmark else 9 * (len(slid_over) > 1 and image.itemsize == 4)
+        return [*copies, transposed], int(min(math.prod(weight.shape[2:]), most)) * max(map(_dense_bytes, slid_over))
 
 
 def _dense_bytes(tensor: Tensor) -> int:
@@ -111,7 +117,14 @@ def _sum(result: Tensor, values: Tensor, *_: Any) -> list[int]:
 def _index_put(result: Any, target: Tensor, ids: Any, values: Tensor, accumulate: bool = False, *_: Any) -> list[int]:
     """native/cuda/Indexing.cu, index_put_with_sort_kernel."""
     count = max((index.numel() for index in tensors_in(ids)), default=0)
-    return [*_copies(values), *[count * _INDEX] * 4] if accumulate else []
+    sorting = [*_copies(values), *[count * _INDEX] * 4] if accumulate else []
+    return sorting + (_mask_indices(values, target, ids) if values.numel() > 1 else [])  # a number is a masked_fill
+
+
+def _mask_indices(picked: Tensor, whole: Tensor, ids: Any) -> list[int]:
+    """native/IndexingUtils.h, expandTensors: a mask becomes its `nonzero`, which has a column for each dimension."""
+    masks = [index for index in tensors_in(ids) if index.dtype == torch.bool]
+    return [picked.numel() * mask.numel() // max(whole.numel(), 1) * mask.ndim * _INDEX for mask in masks]
 
 
 _TEMPORARIES: dict[str, Callable[..., list[int]]] = {
@@ -137,6 +150,8 @@ _TEMPORARIES: dict[str, Callable[..., list[int]]] = {
     "embedding_dense_backward": _embedding_backward,
     "sort": _sort,
     "sum": _sum,
+    "index": _mask_indices,
+    "masked_select": lambda result, values, mask: [result.numel() * max(values.ndim, mask.ndim) * _INDEX],
     "index_put": _index_put,
     "index_put_": _index_put,
     "_index_put_impl_": _index_put,

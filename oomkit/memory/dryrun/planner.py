@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from oomkit.memory.dryrun.shapes import Result, results_in
+from oomkit.memory.dryrun.values import passing_answer, stand_in
 from oomkit.memory.internals import schema_of, storage_key
 from oomkit.memory.records.ledger import Allocation
 from oomkit.memory.records.operators import Operator, dense_parts, map_leaves, tensors_in
@@ -34,30 +35,51 @@ class Planner:
         self._allocation_of, self._warn_uncertain = allocation_of, warn_uncertain
         self.unbacked: set[int] = set()  # the storages made for the current operation
         self.skipped = False  # whether its values went uncomputed
+        self.chosen: Tensor | None = None  # its result that was given values all the same
+        self.lowest = False  # whether guesses take the extreme of least memory
+        self.guessed: Callable[[], None] = lambda: None
 
     def selected(self, mask: Tensor) -> int:
+        """Return how many entries of a mask are set."""
         allocation = self._allocation_of(mask)
-        if allocation and allocation.unknown:
-            self._warn_uncertain("a mask depends on values that a plan does not compute, so all of it counts as set")
-            self.skipped = True
-            return mask.numel()
-        return int(mask.count_nonzero())
+        if not allocation or not allocation.unknown:
+            return int(mask.count_nonzero())
+        self.skipped = True
+        if allocation.sample:
+            return round(mask.numel() * float(allocation.sample().bool().float().mean()))
+        self._warn_uncertain("a mask depends on values that a plan does not compute, so all of it counts as set")
+        self.guessed()
+        return min(mask.numel(), 1) if self.lowest else mask.numel()
 
     def begin(self) -> None:
-        self.unbacked, self.skipped = set(), False
+        self.unbacked, self.skipped, self.chosen = set(), False, None
 
     def leaves_unknown(self, op: Operator, inputs: list[Allocation]) -> bool:
         """Tell whether the values of the operation that has just run are not those of a real run."""
         return op.name != _FINDS_OVERFLOW and (self.skipped or any(allocation.unknown for allocation in inputs))
 
     def run(self, op: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Allocation], expected: Any) -> Any:
+        result = self._run(op, args, kwargs, inputs, expected)
+        if not inputs or not inputs[0].unknown or op.in_place:
+            return result
+        if isinstance(result, bool) and (passing := passing_answer()) is not None:
+            return passing
+        if (
+            args
+            and isinstance(args[0], Tensor)
+            and all(one.bytes < _LARGE_INTEGERS for one in results_in(expected)[-1:])
+        ):
+            self.chosen = stand_in(op, args, kwargs, inputs[0], result)
+        return result
+
+    def _run(self, op: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Allocation], expected: Any) -> Any:
         unbacked, unknown = (
             any(allocation.unbacked for allocation in inputs),
             any(allocation.unknown for allocation in inputs),
         )
         if op.name == "_local_scalar_dense" and unknown and args[0].is_floating_point():
             return 1.0  # a loss of 0 or NaN would end the loop or raise an alarm
-        if op.name == _FINDS_OVERFLOW:
+        if op.name == _FINDS_OVERFLOW or (unknown and op.name == "_assert_async"):
             return None
         if unbacked and op.call.namespace == "c10d":  # only the handle of a collective is needed
             return op.call(*map_leaves(lambda part: part.new_empty(0) if isinstance(part, Tensor) else part, args))
@@ -84,6 +106,8 @@ class Planner:
                     if not unknown and not isinstance(error, NotImplementedError):
                         raise
             return self._skip(op, args, kwargs, expected)
+        if unbacked and op.name in ("equal", "allclose"):
+            return False
         if any(str(result.type) != "Tensor" for result in schema_of(op.call).returns) and not op.data_dependent:
             return pass_on(op.call, *args, **kwargs)
         if (size := sum(allocation.bytes for allocation in inputs if allocation.unbacked)) > _MAX_RUN_BLIND:

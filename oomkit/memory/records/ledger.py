@@ -58,6 +58,7 @@ class Allocation:
     pairwise: Allocation | None = None  # the broadcast or outer product that this descends from
     unbacked: bool = False  # in a plan: not backed by memory
     unknown: bool = False  # in a plan: its values were not computed
+    sample: Callable[[], torch.Tensor] | None = None  # of such values, where their distribution is known
 
     @property
     def in_graph(self) -> bool:
@@ -91,6 +92,14 @@ class Point(NamedTuple):
     by_owner: dict[str, int]
 
 
+class Workspace(NamedTuple):
+    """What a kernel takes for itself while it runs."""
+
+    bytes: int
+    live_bytes: int  # of the tensors, at the time
+    result: Allocation
+
+
 class Ledger:
     """The log of live allocations, with those at the peak of each phase."""
 
@@ -107,6 +116,7 @@ class Ledger:
         ] = []  # the allocations with a graph that this iteration has made, if it validates
         self.record: list[Event] | None = None  # kept for a pretended GPU
         self.drain: Callable[[], None] | None = None  # empties a long record, where nothing else will read it
+        self.workspace: Workspace | None = None  # the one with which the card was fullest
         self._plan = plan
         self._points: list[Point] = []
         self._recent: deque[Snapshot] = deque()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from oomkit.memory.internals import OpOverload, has_kernel, schema_of, sparse_parts, wrapped_tensors
+from oomkit.memory.internals import OpOverload, has_kernel, schema_of, sparse_parts, unbatched, wrapped_tensors
 
 # These form the loss of every element before they reduce it, in a tensor that they never return.
 ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
@@ -26,6 +26,7 @@ class Operator:
     view: bool
     in_place: bool  # returns nothing but arguments that it wrote to
     pointwise: bool
+    reduction: bool
     data_dependent: bool  # the shape of its result depends on values
     written: tuple[tuple[int, str], ...]  # position and name of the arguments that it changes
 
@@ -45,6 +46,7 @@ def describe(call: OpOverload) -> Operator:
         view=not known or call.is_view or (torch.Tag.inplace_view in call.tags and not name.startswith("resize")),
         in_place=bool(written) and all(result.alias_info for result in schema.returns),
         pointwise=torch.Tag.pointwise in call.tags or name in ELEMENTWISE_LOSSES,
+        reduction=torch.Tag.reduction in call.tags,
         data_dependent=torch.Tag.dynamic_output_shape in call.tags and "ctc" not in name,
         written=written,
     )
@@ -82,6 +84,8 @@ def dense_parts(tensors: list[Tensor]) -> list[Tensor]:
         if (layout := tensor.layout) is torch.strided:
             if is_wrapper(tensor):
                 parts += dense_parts(wrapped_tensors(tensor))
+            elif (inner := unbatched(tensor)) is not tensor:
+                parts += dense_parts([inner])
             elif not tensor.is_meta and not is_lazy(tensor):
                 parts.append(tensor)
         elif layout is torch.sparse_coo:

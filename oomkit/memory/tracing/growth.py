@@ -49,6 +49,9 @@ class Growth:
     joined: tuple[int, int] | None = None  # the live bytes as the kept tensors were joined, and an iteration's share
     collected: bool = False  # it follows a trend, but what rises is a collection of small tensors
     kept_at: Site | None = None
+    is_view: bool = False  # what is kept is a small part of its storage
+    in_cycle: bool = False  # only the garbage collector frees it
+    stops_at: int | None = None  # the iteration from which as much is freed as is added
 
     @property
     def rebuilt(self) -> bool:
@@ -56,7 +59,8 @@ class Growth:
 
     @property
     def iterations_to_come(self) -> int:
-        return max((self.total_iterations or 0) - self.last.number, 0)
+        total = self.total_iterations or 0
+        return max(min(total, total if self.stops_at is None else self.stops_at) - self.last.number, 0)
 
     @property
     def final_peak(self) -> int:
@@ -65,6 +69,7 @@ class Growth:
 
     def _peak_after(self, iterations: int) -> int:
         live, share = self.joined or (0, 0)
+        iterations = iterations if self.stops_at is None else min(iterations, max(self.stops_at - self.last.number, 0))
         trends = self.trends or [Trend(self.peak, self.rate, 0), Trend(live, self.rate + share, 0)]
         return max(self.peak, *(trend.after(iterations) for trend in trends))
 
@@ -76,6 +81,8 @@ class Growth:
         text = f"Memory grows by {format_bytes(self.rate)} with each {self.last.loop}"
         if budget is None or self.peak > budget:
             return text + "."
+        if self.stops_at is not None and (highest := self._peak_after(self.stops_at)) <= budget:
+            return f"{text}, up to {format_bytes(highest)}."
         length = f" of {self.total_iterations:,}" if self.total_iterations and not self.endless else ""
         if self.total_iterations and self.passes(budget) > self.total_iterations:
             return f"{text}, and reaches {format_bytes(self.final_peak)} by the last{length}."

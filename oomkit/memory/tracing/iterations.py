@@ -2,14 +2,16 @@
 
 import weakref
 from collections import Counter, deque
+from collections.abc import Iterable
 
 import torch
 
 from oomkit.memory.internals import untraced
 from oomkit.memory.records.ledger import ACTIVATIONS, STEP, TEMPORARIES, VALIDATION, WEIGHTS, Allocation, Iteration
 from oomkit.memory.records.sites import Site
+from oomkit.memory.tracing.collector import Collector
 from oomkit.memory.tracing.growth import CURVES_TO_SEE_GROWTH, Growth, find_kept, find_rebuilt, kept_from
-from oomkit.memory.tracing.keeper import find_keeper
+from oomkit.memory.tracing.keeper import Keeper, find_keeper
 from oomkit.memory.tracing.storages import Storages
 
 
@@ -30,7 +32,8 @@ class Iterations:
         self.recomputes = False  # whether modules have run inside a backward pass, as under a checkpoint
         self._worst_past: Growth | None = None
         self._chained_at: Site | None = None  # the line that has tied this iteration's graph to an earlier one
-        self._keepers: dict[tuple[Site, bool], Site | None] = {}  # since a search is slow
+        self._keepers: dict[tuple[Site, bool], tuple[Keeper, int]] = {}  # and when it was found; a search is slow
+        self.collector: Collector | None = None
         self._iterations: dict[str, list[Iteration]] = {STEP: [], VALIDATION: []}
         self._levels: dict[str, deque[int]] = {
             loop: deque(maxlen=9) for loop in self._iterations
@@ -69,6 +72,8 @@ class Iterations:
         del iterations[1:-8]
         self.ledger.begin_iteration(iterations[-1])
         self.is_open, self._chained_at = True, None
+        if self.collector:
+            self.collector.iteration_begins()
 
     def end(self) -> None:
         ledger = self.ledger
@@ -85,7 +90,9 @@ class Iterations:
         found = found or find_rebuilt(ledger, self._iterations[loop], self._curves[loop])
         known = self.growth.get(loop)
         if found:
-            found.kept_at = self._keeper(found)
+            self._explain(found)
+            if self.collector and not found.rebuilt and (lifetime := self.collector.lifetime(found.kept)):
+                found.in_cycle, found.stops_at = True, lifetime
             if known and (known.total_iterations or found.peak < known.peak):
                 self._worst_past = _worst(self._worst_past, known)
             if known and known.rebuilt and found.rebuilt and self.is_recent(known) and found.peak > known.peak:
@@ -96,24 +103,29 @@ class Iterations:
 
     def add_leak(self, growth: Growth) -> None:
         """Record growth that does not follow the steps or the validation batches."""
-        growth.kept_at = self._keeper(growth)
+        self._explain(growth)
         self._worst_past = _worst(self._worst_past, growth)
 
-    def _keeper(self, growth: Growth) -> Site | None:
+    def _explain(self, growth: Growth) -> None:
+        """Find out what keeps the growing memory."""
         largest = max(growth.kept, key=lambda allocation: allocation.bytes)
         made_at = largest.site
         if growth.rebuilt and not growth.collected:
-            return made_at
+            growth.kept_at = made_at
+            return
         # A graph may hang from a scalar. Without one, what matters is what is large.
         kept = {allocation for allocation in growth.kept if growth.graph or 8 * allocation.bytes >= largest.bytes}
 
         def is_kept(tensor: torch.Tensor) -> bool:
-            return tensor.requires_grad == growth.graph and not kept.isdisjoint(self.storages.allocations_of(tensor))
+            return tensor.requires_grad >= growth.graph and not kept.isdisjoint(self.storages.allocations_of(tensor))
 
         if (key := (made_at, growth.graph)) not in self._keepers:
             with untraced():
-                self._keepers[key] = find_keeper(is_kept, made_at, self.storages.locator.files)
-        return self._keepers[key] or self._chained_at
+                self._keepers[key] = find_keeper(is_kept, made_at, self.storages.locator.files), growth.last.number
+        keeper, since = self._keepers[key]
+        growth.kept_at, growth.is_view = keeper.site or self._chained_at, keeper.is_view
+        if keeper.iterations_left is not None and not self._chained_at:
+            growth.stops_at = since + keeper.iterations_left
 
     def recording(self, inputs: list[Allocation], in_place: bool) -> None:
         """Autograd is about to record an operation on these."""
@@ -133,22 +145,21 @@ class Iterations:
     def still_holds(self, iteration: Iteration) -> bool:
         """Tell whether a growing loop has kept what it made in this iteration."""
         growth = self.growth.get(iteration.loop)
-        return (
-            growth is not None
-            and sum(allocation.bytes for allocation in kept_from(self.ledger, iteration)) >= growth.rate / 4
-        )
+        if growth is None or growth.in_cycle:  # which a real run would not have collected yet
+            return growth is not None
+        return sum(allocation.bytes for allocation in kept_from(self.ledger, iteration)) >= growth.rate / 4
 
     def is_recent(self, growth: Growth) -> bool:
         last = self.last(growth.last.loop)
         return last.run == growth.last.run and last.number - growth.last.number <= CURVES_TO_SEE_GROWTH + 1
 
-    def joining(self, parts: list[Allocation]) -> None:
-        """`cat` or `stack` is about to copy these."""
+    def joining(self, parts: Iterable[tuple[Allocation, int]]) -> None:
+        """`cat` or `stack` is about to copy so many bytes of each of these."""
+        parts = list(parts)
         for growth in self.growth.values():
-            if not growth.rebuilt and (
-                share := sum(allocation.bytes for allocation in set(growth.kept).intersection(parts))
-            ):
-                growth.joined = self.ledger.bytes + sum(allocation.bytes for allocation in parts), share
+            kept = set(growth.kept)
+            if not growth.rebuilt and (share := sum(size for allocation, size in parts if allocation in kept)):
+                growth.joined = self.ledger.bytes + sum(size for _, size in parts), share
 
     def mistook_for_validation(self) -> None:
         """The iteration under way calls `backward`, so it is a training step."""

@@ -12,10 +12,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from oomkit.memory.internals import base_of
+from oomkit.memory.records.operators import is_wrapper
 from oomkit.memory.records.sites import Site
 
 _MAX_LEVELS = 5  # enough for a tensor in a dict in a list in an attribute of a variable
@@ -24,20 +27,37 @@ _MAGIC = re.compile(r"(?m)^( *)(%%?[a-z]|![^=]).*")  # a line that only a notebo
 _ADDS = {"append", "appendleft", "extend", "add", "insert", "put", "push", "update", "setdefault", "store"}
 
 
-def find_keeper(is_kept: Callable[[Tensor], bool], made_at: Site, files: Iterable[str]) -> Site | None:
-    names = _names_of_holders(is_kept)
+class Keeper(NamedTuple):
+    """What holds on to some tensors."""
+
+    site: Site | None
+    is_view: bool = False  # they are small views, which keep much larger storages alive
+    iterations_left: int | None = None  # until a deque with a `maxlen` is full
+
+
+def find_keeper(is_kept: Callable[[Tensor], bool], made_at: Site, files: Iterable[str]) -> Keeper:
+    """`is_kept` tells the tensors that one iteration has left behind."""
+    level = {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), Tensor) and is_kept(thing)}
+    is_view = _are_small_views(level.values())
+    names, left = _names_of_holders(level)
     candidates = [
         (-len(shared), min(map(names.index, shared)), file != made_at.file, abs(line - made_at.line), Site(file, line))
         for file in (files if names else ())
         for line, receiver in _additions(file)
         if (shared := receiver.intersection(names))
     ]
-    return min(candidates)[-1] if candidates else None
+    return Keeper(min(candidates)[-1] if candidates else None, is_view, left)
 
 
-def _names_of_holders(is_kept: Callable[[Tensor], bool]) -> list[str]:
-    """Return the variables, attributes and keys that lead to such tensors, nearest first."""
-    level = {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), Tensor) and is_kept(thing)}
+def _are_small_views(tensors: Iterable[Tensor]) -> bool:
+    dense = [tensor for tensor in tensors if tensor.layout is torch.strided and not is_wrapper(tensor)]
+    views = [tensor for tensor in dense if base_of(tensor) is not tensor]  # each of which keeps its base alive too
+    return bool(views) and 4 * sum(view.nbytes for view in views) <= max(base_of(view).nbytes for view in views)
+
+
+def _names_of_holders(level: dict[int, Any]) -> tuple[list[str], int | None]:
+    """Return the variables, attributes and keys that lead to these objects, nearest first, and any deque's room."""
+    left = None
     seen, names, variables = {id(level)}, list[str](), list(_local_variables())
     for _ in range(_MAX_LEVELS):
         names += [name for name, value in variables if value in level]
@@ -45,13 +65,15 @@ def _names_of_holders(is_kept: Callable[[Tensor], bool]) -> list[str]:
         seen |= {*level, id(holders)}
         for holder in gc.get_referrers(*level.values()) if level else ():
             fields = _fields(holder)
+            if type(holder) is deque and holder.maxlen:
+                left = (holder.maxlen - len(holder)) // sum(id(entry) in level for entry in holder)
             names += [name for name, value in fields.items() if type(name) is str and id(value) in level]
             is_namespace = "__builtins__" in fields or issubclass(type(holder), ModuleType)
             if id(holder) not in seen and not is_namespace and (fields or issubclass(type(holder), _CONTAINERS)):
                 holders[id(holder)] = holder
         level.clear()
         level = holders
-    return [name for name in names if name != "self"]
+    return [name for name in names if name != "self"], left
 
 
 def _fields(holder: Any) -> dict[Any, Any]:
@@ -85,6 +107,8 @@ def _additions(file: str) -> Iterator[tuple[int, set[str]]]:
                 yield node.lineno, {name}
             case ast.AugAssign(target=receiver) | ast.Assign(targets=[ast.Subscript() as receiver]):
                 yield node.lineno, _names_in(receiver)
+            case ast.Assign(targets=[ast.Attribute(value=ast.Name(id="ctx"), attr=name)]):
+                yield node.lineno, {name}
             case ast.Assign(targets=[receiver], value=value):
                 yield node.lineno, _names_in(receiver) & _names_in(value)
 

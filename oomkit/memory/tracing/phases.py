@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -93,9 +93,9 @@ class PhaseDetector:
         if not self.iterations.announced and not self._stepping:
             self.iterations.enter("data")
 
-    def observe(self, op: Operator | None, inputs: list[Allocation], recording: bool) -> None:
+    def observe(self, op: Operator | None, arguments: list[Tensor], inputs: list[Allocation], recording: bool) -> None:
         if op and op.name in ("cat", "stack"):
-            self.iterations.joining(inputs)
+            self.iterations.joining(zip(inputs, (part.numel() * part.itemsize for part in arguments), strict=False))
         if not self.iterations.announced:
             self._follow(op, inputs, recording)
         if recording:

@@ -32,6 +32,7 @@ class Storages:
         self.ledger, self.locator, self.plan = Ledger(plan), locator, plan
         self.modules = Modules()
         self.budget = budget
+        self.own_limit: int | None = None  # that the program has set on its allocator
         self.cap: int | None = None  # the machine's free memory
         self.overflow: Snapshot | None = None  # where the budget or the cap was first passed
         self.capped = False
@@ -42,6 +43,7 @@ class Storages:
         self.call = Call()
         self._allocations: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
         self._unsettled: dict[int, Allocation] = {}
+        self._fused: dict[int, Allocation] = {}  # results that a compiler need not have written to memory
         self._parameters = WeakIdKeyDictionary()
         self._host_bytes = 0
 
@@ -109,8 +111,10 @@ class Storages:
             node.has_run = True
             if not self.modules.running:
                 self.modules.attach_all(module)
-            for allocation in self.allocations_of(list(module.parameters(recurse=False))):
-                allocation.module = allocation.module or node
+            for parameter in module.parameters(recurse=False):  # some libraries put them in place past the hooks
+                self.add_parameter(parameter)
+                for allocation in self.allocations_of(parameter):
+                    allocation.module = allocation.module or node
         self.modules.running.append(node)
 
     def find_leaves(self, arguments: list[Tensor]) -> None:
@@ -142,10 +146,14 @@ class Storages:
             self.add_parameter(base_of(tensor))
         return allocation
 
-    def register(self, allocation: Allocation, tensor: Tensor, refuse: bool = True, later: bool = False) -> None:
+    def register(
+        self, allocation: Allocation, tensor: Tensor, refuse: bool = True, later: bool = False, fused: bool = False
+    ) -> None:
         key = storage_key(tensor)
         self._release(key)  # if it was resized
-        if later:
+        if fused:
+            self._fused[key] = allocation
+        elif later:
             self._unsettled[key] = allocation
         else:
             self._count(allocation, refuse)
@@ -155,6 +163,12 @@ class Storages:
         """Count what was registered for `later`."""
         while self._unsettled:
             self._count(self._unsettled.popitem()[1], refuse=False)
+
+    def materialise(self, tensors: list[Tensor]) -> None:
+        """Count those of these tensors that were taken to be fused."""
+        for tensor in tensors:
+            if allocation := self._fused.pop(storage_key(tensor), None):
+                self._count(allocation, refuse=False)
 
     def _count(self, allocation: Allocation, refuse: bool = True) -> None:
         if self.would_pass(allocation.bytes, allocation.counted):
@@ -167,7 +181,9 @@ class Storages:
         self.ledger.add(allocation)
 
     def _release(self, key: int) -> None:
-        if (entry := self._allocations.pop(key, None)) and not self._unsettled.pop(key, None):
+        if (entry := self._allocations.pop(key, None)) and not (
+            self._unsettled.pop(key, None) or self._fused.pop(key, None)
+        ):
             if not entry[0].counted:
                 self._host_bytes -= entry[0].bytes
             self.ledger.remove(entry[0])
@@ -182,6 +198,7 @@ class Storages:
         if layer := layer_being_built():  # the weight is refused before it could be registered as one
             for allocation in allocations:
                 allocation.owner, allocation.table = WEIGHTS, isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+                allocation.table |= hasattr(layer, "sparse")  # as a bag of the user's own would say of its gradient
                 allocation.module = self.modules.node(layer)
                 allocation.trainable = not says_frozen(allocation.site)
         self.overflow = self.ledger.now(*allocations)

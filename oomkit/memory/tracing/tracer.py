@@ -12,6 +12,7 @@ from torch import Tensor
 from oomkit.memory import internals
 from oomkit.memory.dryrun.planner import Planner
 from oomkit.memory.dryrun.shapes import Shapes, most_pointwise_bytes, results_in
+from oomkit.memory.dryrun.values import sample_of
 from oomkit.memory.internals import OpOverload, storage_key
 from oomkit.memory.records.ledger import Allocation
 from oomkit.memory.records.operators import ELEMENTWISE_LOSSES, Operator, dense_parts, describe, is_wrapper, tensors_in
@@ -34,12 +35,13 @@ class Tracer(internals.EagerDispatchMode):
         self.planner = Planner(storages.allocation_of, self.warn_uncertain) if storages.plan else None
         self.shortfall = ConcatExtrapolator(self.ledger)
         self.operations = 0
-        # Told of each operation (None for a fused kernel), its inputs, and whether autograd records it.
-        self.observer: Callable[[Operator | None, list[Allocation], bool], None] = lambda *_: None
+        # Told of each operation (None for a fused kernel), its tensors and allocations, and if autograd records it.
+        self.observer: Callable[[Operator | None, list[Tensor], list[Allocation], bool], None] = lambda *_: None
         # A pretended GPU has kernels of its own for some composite operators, and workspaces for others.
         self.composites: dict[OpOverload, Callable[..., Any]] = {}
         self.after_operation: Callable[[Operator, Any, Any], None] | None = None
         self._shapes = Shapes(self.planner.selected if self.planner else lambda mask: int(mask.count_nonzero()))
+        self.fusing = False  # then a pointwise result takes no memory until another kind of operation reads it
         self._recording_fused = self._unrecorded = False
         self._one_thread = threading.RLock()
 
@@ -97,7 +99,9 @@ class Tracer(internals.EagerDispatchMode):
         )
 
         unknown = bool(self.planner and self.planner.leaves_unknown(op, inputs))
-        counted = False
+        counted, sample = False, sample_of(op, args, kwargs, inputs) if unknown else None
+        if self.fusing and not (op.pointwise or op.reduction):
+            storages.materialise(tensors)
         for tensor in dense_parts(tensors_in([result, *op.targets(args, kwargs)] if op.written else result)):
             allocation, size = storages.allocation_of(tensor), tensor.untyped_storage().nbytes()
             if allocation is None or allocation.bytes != size:
@@ -108,11 +112,14 @@ class Tracer(internals.EagerDispatchMode):
                 allocation.unbacked = allocation.unknown = bool(
                     self.planner and storage_key(tensor) in self.planner.unbacked
                 )
-                storages.register(allocation, tensor, later=accumulates)
+                storages.register(allocation, tensor, later=accumulates, fused=self.fusing and op.pointwise)
             elif not op.in_place:
                 continue
+            allocation.sample = sample
             counted |= allocation.counted
             allocation.unknown |= unknown and not (arguments and arguments[0].is_sparse and tensor.dtype == torch.int64)
+            if self.planner and tensor is self.planner.chosen:
+                allocation.unknown = allocation.unbacked = False
         if counted and self.after_operation:
             self.after_operation(op, args, result)
         return result
@@ -124,7 +131,7 @@ class Tracer(internals.EagerDispatchMode):
         )
         if recording:
             self.storages.find_leaves(arguments)
-        self.observer(op, inputs, recording)
+        self.observer(op, arguments, inputs, recording)
         return recording
 
     def _expect(self, op: Operator, args: Any, kwargs: dict[str, Any], arguments: list[Tensor]) -> Any:
@@ -171,7 +178,7 @@ class Tracer(internals.EagerDispatchMode):
                 ):
                     result.zero_()
         for allocation in made:
-            allocation.unknown = skipped or any(source.unknown for source in read)
+            allocation.unknown, allocation.sample = skipped or any(source.unknown for source in read), None
 
 
 def _is_empty(out: Any) -> bool:

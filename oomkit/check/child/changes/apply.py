@@ -1,13 +1,17 @@
 """In the script's process: applying a job's changes, and handing back what a search needs to know."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 
 from oomkit.check.catalog import CHANGES
 from oomkit.check.child.changes.change import Change
 from oomkit.check.child.changes.checkpointing import Checkpointing
+from oomkit.check.child.changes.chunked_loss import ChunkedLoss
 from oomkit.check.child.changes.forward import Bf16, Offload
+from oomkit.check.child.changes.micro_batches import MicroBatches
 from oomkit.check.child.changes.no_grad import NoGrad
-from oomkit.check.child.changes.optimizers import Adafactor, SingleTensorStep
+from oomkit.check.child.changes.optimizers import Adafactor, Adam8bit, SingleTensorStep
 from oomkit.check.child.script import Script
 from oomkit.check.job import Job
 from oomkit.check.outcome import Survey
@@ -37,11 +41,14 @@ class Changes:
     def __init__(self, job: Job, script: Script, for_real: bool) -> None:
         self._job, self._script = job, script
         self._no_grad = NoGrad(self._script, "no_grad" in job.changes, job.unused_graphs, for_real)
-        kinds: dict[str, type[Change]] = {
+        kinds: dict[str, Callable[..., Change]] = {
             "expandable_segments": ExpandableSegments,
             "single_tensor_step": SingleTensorStep,
             "adafactor": Adafactor,
+            "adam_8bit": partial(Adam8bit, for_real=for_real),
+            "chunked_loss": ChunkedLoss,
             "checkpointing": Checkpointing,
+            "micro_batches": MicroBatches,
             "offload": Offload,
             "bf16": Bf16,
         }

@@ -1,16 +1,20 @@
-"""`single_tensor_step` and `adafactor`: the optimizer's temporaries, and its state."""
+"""`single_tensor_step`, `adafactor` and `adam_8bit`: the optimizer's temporaries, and its state."""
 
 from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomkit.check.child.changes.change import Change
-from oomkit.check.child.script import TRANSFORMERS
+from oomkit.check.child.script import TRANSFORMERS, Script
 from oomkit.memory.records.sites import Site
+from oomkit.support.messages import InputError
 from oomkit.support.patches import Patches, after_import, pass_on
 
 # Each keeps a moment or two for every weight. AdamW is built by Adam's constructor.
@@ -68,7 +72,7 @@ class Adafactor(Change):
             else:
                 self._edits[self.script.here()] = f"use `torch.optim.Adafactor` in place of {type(optimizer).__name__}"
             if self.applied:
-                _turn_into_adafactor(optimizer)
+                _turn_into(optimizer, optim.Adafactor, "lr", "weight_decay")
 
         return constructed
 
@@ -85,13 +89,64 @@ class Adafactor(Change):
         patches.set(module.TrainingArguments, "__post_init__", finished)
 
 
-def _turn_into_adafactor(optimizer: optim.Optimizer) -> None:
-    """Change the class in place, as the script may have taken it from anywhere. The rates and the weight decay stay."""
+class Adam8bit(Change):
+    """Dettmers and others, 2022: Adam's moments in a byte each, with a scale for each block of them."""
+
+    def __init__(self, script: Script, applied: bool, for_real: bool) -> None:
+        super().__init__(script, applied)
+        self._for_real = for_real
+        if applied and for_real and not find_spec("bitsandbytes"):
+            raise InputError("A real run with adam_8bit needs bitsandbytes. Install it, or drop --measure.")
+
+    def install(self, patches: Patches) -> None:
+        construct = optim.Adam.__init__  # AdamW is built by it too
+
+        @wraps(construct)
+        def constructed(optimizer: optim.Adam, *args: Any, **kwargs: Any) -> None:
+            pass_on(construct, optimizer, *args, **kwargs)
+            if type(optimizer) not in (optim.Adam, optim.AdamW) or optimizer.defaults["amsgrad"]:
+                return
+            name = "AdamW8bit" if optimizer.defaults["decoupled_weight_decay"] else "Adam8bit"
+            if self.script.called_by("transformers") and (setting := self.script.setting("adam_8bit")):
+                self._edits[setting.site] = setting.edit()
+            else:
+                self._edits[self.script.here()] = (
+                    f"use `bitsandbytes.optim.{name}` in place of {type(optimizer).__name__}"
+                )
+            if self.applied:
+                kind = getattr(import_module("bitsandbytes.optim"), name) if self._for_real else _PlannedAdam8bit
+                _turn_into(optimizer, kind, "lr", "betas", "eps", "weight_decay")
+
+        patches.set(optim.Adam, "__init__", constructed)
+
+
+class _PlannedAdam8bit(optim.Optimizer):
+    """Has the state of bitsandbytes' optimizer and takes no step, so that a plan does without that library."""
+
+    _BLOCK, _SMALLEST = 256, 4096  # a weight with fewer values keeps its moments in float32
+
+    def __init__(self, groups: Any, **defaults: Any) -> None:
+        super().__init__(groups, defaults)
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
+        for weight in (weight for group in self.param_groups for weight in group["params"]):
+            if weight.grad is not None and not self.state[weight]:
+                count, is_small = weight.numel(), weight.numel() < self._SMALLEST
+                self.state[weight]["moments"] = weight.new_empty(
+                    2, count, dtype=torch.float32 if is_small else torch.uint8
+                )
+                self.state[weight]["scales"] = weight.new_empty(2, count // self._BLOCK, dtype=torch.float32)
+        return loss
+
+
+def _turn_into(optimizer: optim.Optimizer, kind: type, *kept: str) -> None:
+    """Change the class in place, as the script may have taken it from anywhere. The `kept` settings stay."""
     groups, defaults = optimizer.param_groups, optimizer.defaults
     for options in (*groups, defaults):
-        for name in ("eps", "foreach", "fused"):
+        for name in {"eps", "foreach", "fused"} - set(kept):
             options.pop(name, None)
     vars(optimizer).clear()
-    optimizer.__class__ = optim.Adafactor
-    optimizer.__init__(groups, lr=defaults["lr"], weight_decay=defaults["weight_decay"])  # type: ignore[misc]
+    optimizer.__class__ = kind
+    optimizer.__init__(groups, **{name: defaults[name] for name in kept})  # type: ignore[misc]
     optimizer.defaults = defaults | optimizer.defaults  # OneCycleLR insists on betas, even unused ones

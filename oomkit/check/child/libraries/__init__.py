@@ -7,6 +7,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from oomkit.check.child.loops.truncation import Loops
 from oomkit.support.patches import Patches, after_import, passes_through
 
@@ -18,6 +20,8 @@ _ADAPTERS = {
     "lightning.fabric.fabric": "lightning.adapt_fabric",
     "transformers.trainer": "transformers.adapt_trainer",
     "transformers.generation.stopping_criteria": "transformers.adapt_generate",
+    "transformers.modeling_layers": "transformers.adapt_layers",
+    "triton.runtime.autotuner": "triton.adapt",
     "accelerate.state": "accelerate.adapt",
     "torch.distributed": "distributed.adapt",
 }
@@ -32,6 +36,7 @@ class Context:
     pretend: bool  # whether the GPU is pretended
     nproc: int
     notes: list[str]
+    advice: dict[str, str]  # by topic, what suits this program better than the usual advice
 
 
 def install_adapters(context: Context) -> None:
@@ -40,6 +45,9 @@ def install_adapters(context: Context) -> None:
         getattr(import_module(f"{__name__}.{file}"), function)(module, context)
 
     after_import(context.patches, {module: partial(load, name) for module, name in _ADAPTERS.items()})
+    if context.pretend:  # or it would load its CUDA library
+        hooks = {"bitsandbytes": partial(load, "bitsandbytes.adapt")}
+        after_import(context.patches, hooks, lambda patches: patches.set(torch.cuda, "is_available", lambda: False))
 
 
 class Followed:

@@ -89,3 +89,18 @@ def adapt_generate(module: ModuleType, context: Context) -> None:
         return torch.full((len(tokens),), done, device=tokens.device)
 
     context.patches.set(module.StoppingCriteriaList, "__call__", is_done)
+
+
+def adapt_layers(module: ModuleType, context: Context) -> None:
+    """Notice gradient checkpointing that is switched on, but does nothing since the model is in eval mode."""
+    layer_class = module.GradientCheckpointingLayer
+    call = layer_class.__call__
+
+    def called(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if layer.gradient_checkpointing and not layer.training and torch.is_grad_enabled():
+            context.advice["checkpointing"] = (
+                "call model.train(): gradient checkpointing is on, but only acts in that mode"
+            )
+        return pass_on(call, layer, *args, **kwargs)
+
+    context.patches.set(layer_class, "__call__", called)

@@ -114,7 +114,7 @@ class Loops:
         if loop.is_innermost(now, kind):
             loop.input_sizes[self.rest.probes.first_size or 0] += 1
             rise, flat = now.rising.get(kind), max(loop.levels) - min(loop.levels)
-            if rise and not rise.rebuilt and loop.iterations >= BATCHES and flat < rise.rate / 2:
+            if rise and not (rise.rebuilt or rise.bounded) and loop.iterations >= BATCHES and flat < rise.rate / 2:
                 self.monitor.growth_has_ended(kind)
 
     def _should_stop(self, loop: Loop) -> bool:
@@ -139,7 +139,10 @@ class Loops:
         latest = now.rising.get(kind)  # a buffer that has begun to drop its oldest entries is not known to be full yet
         waits = {
             "an optimizer's step": self.optimizers.pending(now, training=kind == STEP),
-            "a buffer to fill": innermost and latest and not latest.graph and (rise or not latest.rebuilt),
+            "a buffer to fill": innermost
+            and latest
+            and not (latest.graph or latest.bounded)
+            and (rise or not latest.rebuilt),
             "the largest input": innermost and not rise and self.rest.needs_more_iterations(loop),
         }
         for reason in (reason for reason, waiting in waits.items() if waiting and self._patience[reason] > 0):

@@ -47,6 +47,7 @@ class HeldBack:
     def __init__(self, shadow: Shadow, overlays: dict[str, Path], scratch: Path, barrier: bool) -> None:
         self.shadow, self.barrier, self.journal = shadow, barrier, Journal(scratch)
         self.uploads: list[str] = []
+        self.weights: dict[str, str] = {}  # the names of the Hub's files that were not downloaded, by their paths
         self._overlays, self._stderr = overlays, scratch / "stderr"
 
     def install(self, patches: Patches) -> None:
@@ -82,7 +83,8 @@ class HeldBack:
             for folder, upper in self._overlays.items():
                 changes += overlay.changes(folder, upper)
         return {
-            "written": sorted(path for path, deleted in changes if not deleted),
+            "written": sorted(path for path, deleted in changes if not deleted and path not in self.weights),
+            "weights": list(self.weights.values()),
             "deleted": sorted(path for path, deleted in changes if deleted),
             "uploads": list(dict.fromkeys(self.uploads)),
             "network": self.journal.entries("network"),

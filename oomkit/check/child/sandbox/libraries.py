@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from oomkit.check.child.sandbox.held import HeldBack
+from oomkit.check.child.sandbox.hub import skip_weights
 from oomkit.support.patches import Patches, after_import, pass_on
 
 # For each module: a function, the position and the name of its path, and the mode in which it opens that.
@@ -34,6 +35,7 @@ _CHANGES_THE_HUB = re.compile(
 def install(patches: Patches, held: HeldBack) -> None:
     hooks: dict[str, Callable[[ModuleType], None]] = dict.fromkeys(_NATIVE, partial(_redirect, patches, held))
     hooks["huggingface_hub.hf_api"] = partial(_hold_uploads, patches, held)
+    hooks["huggingface_hub.file_download"] = partial(skip_weights, patches, held)
     hooks["huggingface_hub.repocard"] = partial(_start_cards_afresh, patches, held)
     after_import(patches, hooks)
 

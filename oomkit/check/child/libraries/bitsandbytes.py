@@ -1,0 +1,38 @@
+"""bitsandbytes: its operators know their results' shapes, so only its native calls and its outliers need a stand-in."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomkit.check.child.libraries import Context
+
+_PAGED = (
+    "A paged optimizer's state is not counted: it is managed memory, which moves to the host when the card is full."
+)
+
+
+def adapt(module: ModuleType, context: Context) -> None:
+    if not context.loops.cut:
+        return
+    operators, functional, patches = torch.ops.bitsandbytes, module.functional, context.patches
+    quantize = operators.int8_vectorwise_quant.default
+
+    def with_no_outliers(values: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
+        rows, scales, _ = quantize(values, 0.0)
+        return rows, scales, values.new_empty(0, dtype=torch.int64) if threshold else None
+
+    def product(inputs: Tensor, rows: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        sums = inputs.new_empty(len(rows), len(weight), dtype=torch.int32)  # which CUDA scales into float16
+        return sums.half().to(inputs.dtype), inputs.new_empty(0)
+
+    def on_the_host(*shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> Tensor:
+        context.notes.extend([_PAGED] * (_PAGED not in context.notes))
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+    patches.set(functional, "int8_vectorwise_quant", with_no_outliers)
+    patches.set(operators, "int8_mixed_scaled_mm", product)
+    patches.set(functional, "get_paged", on_the_host)
+    for name in ("fill", "prefetch_tensor", "optimizer_update_8bit_blockwise", "optimizer_update_32bit"):
+        patches.set(functional, name, lambda *_, **__: None)
