@@ -4,7 +4,7 @@ READY := .venv/.ready
 # Two test processes with one thread each are quicker than one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-all test-newest test-oldest lint figures
+.PHONY: run test test-all test-newest test-oldest lint figures gpu
 .NOTPARALLEL:
 
 run: $(READY)  ## train the default case on generated data; add settings with ARGS="case=ocr_crnn"
@@ -52,6 +52,15 @@ measure-speed: $(READY)
 
 measure-accuracy: $(READY)
 	OOMKIT_RECORD=1 $(PYTEST) -m slow tests/cases
+
+# This one takes the torch that pip gives, which on Linux is a CUDA build. It fails if an item does.
+gpu:  ## all that needs a real card, into benchmarks/gpu.json; for a ready environment, add GPU_PYTHON=python
+ifndef GPU_PYTHON
+	@command -v nvidia-smi > /dev/null || { echo "This needs a CUDA card, and there is no nvidia-smi. Nothing was run."; exit 2; }
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --editable ".[pretrained]"
+endif
+	$(or $(GPU_PYTHON),.venv-gpu/bin/python) benchmarks/gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,11 +10,12 @@ FILE = Path(__file__).with_suffix(".json")
 
 
 def stored() -> dict[str, dict[str, dict[str, Any]]]:
-    return json.loads(FILE.read_text())
+    gpu = FILE.with_name("gpu.json")  # which `make gpu` writes
+    return json.loads(FILE.read_text()) | ({"gpu": json.loads(gpu.read_text())} if gpu.exists() else {})
 
 
 def record(section: str, row: str, values: dict[str, Any]) -> None:
     with FileLock(FILE.with_suffix(".lock")):  # tests run side by side
-        results = stored()
+        results = json.loads(FILE.read_text())
         results.setdefault(section, {}).setdefault(row, {}).update(values)
         FILE.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")

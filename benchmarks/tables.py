@@ -149,6 +149,20 @@ def _span(values: list[float], spec: str) -> str:
     return " to ".join(ends).replace("-", "−")
 
 
+def on_a_card(results: Any) -> Rows:
+    gpu = results.get("gpu")
+    yield f"on {gpu['card']['name']}, torch {gpu['versions']['torch']}" if gpu else "on a card", "result", "figures"
+    for item in gpu["items"] if gpu else ():
+        sizes = (
+            f"{name} {format_bytes(size)}, planned {format_bytes(item['planned'][name])}"
+            for name, size in item.get("measured", {}).items()
+        )
+        speed = [f"{item['speedup']:.2f}× its twin's speed"] if "speedup" in item else []
+        yield f"{item['name']}: {item['part']}", "yes" if item["ok"] else "failed", "; ".join([*sizes, *speed])
+    if not gpu:
+        yield "nobody has run it yet", "", ""
+
+
 def growth(results: Any) -> Rows:
     yield "case", "data", "run", "its RSS", "predict"
     for case in CASES:
@@ -225,6 +239,7 @@ TABLES: dict[str, Callable[[Any], Rows]] = {
         cards,
         card_errors,
         real_cards,
+        on_a_card,
         growth,
         speed,
         serving,

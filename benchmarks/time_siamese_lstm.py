@@ -11,6 +11,7 @@ The lengths are those of SICK's training pairs where the real data is present, a
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -85,7 +86,7 @@ def contests(small: bool) -> Iterator[Contest]:
     samples = PairSamples(corpus, rng.random(count))
     steps = int(corpus.lengths.max())
 
-    collated = (samples.collate(indices, rng) for indices in shuffled(count, _BATCH, samples.lengths, rng))
+    collated: Any = (samples.collate(indices, rng) for indices in shuffled(count, _BATCH, samples.lengths, rng))
     bucketed = [(texts._replace(vectors=torch.randn(len(texts.vectors), size)), alike) for texts, alike in collated]
     ours, packed = (Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (MaskedBiLSTM, PackedLSTM))
     ours.head.load_state_dict(packed.head.state_dict())

@@ -12,12 +12,16 @@ import torch
 from torch import Tensor
 
 from cluster_lstm.fix import tiled_sums
-from oomkit.support.compiled import FAST, match_threads
+from oomkit.support.compiled import FAST, match_threads, takes_triton
 
 _compile = numba.njit(parallel=True, cache=True, **FAST)
 
 
 def compiled_sums(own: Tensor, sensitivity: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+    if takes_triton(own) and own.dtype == torch.float32:
+        from cluster_lstm.triton_kernel import Sums
+
+        return Sums.apply(own, sensitivity, neighbours)
     return (_CompiledSums.apply if own.device.type == "cpu" else tiled_sums)(own, sensitivity, neighbours)
 
 

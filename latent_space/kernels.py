@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from latent_space.fix import SMOOTHING, Bernoulli
-from oomkit.support.compiled import FAST, decay, f32, match_threads
+from oomkit.support.compiled import FAST, decay, f32, match_threads, takes_triton
 
 _TILE = 512  # nodes: they, their gradient and the buffers stay in the L1 cache
 _BAND = 120  # rows whose factors, each at most 2, are multiplied up before a logarithm; float32 ends at 2^128
@@ -23,6 +23,10 @@ class CompiledBernoulli(Bernoulli):
     """The all-pairs sum of `fix.py`, as one compiled loop on the CPU."""
 
     def all_pairs(self, positions: Tensor, biases: Tensor) -> Tensor:
+        if takes_triton(positions) and positions.dtype == torch.float32:
+            from latent_space.triton_kernel import AllPairs
+
+            return AllPairs.apply(positions, biases)
         if positions.device.type != "cpu" or positions.dtype != torch.float32:
             return super().all_pairs(positions, biases)
         return _AllPairs.apply(positions, biases)

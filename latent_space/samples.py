@@ -68,7 +68,7 @@ class Edges(Samples):
         count = edges.shape[1]
         fixed, moving = np.where(rng.random(count) < 0.5, edges, edges[::-1])
         for _ in range(3):
-            onward = self.known.step(moving, rng.random(count))
+            onward = self.known.step(moving, rng.random((count,)))
             moving = np.where((rng.random(count) < self.walk) & (onward != fixed), onward, moving)
         return np.stack([fixed, moving])
 

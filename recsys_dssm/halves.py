@@ -15,14 +15,14 @@ from oomkit.support.compiled import f32, prefetch
 from recsys_dssm.fix import Bags
 
 u32 = np.uint32
-_MIX, _STEP = 0x2545F491, 0x9E3779B1  # odd constants: one scatters the rows, and one spreads a row's columns evenly
+MIX, STEP = 0x2545F491, 0x9E3779B1  # odd constants: one scatters the rows, and one spreads a row's columns evenly
 _LOOKAHEAD = 4
 
 
 def rounded(rows: Tensor, ids: Tensor, squares: Tensor) -> Tensor:
     """Round float32 `rows` up or down to bfloat16, each with a chance that makes it right on average."""
-    seeds = (squares.view(torch.int32).long() + ids * _STEP & 0xFFFFFFFF) * _MIX >> 16
-    columns = torch.arange(rows.size(1), device=rows.device) * _STEP
+    seeds = (squares.view(torch.int32).long() + ids * STEP & 0xFFFFFFFF) * MIX >> 16
+    columns = torch.arange(rows.size(1), device=rows.device) * STEP
     noise = (seeds[:, None] + columns >> 16 & 0xFFFF).int()
     return (rows.view(torch.int32) + noise & -0x10000).view(torch.float32).bfloat16()
 
@@ -35,11 +35,11 @@ def widened(half: Any) -> Any:
 @numba.njit(inline="always")
 def step_row(table: np.ndarray, row: int, square: Any, step: Any, gradient: np.ndarray) -> None:
     """Subtract `step * gradient` from a row of bfloat16, given as its bits, and round as `rounded` does."""
-    seed = u32((np.int64(f32(square).view(np.int32)) + row * _STEP & 0xFFFFFFFF) * _MIX >> 16)
+    seed = u32((np.int64(f32(square).view(np.int32)) + row * STEP & 0xFFFFFFFF) * MIX >> 16)
     own = table[row]
     for column in range(len(own)):
         exact = f32(widened(own[column]) - step * gradient[column])
-        noise = u32(u32(seed + u32(u32(column) * u32(_STEP))) >> u32(16))
+        noise = u32(u32(seed + u32(u32(column) * u32(STEP))) >> u32(16))
         own[column] = np.uint16(u32(exact.view(u32) + noise) >> u32(16))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oomkit.support.compiled import match_threads, prefetch
+from oomkit.support.compiled import match_threads, prefetch, takes_triton
 from recsys_dssm.fix import update_rows
 from recsys_dssm.halves import rounded, step_row
 
@@ -42,6 +42,10 @@ def update(
     table: Tensor, squares: Tensor, ids: Tensor, rows: Tensor, weights: Tensor, values: Tensor, lr: float, eps: float
 ) -> None:
     """Update the rows touched, and their accumulators in `squares`, in place."""
+    if takes_triton(table) and table.dtype in (torch.float32, torch.bfloat16):
+        from recsys_dssm import triton_kernel
+
+        return triton_kernel.update(table, squares, ids, rows, weights, values, lr, eps)
     if table.device.type != "cpu" or table.dtype not in (torch.float32, torch.bfloat16):
         return update_in_torch(table, squares, ids, rows, weights, values, lr, eps)
     # The id above the entry's position, in one integer: a plain sort is several times as fast as an argsort.

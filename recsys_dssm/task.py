@@ -74,8 +74,8 @@ class Recommender(Recommending):
         return self.loss(*self.model(pairs.users, pairs.items), pairs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if self.trainer.world_size > 1 and not self.peers:
-            for table in self._factored.values():
+        for table in self._factored.values() if self.trainer.world_size > 1 else ():
+            if isinstance(table, FactoredBag):  # a shard has the whole gradient of its rows already
                 table.average_over_processes()
 
     def gradients(self) -> list[Tensor]:

@@ -103,7 +103,8 @@ class ReadingLines(Task):
             readings: dict[int, Reading] = {}
             for rows in in_order(len(names), _PREDICT_BATCH, np.array([image.shape[1] for image in images])):
                 pixels, widths = stack([images[row] for row in rows])
-                readings |= zip(rows, self.read(*self.model(pixels.to(self.device), widths), allowed), strict=True)
+                log_probs, frames = self.model(pixels.to(self.device), widths)
+                readings |= zip(rows, self.read(log_probs, frames, allowed), strict=True)
             texts, whole, each = zip(*(readings[row] for row in range(len(names))), strict=True)
             names = [name.encode(errors="backslashreplace").decode() for name in names]
             table = pa.table({"image": names, "text": texts, "confidence": whole})

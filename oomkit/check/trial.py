@@ -98,8 +98,9 @@ def _between(highest: Trial, lowest: Trial) -> Trial:
     outcome, old = highest.outcome, highest.outcome.text.strip().partition("\n")[0]
     report = outcome.report | {"status": "incomplete", "memory": highest.memory | {"least_bytes": lowest.total}}
     page = outcome.html.replace(escape(old), verdict, 1)
-    texts = {"text": outcome.text.replace(old, verdict, 1), "html": page, "not_seen": [*outcome.not_seen, unseen]}
-    return Trial(highest.job, replace(outcome, status="incomplete", report=report, **texts))
+    text, not_seen = outcome.text.replace(old, verdict, 1), [*outcome.not_seen, unseen]
+    outcome = replace(outcome, status="incomplete", report=report, text=text, html=page, not_seen=not_seen)
+    return Trial(highest.job, outcome)
 
 
 def _folders_at_stake(job: Job) -> list[Path]:

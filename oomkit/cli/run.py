@@ -28,7 +28,7 @@ from oomkit.support.console import console, is_first_process
 from oomkit.support.messages import InputError, log
 from oomkit.support.signals import Interrupted, interrupt_now, on_signals
 from oomkit.support.system import peak_rss
-from oomkit.training.device import working_device
+from oomkit.training.device import chosen_kernels, working_device
 from oomkit.training.fit import Fit
 from oomkit.training.guard import Diverged
 from oomkit.training.processes import has_lost_a_process
@@ -55,8 +55,9 @@ class Run:
         config = self.config
         if not config["resume"]:
             check_place(f"out={self.folder.path}", self.folder.path)
+        kernels = chosen_kernels(config["triton"] and not config["plan"])
         lock = self.folder.locked() if self.writes else nullcontext()
-        with working_device(config["trainer"], config["plan"]) as self.fallback, lock:
+        with working_device(config["trainer"], config["plan"]) as self.fallback, lock, kernels:
             if config["resume"]:
                 self.folder.check_resumable()
                 if self.writes:

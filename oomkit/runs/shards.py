@@ -33,8 +33,9 @@ _INDEX_CLASSES = {
 def write(shards: dict[str, tuple[Tensor, int]], folder: Path, peers: Peers) -> None:
     """Save this process's rows of each tensor, which comes with the number of all its rows. All processes call this."""
     tensors = {name: own.detach() for name, (own, _) in shards.items()}
+    world: Any = torch.distributed.group.WORLD
     for name, (own, size) in shards.items() if peers.count > 1 else ():
-        mesh, shape = DeviceMesh.from_group(torch.distributed.group.WORLD, own.device.type), (size, *own.shape[1:])
+        mesh, shape = DeviceMesh.from_group(world, own.device.type), (size, *own.shape[1:])
         tensors[name] = DTensor.from_local(own.detach(), mesh, [Shard(0)], shape=torch.Size(shape), stride=own.stride())
     try:
         with warnings.catch_warnings(action="ignore"):  # of saving in one process

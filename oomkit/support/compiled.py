@@ -15,6 +15,16 @@ f32 = np.float32
 FAST: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz", "nnan", "ninf"}, "error_model": "numpy"}
 
 
+class Choice:
+    """Whether CUDA tensors go to the Triton kernels and not to their twins. `train` sets it from `triton=`."""
+
+    triton = False
+
+
+def takes_triton(tensor: torch.Tensor) -> bool:
+    return Choice.triton and tensor.is_cuda
+
+
 def match_threads() -> int:
     """Give the next parallel loop as many threads as torch has, and return that number."""
     threads = torch.get_num_threads()

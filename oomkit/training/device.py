@@ -1,8 +1,9 @@
-"""Passing over a card that the installed torch cannot drive."""
+"""What a run takes of a card: none if the installed torch cannot drive it, and the Triton kernels if asked."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.accelerators import CUDAAccelerator
 
 from oomkit.memory.cuda.machine import cuda_fault
+from oomkit.support.compiled import Choice
 from oomkit.support.messages import InputError, log
 from oomkit.support.patches import Patches
 
@@ -34,6 +36,15 @@ def working_device(options: dict[str, Any], planning: bool) -> Iterator[dict[str
         patches.set(torch.cuda, "is_available", lambda: False)
         patches.set(torch.cuda, "device_count", lambda: 0)
         yield {"accelerator": "cpu", "devices": len(cards)} if accelerator == "auto" else {}
+
+
+@contextmanager
+def chosen_kernels(triton: bool) -> Iterator[None]:
+    if triton and not find_spec("triton"):
+        raise InputError("triton=true needs Triton, which comes with torch's CUDA builds for Linux.")
+    with Patches() as patches:
+        patches.set(Choice, "triton", triton)
+        yield
 
 
 def _cards(options: dict[str, Any]) -> list[int]:

@@ -63,7 +63,7 @@ def read_rows(path: Path, rows: list[int], row_bytes: int, start: int = 0) -> np
     with path.open("rb", buffering=0) as file:
         for row, target in zip(rows, values, strict=True):
             file.seek(start + row_bytes * row)
-            if file.readinto(target) < row_bytes:
+            if file.readinto(target.data) < row_bytes:
                 raise ValueError("it is cut short")
     return values
 

@@ -4,13 +4,13 @@ import signal
 
 import numpy as np
 import pytest
-import tiny_encoder
 import torch
 import torch.nn.functional as F
 from helpers import SignalAt, command, inject, matrix, result_of, train, weights
 from torch import nn
 
 import oomkit
+from benchmarks import tiny_encoder
 from oomkit.cli import main
 from oomkit.config.build import build_data, build_task
 from oomkit.config.compose import train_config

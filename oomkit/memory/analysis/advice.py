@@ -16,7 +16,11 @@ _REMEDIES = {
         "": "train fewer of the weights (LoRA, frozen layers)",
         "smaller": "take a smaller model",
     },
-    "frozen_model": {"half": "load the weights in 16 bits", "": "quantize them", "smaller": "take a smaller model"},
+    "frozen_model": {
+        "half": "load the weights in 16 bits",
+        "": "store them in fewer bits (quantize them)",
+        "smaller": "take a smaller model",
+    },
     "multi_hot_layer": {
         "": 'a Linear layer over multi-hot rows is a weighted sum of its columns. nn.EmbeddingBag(mode="sum") with '
         "per_sample_weights, plus a bias, is the same function and reads only the ids that occur"

@@ -97,7 +97,8 @@ class ChunkedLoss(Change, TorchFunctionMode):
         if func is F.linear and not kwargs and _is_head(*args[:2]):
             self._widths.add(args[1].shape[:1])
             if self.applied:
-                device, (inputs, weight, bias) = args[0].device.type, (*args, None)[:3]
+                inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+                device = inputs.device.type
                 autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
                 return self._defer(_Logits(inputs, weight, bias, autocast, autocast or inputs.dtype))
         return func(*args, **kwargs)
