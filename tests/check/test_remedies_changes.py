@@ -109,6 +109,60 @@ def test_a_changed_run_peaks_within_five_percent_of_its_plan(tmp_path, changes, 
     assert peaks[0] == pytest.approx(peaks[1], rel=0.05)
 
 
+LANGUAGE_MODEL = """\
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+words, width = map(int, sys.argv[1:3])
+model = nn.Sequential(nn.Embedding(words, 16), nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 16), nn.Linear(16, words))
+optimizer = torch.optim.SGD(model.cuda().parameters(), 1.0)
+for step in range(2):
+    ids = torch.randint(words, (11, 24)).cuda()
+    logits, labels = model(ids)[:, :-1], ids[:, 1:].masked_fill(ids[:, 1:] % 5 == 0, -100)
+    nn.functional.cross_entropy({}, label_smoothing=0.1).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+torch.save({{name: value.cpu() for name, value in model.state_dict().items()}}, sys.argv[3])
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "sizes", "arguments"),
+    [
+        ("chunked_loss", (128_000, 16), "logits.reshape(-1, words), labels.flatten()"),
+        ("chunked_loss", (32_000, 16), "logits.float().transpose(1, 2), labels"),
+        ("micro_batches", (50, 4096), "logits.transpose(1, 2), labels"),
+    ],
+)
+def test_splitting_the_work_halves_the_peak_and_ends_with_the_same_weights(tmp_path, change, sizes, arguments):
+    script = LANGUAGE_MODEL.format(arguments)
+    before = measure(tmp_path, script, *sizes, tmp_path / "before.pt")
+    after = measure(tmp_path, script, *sizes, tmp_path / "after.pt", changes=[change])
+    peaks = [outcome.report["memory"]["peak_tensor_bytes"] for outcome in (before, after)]
+    print(f"FIGURE {change}, {sizes}: {peaks[1] / peaks[0]:.2f} of the peak")
+    assert change in before.survey.how and peaks[1] < peaks[0] / 2
+    torch.testing.assert_close(torch.load(tmp_path / "after.pt"), torch.load(tmp_path / "before.pt"))
+
+
+def test_logits_that_are_used_for_more_than_the_loss_have_their_values(tmp_path):
+    script = LANGUAGE_MODEL.format("logits.transpose(1, 2) * logits.std(), labels")
+    for name, changes in ("before.pt", []), ("after.pt", ["chunked_loss"]):
+        measure(tmp_path, script, 16_000, 16, tmp_path / name, changes=changes)
+    torch.testing.assert_close(torch.load(tmp_path / "after.pt"), torch.load(tmp_path / "before.pt"))
+
+
+def test_adam_8bit_plans_a_quarter_of_adams_state(plan):
+    script = """
+import torch
+model = torch.nn.Linear(4096, 4096, bias=False).cuda()
+optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+model(torch.ones(1, 4096).cuda()).sum().backward()
+optimizer.step()
+"""
+    state = plan(script, changes=["adam_8bit"])["memory"]["by_owner"]["optimizer state"]
+    assert state == pytest.approx(2 * 4096**2, rel=0.02)
+
+
 def test_each_edit_names_the_line_to_change(tmp_path):
     how = measure(tmp_path, TRAINING, "blocks", 8, 8, tmp_path / "weights.pt").survey.how
     for name, code, words in [
