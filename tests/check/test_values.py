@@ -1,0 +1,108 @@
+"""What a plan assumes of the values that it does not compute, and the verdicts that rest on that."""
+
+import json
+
+import pytest
+from helpers import command
+
+from oomkit.support.units import GiB, MiB
+
+SKIPPED = """\
+import torch
+layer = torch.nn.Linear(1024, 1024, bias=False).cuda()
+x = layer(torch.randn(4096, 1024, device="cuda"))  # 16 MiB
+"""
+
+
+def peak(report):
+    return report["memory"]["peak_tensor_bytes"]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "assert torch.isfinite(x).all()",
+        "assert not x.isnan().any()",
+        "torch.distributions.Normal(x, x.exp())",
+        "if not (x.exp() > 0).all(): raise ValueError",
+    ],
+)
+def test_a_check_of_validity_passes(plan, check):
+    assert plan(SKIPPED + check)["status"] == "ok"
+
+
+def test_a_check_on_known_values_still_fails(plan):
+    assert plan(SKIPPED + "assert torch.tensor([float('nan')]).isfinite().all()")["status"] != "ok"
+
+
+@pytest.mark.parametrize("choice", ["x[:, :8].argmax(1)", "x[:, :8].topk(2).indices.flatten()[::2]"])
+def test_choices_are_spread_evenly(plan, choice):
+    report = plan(SKIPPED + f"assert {choice}.bincount().tolist() == [512] * 8, 'uneven'\nprint('reached')")
+    assert report["status"] == "ok", report["text"]
+
+
+def test_a_random_mask_picks_its_share(plan):
+    source = "import torch\nx = torch.ones(2**24).cuda()\npicked = x[torch.rand(2**24).cuda() < 0.1]\n"
+    assert peak(plan(source + "wide = picked[:, None] * torch.ones(100).cuda()")) == pytest.approx(710 * MiB, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "x[x > 3][:, None] * torch.ones(256).cuda()",
+        "torch.compile(lambda x: (x[:, :, None] - x[:, None, :256]).square().sum(1))(x.detach())",
+    ],
+    ids=["mask", "compile"],
+)
+def test_a_verdict_that_rests_on_a_guess_is_incomplete_with_both_figures(tmp_path, rest):
+    (tmp_path / "script.py").write_text(SKIPPED + rest)
+    done = command("-m", "oomkit", "check", "--budget", "1GiB", "--json", "report.json", "script.py", cwd=tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (done.returncode, report["status"]) == (5, "incomplete"), done.stdout
+    assert report["memory"]["least_bytes"] < 100 * MiB < 4 * GiB < peak(report)
+
+
+LOOP = """\
+import collections, torch
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.result = 2 * x
+        return ctx.result
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+layer = torch.nn.Linear(1024, 1024).cuda()
+optimizer, kept, recent = torch.optim.SGD(layer.parameters()), [], collections.deque(maxlen=20)
+for step in range(1000):
+    x = layer(torch.randn(4096, 1024, device="cuda"))  # 16 MiB
+    {}
+    x.sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "cure"), [("kept.append(x.detach()[0])", "clone()"), ("x = Twice.apply(x)", "save_for_backward")]
+)
+def test_growth_with_a_cure_of_one_line_names_it(plan, line, cure):
+    report = plan(LOOP.format(line), budget=200 * MiB)
+    assert report["status"] == "over_budget" and cure in report["findings"][0]["fix"]
+
+
+def test_a_bounded_deque_grows_only_until_it_is_full(plan):
+    report = plan(LOOP.format("recent.append(x.detach())"), budget=GiB)
+    assert report["status"] == "ok" and peak(report) == pytest.approx(22.5 * 16 * MiB, rel=0.1)
+
+
+def test_the_scripts_own_share_of_the_card_is_its_limit(plan):
+    source = "import torch\ntorch.cuda.set_per_process_memory_fraction({})\ntorch.ones(2**30, device='cuda')"
+    statuses = [plan(source.format(share), budget=None, gpu="t4")["status"] for share in (0.2, 0.5)]
+    assert statuses == ["over_budget", "ok"]
+
+
+def test_the_indices_behind_a_mask_are_a_finding(plan):
+    source = "import torch\nx = torch.ones(64, 64, 256, 256, device='cuda')\nx[x > 0]"
+    report = plan(source, budget=4 * GiB, gpu="t4")
+    assert report["status"] == "over_budget"
+    assert (report["findings"][0]["kind"], report["findings"][0]["bytes"]) == ("workspace", 2**28 * 4 * 8)
