@@ -114,7 +114,8 @@ import sys, torch
 from torch import nn
 torch.manual_seed(0)
 words, width = map(int, sys.argv[1:3])
-model = nn.Sequential(nn.Embedding(words, 16), nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 16), nn.Linear(16, words))
+body = nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 16)
+model = nn.Sequential(nn.Embedding(words, 16), *body, nn.Linear(16, words))
 optimizer = torch.optim.SGD(model.cuda().parameters(), 1.0)
 for step in range(2):
     ids = torch.randint(words, (11, 24)).cuda()
@@ -156,8 +157,9 @@ def test_adam_8bit_plans_a_quarter_of_adams_state(plan):
 import torch
 model = torch.nn.Linear(4096, 4096, bias=False).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
-model(torch.ones(1, 4096).cuda()).sum().backward()
-optimizer.step()
+for step in range(2):
+    model(torch.ones(1, 4096).cuda()).sum().backward()
+    optimizer.step()
 """
     state = plan(script, changes=["adam_8bit"])["memory"]["by_owner"]["optimizer state"]
     assert state == pytest.approx(2 * 4096**2, rel=0.02)

@@ -27,7 +27,8 @@ _EDIT = (
     "split the last layer's input and the labels into chunks, and run that layer and `F.cross_entropy(..., "
     'reduction="sum")` on each under `torch.utils.checkpoint`'
 )
-_ASKS = {"size", "dim", "numel", "__len__", "is_floating_point", "shape", "dtype", "ndim", "device", "is_cuda"}
+_QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "element_size"}
+_ATTRIBUTES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "__getitem__"}
 _SWAPS = {"transpose", "permute", "movedim"}
 
@@ -66,7 +67,7 @@ class _Placeholder(torch.autograd.Function):
         ctx.logits = logits
         shape = *logits.inputs.shape[:-1], len(logits.weight)
         values = logits.inputs.new_full((), torch.nan, dtype=logits.dtype).expand(shape)
-        return values.movedim(-1, 1) if logits.classes_second else values
+        return (values.movedim(-1, 1) if logits.classes_second else values).detach()  # so that it is no view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -113,8 +114,9 @@ class ChunkedLoss(Change, TorchFunctionMode):
 
     def _without_values(self, logits: _Logits, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the result of a call that does not need the logits' values, or else NotImplemented."""
-        name = getattr(getattr(func, "__self__", func), "__name__", "") if func.__name__ == "__get__" else func.__name__
-        if name in _ASKS:
+        is_attribute = func.__name__ == "__get__"
+        name = getattr(getattr(func, "__self__", func), "__name__", "") if is_attribute else func.__name__
+        if name in _QUESTIONS or (is_attribute and name not in _ATTRIBUTES_WITH_VALUES):
             return pass_on(func, *args, **kwargs)
         if logits.formed is not None or not torch.is_grad_enabled():
             return NotImplemented
