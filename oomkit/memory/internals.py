@@ -127,7 +127,8 @@ def has_kernel(call: OpOverload, key: str) -> bool:
 @passes_through
 def decomposed(call: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run an operator as the other operators that torch makes it of."""
-    return call._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    key = DispatchKey.CPU if has_kernel(call, "CPU") else DispatchKey.CompositeImplicitAutograd
+    return call._op_dk(key, *args, **kwargs)
 
 
 @passes_through

@@ -46,6 +46,12 @@ def test_a_random_mask_picks_its_share(plan):
     assert peak(plan(source + "wide = picked[:, None] * torch.ones(100).cuda()")) == pytest.approx(710 * MiB, rel=0.25)
 
 
+def test_two_rows_of_random_ids_differ_nearly_everywhere(plan):
+    source = "import torch\nedges = torch.randint(10**5, (2, 2**23)).cuda()\n"
+    report = plan(source + "assert len(edges[0][edges[0] != edges[1]]) > 0.99 * 2**23")
+    assert report["status"] == "ok" and "Uncertain" not in report["text"]
+
+
 @pytest.mark.parametrize(
     "rest",
     [

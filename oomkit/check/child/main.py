@@ -1,6 +1,9 @@
 """The process of a plan. It confines itself before torch is imported, since a namespace needs a single thread."""
 
+import atexit
+import gc
 import json
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -20,6 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main(folder: str) -> None:
     scratch = Path(folder)
+    atexit.register(_leave, scratch / "result.json")  # first, so that it runs after every other handler
     job = json.loads((scratch / "job.json").read_text())
     for cache in job["caches"]:
         with suppress(OSError):
@@ -42,6 +46,18 @@ def main(folder: str) -> None:
     if job["hold_processes"]:
         spawning.forbid(patches, held.journal)
 
+    # The collector would walk torch's objects many times as they are made, and they live to the end.
+    gc.disable()
     from oomkit.check.child.run import run
 
+    gc.freeze()
+    gc.enable()
     (scratch / "result.json").write_text(json.dumps(asdict(run(Job(**job["job"]), held))))
+
+
+def _leave(result: Path) -> None:
+    """End a finished plan without taking its libraries apart, which takes a fifth of a short plan's time."""
+    if result.exists():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)

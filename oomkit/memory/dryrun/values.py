@@ -25,7 +25,7 @@ from oomkit.memory.records.sites import INSTRUMENTS
 
 Sample = Callable[[], Tensor]  # which is drawn only if it is needed
 _SAMPLE = 1024
-_FACTORIES = {"rand", "randn", "ones", "zeros", "full"}
+_FACTORIES = {"rand", "randn", "randint", "ones", "zeros", "full"}
 _COPIES = {"_to_copy", "clone"}
 _INVALID = {"isnan", "isinf", "isposinf", "isneginf"}
 _WHOLE = {"all": torch.all, "_is_all_true": torch.all, "any": torch.any, "_is_any_true": torch.any}
@@ -37,16 +37,24 @@ _CHOOSES |= {"sort": (1, -1), "multinomial": (9, -1)}
 def sample_of(op: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Allocation]) -> Sample | None:
     """Return a sample of the values of an operation's one result, if they can be told without its inputs' own."""
     if op.name in _FACTORIES and not op.in_place:
-        return _once(op.call, [_SAMPLE], *args[1:], dtype=kwargs.get("dtype"))
+        resized = ([_SAMPLE] if isinstance(one, list) else one for one in args)
+        return _once(op.call, *resized, dtype=kwargs.get("dtype"))
     if not inputs or op.in_place or not (op.pointwise or op.name in _COPIES):
         return None
     if (verdict := _validity(op, args)) is not None:
         return partial(torch.full, (_SAMPLE,), verdict)
     samples = (allocation.sample for allocation in inputs)
     if all(allocation.sample for allocation in inputs) and len(inputs) == sum(isinstance(one, Tensor) for one in args):
-        drawn = [next(samples) if isinstance(one, Tensor) else one for one in args]
+        drawn = [_of_view(one, next(samples)) if isinstance(one, Tensor) else one for one in args]
         return _once(op.call, *drawn, **{name: one for name, one in kwargs.items() if name in ("dtype", "alpha")})
     return None
+
+
+def _of_view(view: Tensor, sample: Any) -> Sample:
+    """Return the sample in an order of the view's own, since two views of a tensor pair different entries of it."""
+    if view.is_contiguous() and not view.storage_offset():
+        return sample
+    return _once(torch.roll, sample, 1 + hash((view.storage_offset(), view.stride())) % (_SAMPLE - 1))
 
 
 def _validity(op: Operator, args: Any) -> bool | None:

@@ -39,10 +39,12 @@ def describe(call: OpOverload) -> Operator:
     schema, name = schema_of(call), call.overloadpacket.__name__
     written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
     known = call.namespace not in ("prim", "profiler")
+    in_python = call.namespace == "fsdp"  # whose kernels copy into their arguments without declaring it
     return Operator(
         call,
         name,
-        composite=known and has_kernel(call, "CompositeImplicitAutograd") and not has_kernel(call, "CPU"),
+        composite=in_python
+        or (known and has_kernel(call, "CompositeImplicitAutograd") and not has_kernel(call, "CPU")),
         view=not known or call.is_view or (torch.Tag.inplace_view in call.tags and not name.startswith("resize")),
         in_place=bool(written) and all(result.alias_info for result in schema.returns),
         pointwise=torch.Tag.pointwise in call.tags or name in ELEMENTWISE_LOSSES,

@@ -149,6 +149,8 @@ class _Files:
     def open(self, real: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         if not path or os.fsdecode(path) == os.devnull:
             return real(path, flags, mode)
+        if not flags & _WRITING and dir_fd is None and self.shadow.is_empty and os.path.isfile(path):
+            return real(path, flags, mode)  # as each import does, thousands of times
         path = self._resolve(path, dir_fd, follow=not flags & (os.O_EXCL | getattr(os, "O_NOFOLLOW", 0)))
         if flags & os.O_EXCL and flags & os.O_CREAT:
             place = self.shadow.for_creating(path)
