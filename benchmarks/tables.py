@@ -42,7 +42,7 @@ DATA = {  # the score, and the strongest baseline that had the same inputs
     "mnist-5k": ("accuracy", "a plain LSTM .960"),
     "japanese-vowels": ("accuracy", "logistic regression .992"),
 }
-HEADLINES = {"siamese_lstm": "sick", "ocr_crnn": "fraktur-lines"}
+UNTRAINED = {"sick": 0.846, "stsb-ru": 0.793}  # the scores of the default encoder, as it is published
 STEPS = {  # of the ladders: by case and entry, or by entry alone
     "original": "the original",
     "plain_fix": "the fix in plain torch",
@@ -57,6 +57,12 @@ STEPS = {  # of the ladders: by case and entry, or by entry alone
     "channels_last": "peer: torch's channels-last",
     ("siamese_lstm", "ours"): "the fix in plain torch",
     ("ocr_crnn", "ours"): "a few images at a time, and pooling before the ReLU",
+}
+ENTRIES = {  # of the benchmarks that have no ladder
+    "sharded": {"ours": "sharded", "replicated": "replicated", "torchrec": "peer: TorchRec, row-wise"},
+    "pretrained": {"ours": "`recipe=pretrained`", "sentence_transformers": "peer: sentence-transformers' Trainer"},
+    "cached": {"ours": "`data.micro_batch_size=64`", "whole_batch": "the whole batch"},
+    "links": {"ours": "with the imports", "tenfold": "ten times the nodes"},
 }
 PROGRAMS = {  # of benchmarks/cards
     "losses.py": "cross-entropy and a language model's head",
@@ -81,24 +87,25 @@ def cures(results: Any) -> Rows:
 
 
 def headlines(results: Any) -> Rows:
-    tuned = {name: scores["tuned"] for name, scores in results["accuracy"].items()}
+    scores = results["accuracy"]
+
+    def plain(case: str, name: str) -> tuple[str, ...]:
+        return f"`{case}`", f"{name}, {DATA[name][0]}", score(scores[name]["tuned"]), DATA[name][1]
+
+    def over_graphs(section: str, column: str) -> str:
+        return score(statistics.mean(results[section][name][column] for name in GRAPHS))
+
     yield "case", "data and score", "`tuned`", "the strongest baseline"
-    for case in CASES:
-        if case == "latent_space":
-            ours, theirs = statistics.mean(tuned[name] for name in GRAPHS), statistics.mean(GRAPHS.values())
-            yield f"`{case}`", "four graphs, mean AUC", score(ours), f"Adamic-Adar {score(theirs)}"
-        elif case == "recsys_dssm":
-            for name in "citeulike-a", "gowalla":
-                yield f"`{case}`", f"{name}, {DATA[name][0]}", score(tuned[name]), DATA[name][1]
-            yield (
-                f"`{case}`",
-                "gowalla, NDCG@20",
-                score(results["accuracy"]["gowalla"]["ndcg"]),
-                "UltraGCN .158 (published)",
-            )
-        else:
-            for name in [HEADLINES[case]] if case in HEADLINES else ["mnist-5k", "japanese-vowels"]:
-                yield f"`{case}`", f"{name}, {DATA[name][0]}", score(tuned[name]), DATA[name][1]
+    yield plain("recsys_dssm", "citeulike-a")
+    yield plain("recsys_dssm", "gowalla")
+    yield "`recsys_dssm`", "gowalla, NDCG@20", score(scores["gowalla"]["ndcg"]), "UltraGCN .158 (published)"
+    walks = f"short random walks {over_graphs('links', 'tuned walks_recall@10')}"
+    yield "`latent_space`", "four graphs, mean Recall@10", over_graphs("links", "tuned recall@10"), walks
+    for name, untrained in UNTRAINED.items():
+        ours = f"{score(scores[name]['tuned'])}; `pretrained` {score(scores[name]['pretrained'])}"
+        yield "`siamese_lstm`", f"{name}, {DATA[name][0]}", ours, f"that encoder, not fine-tuned: {score(untrained)}"
+    yield plain("ocr_crnn", "fraktur-lines")
+    yield plain("cluster_lstm", "mnist-5k")
 
 
 def memory(results: Any) -> Rows:
@@ -206,6 +213,39 @@ def accuracy(results: Any) -> Rows:
         yield name, metric, score(scores.get("reference")), score(scores["tuned"]), baseline
 
 
+def links(results: Any) -> Rows:
+    yield "graph", "reference", "tuned", "short random walks"
+    for name in GRAPHS:
+        recalls = results["links"][name]
+        columns = "reference recall@10", "tuned recall@10", "tuned walks_recall@10"
+        yield name, *(score(recalls.get(column)) for column in columns)
+
+
+def encoders(results: Any) -> Rows:
+    yield "data", "score", "tuned", "the encoder, not fine-tuned", "pretrained"
+    for name, untrained in UNTRAINED.items():
+        scores = results["accuracy"][name]
+        yield name, DATA[name][0], *map(score, (scores["tuned"], untrained, scores["pretrained"]))
+
+
+def fifty_lines(results: Any) -> Rows:
+    yield "50 lines of", "character error rate", "AUC of the confidence, for wrong characters against right ones"
+    for name, scores in results["fifty"].items():
+        yield name, score(scores["cer"]), score(scores["confidence"])
+
+
+def further_cures(results: Any) -> Rows:
+    yield "set-up", "row", "time", "tensors", "RSS", "test Pearson"
+    for name in "sharded", "pretrained", "cached", "links":
+        measured = results["speed"][name]
+        for title, seconds in measured["contests"].items():
+            for place, (entry, took) in enumerate(seconds.items()):
+                figures = measured.get("figures", {}).get(title, {}).get(entry, {})
+                sizes = (format_bytes(figures[kind]) if kind in figures else "" for kind in ("tensor", "rss"))
+                time = f"{took:,.1f} s" if took >= 1 else f"{1000 * took:.0f} ms"
+                yield title * (not place), ENTRIES[name][entry], time, *sizes, score(figures.get("pearson"))
+
+
 def sequences(results: Any) -> Rows:
     yield "set", "reference", "tuned"
     for name, runs in results["sequences"].items():
@@ -244,6 +284,10 @@ TABLES: dict[str, Callable[[Any], Rows]] = {
         speed,
         serving,
         accuracy,
+        links,
+        encoders,
+        fifty_lines,
+        further_cures,
         sequences,
         uses,
     )
