@@ -42,6 +42,7 @@ DATA = {  # the score, and the strongest baseline that had the same inputs
     "mnist-5k": ("accuracy", "a plain LSTM .960"),
     "japanese-vowels": ("accuracy", "logistic regression .992"),
 }
+TESSERACT = {"uw3-70": 0.0009, "fraktur-lines": 0.0267}  # character error rates
 UNTRAINED = {"sick": 0.846, "stsb-ru": 0.793}  # the scores of the default encoder, as it is published
 STEPS = {  # of the ladders: by case and entry, or by entry alone
     "original": "the original",
@@ -229,9 +230,9 @@ def encoders(results: Any) -> Rows:
 
 
 def fifty_lines(results: Any) -> Rows:
-    yield "50 lines of", "character error rate", "AUC of the confidence, for wrong characters against right ones"
+    yield "50 lines of", "character error rate", "Tesseract 5.3, pretrained", "AUC of a character's confidence"
     for name, scores in results["fifty"].items():
-        yield name, score(scores["cer"]), score(scores["confidence"])
+        yield name, score(scores["cer"]), score(TESSERACT[name]), score(scores["confidence"])
 
 
 def further_cures(results: Any) -> Rows:

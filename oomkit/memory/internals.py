@@ -136,6 +136,28 @@ def math_attention(*args: Any, **kwargs: Any) -> Tensor:
     return torch._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
+def import_lazy_modules() -> None:
+    """Import what torch would import within its first meta kernel.
+
+    That import leaves a reference cycle through the whole stack, and so through the tensors of the running operation.
+    """
+    import torch._dynamo  # noqa: F401
+
+
+def after_conversion(patches: Patches, callback: Callable[[Tensor], None]) -> None:
+    """Call back with each weight that `to`, `half` or the like has given new data."""
+    convert = torch.nn.Module._apply
+
+    @passes_through
+    def converted(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = convert(module, *args, **kwargs)
+        for weight in module.parameters(recurse=False):
+            callback(weight)
+        return result
+
+    patches.set(torch.nn.Module, "_apply", converted)
+
+
 def makes_tensors(function: Any) -> bool:
     """Tell whether a default device applies to this function."""
     return function in _device_constructors()

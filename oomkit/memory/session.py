@@ -20,6 +20,7 @@ from oomkit.memory.analysis.summary import summarise
 from oomkit.memory.cuda import machine
 from oomkit.memory.cuda.borrowing import borrow, on_real_device
 from oomkit.memory.cuda.pretend import emulate_cuda
+from oomkit.memory.internals import after_conversion
 from oomkit.memory.records.ledger import WEIGHTS
 from oomkit.memory.records.sites import Locator
 from oomkit.memory.tracing.iterations import Iterations
@@ -101,6 +102,7 @@ class Trace:
             patches.enter_context(register_module_parameter_registration_hook(self._on_parameter))
             patches.enter_context(register_module_buffer_registration_hook(self._on_buffer))
             patches.enter_context(register_module_module_registration_hook(self.storages.modules.attach))
+            after_conversion(patches, self.storages.add_parameter)
             self.detector.install(patches)
             follow_resizing(patches, self.storages)
             self.storages.label_model(self.iterations.optimizers)

@@ -112,3 +112,25 @@ def test_the_indices_behind_a_mask_are_a_finding(plan):
     report = plan(source, budget=4 * GiB, gpu="t4")
     assert report["status"] == "over_budget"
     assert (report["findings"][0]["kind"], report["findings"][0]["bytes"]) == ("workspace", 2**28 * 4 * 8)
+
+
+def test_weights_that_are_converted_after_training_are_still_weights(plan):
+    source = """
+import torch
+model = torch.nn.Linear(4096, 4096).cuda().half()
+for batch in torch.utils.data.DataLoader(torch.ones(2, 4096).half()):
+    model(batch.cuda()).sum().backward()
+    model.zero_grad()
+model.double()
+del model
+"""
+    assert plan(source)["memory"]["by_owner"]["weights"] >= 8 * 4096**2
+
+
+def test_the_first_step_keeps_nothing_of_its_own(tmp_path):
+    source = "import torch\nx = torch.randn(4096, 4096, device='cuda', requires_grad=True)\n"
+    (tmp_path / "script.py").write_text(
+        source + "x.log_softmax(1).sum().backward()\nprint(torch.cuda.memory_allocated())"
+    )
+    done = command("-m", "oomkit", "check", "--gpu", "t4", "script.py", cwd=tmp_path)
+    assert int(done.stdout.split()[0]) == pytest.approx(128 * MiB, rel=0.01)

@@ -49,7 +49,9 @@ def main(folder: str) -> None:
     # The collector would walk torch's objects many times as they are made, and they live to the end.
     gc.disable()
     from oomkit.check.child.run import run
+    from oomkit.memory.internals import import_lazy_modules
 
+    import_lazy_modules()
     gc.freeze()
     gc.enable()
     (scratch / "result.json").write_text(json.dumps(asdict(run(Job(**job["job"]), held))))
