@@ -11,6 +11,7 @@ from latent_space.edges import Weights, among, components, distinct, keys_of, no
 from latent_space.io.files import read_listing
 from latent_space.io.generate import generate_pairs
 from latent_space.io.listing import Listing
+from latent_space.io.tables import WeightColumn
 from latent_space.samples import STEPS_PER_EPOCH, Edges, KnownEdges, Links
 from oomkit.data import DataModule
 from oomkit.data.batching import Loader
@@ -71,14 +72,14 @@ class Graph(DataModule):
 
     def read(self) -> None:
         rng = np.random.default_rng(self.seed)
-        listings = [read_listing(self.train, self.reading, weights=self.weights) if self.train else self._generate()]
-        listings += [read_listing(self.val, self.reading)] if self.val else []
+        listings = [self._listing(self.train, weighted=True) if self.train else self._generate()]
+        listings += [self._listing(self.val)] if self.val else []
         names = vocabulary(self.earlier and self.earlier.nodes, *(listing.names for listing in listings))
         nodes = len(names)
         train, *given = (_edge_keys(listing, names) for listing in listings)
         loops = int(np.equal(*listings[0].pairs).sum())
         repeats = listings[0].pairs.shape[1] - loops - len(train)
-        weighted = self._weighted(listings[0], names)
+        weighted = self._weighted(listings, names)
         del listings
         train = self._with_earlier(train, nodes)
         if not len(train):
@@ -131,10 +132,17 @@ class Graph(DataModule):
         self.counts["unknown_nodes"] = links.unknown_nodes
         return links
 
-    def _weighted(self, listing: Listing, names: pa.Array) -> Weights:
-        """Gather the weights of data.train, and those of the earlier run's edges that it does not list again."""
-        pairs = lookup(listing.names, names)[listing.pairs] if listing.weights is not None else None
-        weights = Weights() if pairs is None else Weights.summed(keys_of(pairs, len(names)), listing.weights)
+    def _listing(self, path: Path, weighted: bool = False, held_out: bool = False) -> Listing:
+        """Read a file with its weights, which it may lack unless it is `weighted`."""
+        weights = None if self.weights is None else WeightColumn(self.weights, required=weighted)
+        return read_listing(path, self.reading, held_out, weights)
+
+    def _weighted(self, listings: list[Listing], names: pa.Array) -> Weights:
+        """Gather the weights of these files, and those of the earlier run's edges that they do not list again."""
+        weights = Weights()
+        for listing in (listing for listing in listings if listing.weights is not None):
+            pairs = lookup(listing.names, names)[listing.pairs]
+            weights = weights.over(Weights.summed(keys_of(pairs, len(names)), listing.weights))
         if self.earlier and self.keep_earlier and self.earlier.weights is not None:
             return weights.over(Weights.summed(keys_of(self.earlier.pairs, len(names)), self.earlier.weights))
         return weights
@@ -184,7 +192,8 @@ class Graph(DataModule):
         return Edges(known, self.batch_size, known.nodes if self.exact else self.group_size, self.walk)
 
     def _read_test(self, path: Path, names: pa.Array, graph: KnownEdges, rng: np.random.Generator) -> Links:
-        listings = [read_listing(file, self.reading, held_out=True) for file in (path, self.test_negatives) if file]
+        listings = [self._listing(path, held_out=True)]
+        listings += [read_listing(self.test_negatives, self.reading, held_out=True)] if self.test_negatives else []
         if not self.test_negatives and listings[0].non_edges:
             listings.append(listings[0].non_edges)
         everyone = vocabulary(names, *(listing.names for listing in listings))

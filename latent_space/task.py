@@ -106,7 +106,10 @@ class LinkPredictor(ScoringPairs):
 
     def headline(self, data: Any) -> str:
         ours, walks = self.scores[f"recall@{_K}"], self.scores[f"walks_recall@{_K}"]
+        pairs = f"edge scores above a random non-edge {self.scores['auc']:.1%} of the time, against 50% by chance"
+        if math.isnan(ours):
+            return f"an {pairs}"
         return (
             f"a node's top {_K} hold {ours:.1%} of its missing edges, against {walks:.1%} for short random walks. "
-            f"An edge scores above a random non-edge {self.scores['auc']:.1%} of the time, against 50% by chance"
+            f"An {pairs}"
         )

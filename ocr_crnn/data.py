@@ -105,6 +105,7 @@ class TextLines(DataModule):
             if split != "test":
                 self.remember(table["text"].combine_chunks(), table["checksum"].to_numpy())
             self.splits[split] = Lines(table, load, self.assets, self.augment if split == "train" else 0)
+        self.remember(more_text)  # whose symbols are in the alphabet
         repeats = max(self.epoch_lines // len(tables["train"]), 1) if self.train else 1
         if (renderer := self._renderer(tables, more_text, is_few=repeats > 1)) or repeats > 1:
             self.splits["train"] = FewLines(tables["train"], load, self.assets, self.augment, repeats, renderer)
@@ -112,10 +113,14 @@ class TextLines(DataModule):
     def train_dataloader(self) -> Loader:
         if isinstance(lines := self.splits["train"], FewLines):
             lines.rendered_first = self.rendered_lines or (0 if self.earlier else _RENDERED_FIRST)
-            if self.rendered_lines is None and self.trainer:  # most of a short run is still left for the real lines
+            if self.trainer:  # a part of a short run is left for the real lines, however many are asked for
                 steps = self.trainer.max_steps * self.batch_size * self.trainer.world_size
                 limits = (self.trainer.max_epochs or 0) * len(lines), steps * self.trainer.accumulate_grad_batches
-                lines.rendered_first = min([lines.rendered_first, *(limit // 3 for limit in limits if limit > 0)])
+                thirds = 2 if self.rendered_lines else 1
+                most = min((limit * thirds // 3 for limit in limits if limit > 0), default=lines.rendered_first)
+                if most < (self.rendered_lines or 0):
+                    log.warning("The run is too short for data.rendered_lines, so only %d come first.", most)
+                lines.rendered_first = min(lines.rendered_first, most)
         return super().train_dataloader()
 
     def _more_text(self) -> list[str]:
@@ -126,6 +131,10 @@ class TextLines(DataModule):
         lines = [" ".join(normalize("NFC", line).split()) for _, line in read]
         counts = Counter("".join(lines))
         lacking = set(counts).difference(*(font.symbols for font in find_fonts(self.fonts, counts)))
+        if lacking >= set(counts) - {" "}:
+            raise InputError(f"No font can draw most of {self.render_text}. Give one in data.fonts.")
+        if lacking:
+            log.warning("No font has these symbols of %s: %s", self.render_text, examples(sorted(lacking), 200))
         return [line.translate(dict.fromkeys(map(ord, lacking))) for line in lines]
 
     def _renderer(self, tables: dict[str, pa.Table], more_text: list[str], is_few: bool) -> Renderer | None:

@@ -137,14 +137,20 @@ def greedy_decode(log_probs: Tensor, frames: Tensor) -> tuple[list[list[int]], T
     return texts, probabilities.clamp(max=1)
 
 
-def symbol_confidences(log_probs: Tensor, frames: Tensor) -> list[list[float]]:
-    """Return for each symbol of `greedy_decode` its highest probability over the frames that it takes."""
-    scores, best = log_probs.max(dim=2)
-    return [
-        [
-            max(run)[1]
-            for number, run in groupby(zip(path[:count], chances, strict=False), itemgetter(0))
-            if number != BLANK
-        ]
-        for path, chances, count in zip(best.tolist(), scores.exp().tolist(), frames.tolist(), strict=True)
-    ]
+def symbol_confidences(log_probs: Tensor, frames: Tensor, forced: Tensor | None = None) -> list[list[float]]:
+    """Return for each symbol of `greedy_decode` its highest probability over the frames that it takes.
+
+    A blank in a `forced` frame [batch, frames] stands for a symbol that was dropped. Its doubt goes to a neighbour.
+    """
+    (scores, best), lines = log_probs.max(dim=2), []
+    dropped = scores.exp().where(forced & (best == BLANK), 1) if forced is not None else torch.ones_like(scores)
+    for *columns, count in zip(best.tolist(), scores.exp().tolist(), dropped.tolist(), frames.tolist(), strict=True):
+        line, doubt = list[float](), 1.0
+        for number, run in groupby(list(zip(*columns, strict=True))[:count], itemgetter(0)):
+            _, chances, doubts = zip(*run, strict=True)
+            line += [max(chances)] * (number != BLANK)
+            doubt = min(doubt, *doubts)
+            if line:
+                line[-1], doubt = min(line[-1], doubt), 1.0
+        lines.append(line)
+    return lines

@@ -214,7 +214,7 @@ class SentencePairs(DataModule):
         samples = pair_samples(pairs, self.assets, None, self.assets.encoder and open_encoder(self.assets.encoder))
         unknown = samples.corpus.unknown_words
         self.counts = {"pairs": len(samples), "labels": len(np.unique(pairs.labels)), "unknown_words": unknown}
-        if not self.assets.vectors:
+        if not (self.assets.vectors or self.assets.encoder):
             log.info("This model knows words by their spelling alone, so none is unknown.")
         elif unknown:
             fate = "their spelling" if self.assets.subwords else "their n-grams if the vectors have any, or as zeros"

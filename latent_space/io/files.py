@@ -10,7 +10,7 @@ from latent_space.io.listing import Listing, listing_of
 from latent_space.io.matrices import read_matrix_market, read_sparse
 from latent_space.io.networks import read_dimacs, read_gml, read_sif, read_xml
 from latent_space.io.pajek import read_pajek
-from latent_space.io.tables import read_edges, read_konect
+from latent_space.io.tables import WeightColumn, read_edges, read_konect
 from oomkit.data.formats import Format, recognise, root_element
 from oomkit.data.lists import read_lists
 from oomkit.data.plausible import MISSING, rows_without_id
@@ -44,7 +44,9 @@ FORMATS: list[Format[Callable[[Path, ReadOptions], Listing]]] = [
 ]
 
 
-def read_listing(path: Path, reading: ReadOptions, held_out: bool = False, weights: str | int | None = None) -> Listing:
+def read_listing(
+    path: Path, reading: ReadOptions, held_out: bool = False, weights: WeightColumn | None = None
+) -> Listing:
     """Read a graph's file of any format. One that is `held_out` may mark its non-edges without a header."""
 
     def read(reading: ReadOptions) -> Listing:
@@ -52,10 +54,11 @@ def read_listing(path: Path, reading: ReadOptions, held_out: bool = False, weigh
         if reader is read_edges:
             listing = read_edges(path, reading, held_out, weights)
         else:
-            listing = (
-                read_konect(path, reading, weights is not None) if reader is read_konect else reader(path, reading)
-            )
-        listing = listing._replace(weights=None) if weights is None else _with_weights(listing, path)
+            listing = read_konect(path, reading, weights) if reader is read_konect else reader(path, reading)
+        if weights and (weights.required or listing.weights is not None):
+            listing = _with_weights(listing, path)
+        else:
+            listing = listing._replace(weights=None)
         return _without_missing(listing, path, reading) if reading.doubting else listing
 
     return with_cures(read, reading)

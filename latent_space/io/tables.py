@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,14 +30,22 @@ _IF_LISTS = "If each line is a node and then its neighbours"
 _FIRST_TWO = {"If the first two columns are the nodes": {"columns": [0, 1]}}
 
 
-def read_edges(path: Path, reading: ReadOptions, held_out: bool = False, weights: str | int | None = None) -> Listing:
+class WeightColumn(NamedTuple):
+    """Where the edges' weights are. Only the training data must have them."""
+
+    name: str | int
+    required: bool = True
+
+
+def read_edges(
+    path: Path, reading: ReadOptions, held_out: bool = False, weights: WeightColumn | None = None
+) -> Listing:
     with perhaps_lists(_IF_LISTS):
         table = reading.table(path, ROLES, quiet=True)
     _check_is_no_matrix(table)
-    if weights is not None:
-        table.release("weight")
-        table.claim("edge weight", weights, "data.weights")
-    elif not reading.columns:
+    if weights and (weights.required or table.headers or not (held_out and _marks_non_edges(table, held_out))):
+        _claim_weights(table, weights)
+    if "edge weight" not in table and not reading.columns:
         _check_is_edge_list(table)
     if not _marks_non_edges(table, held_out):
         table.release("weight")
@@ -51,21 +60,30 @@ def read_edges(path: Path, reading: ReadOptions, held_out: bool = False, weights
         log.warning(
             "%s: ids are text, so %s and %s.0 are two nodes. Save both columns as integers.", path, *[twice[0]] * 2
         )
-    return listing._replace(weights=values)
+    return listing._replace(weights=values if values is None or is_edge is None else values[is_edge])
+
+
+def _claim_weights(table: Table, weights: WeightColumn) -> None:
+    """Take that column for the weights. Another may still mark the rows that are no edges."""
+    marks = table.labels.get("weight", "label")
+    table.release("weight")
+    table.claim("edge weight", weights.name, "data.weights" if weights.required else None)
+    if (label := marks if marks in table.spare else "label") in table.spare:
+        table.assign("weight", label)
 
 
 def _weights(table: Table) -> np.ndarray | None:
     return table.weights("edge weight") if "edge weight" in table else None
 
 
-def read_konect(path: Path, reading: ReadOptions, weighted: bool = False) -> Listing:
+def read_konect(path: Path, reading: ReadOptions, weights: WeightColumn | None = None) -> Listing:
     """Read rows of two nodes, a weight and a time, between any blanks. The first line names the kind of network."""
     banner = re.findall(r"\w+", head_of(path).partition("\n")[0].lower())
     roles = [Role("source"), Role("target"), *(Role(name, optional=True) for name in ("change", "time"))]
     own = reading._replace(columns=None, header=False, separator=" ")
     table = own.table(path, roles) if "dynamic" in banner else own._replace(columns=[0, 1]).table(path, roles[:2])
-    if weighted and "change" not in table:
-        table.claim("edge weight", 2, "data.weights")
+    if weights and "change" not in table:
+        table.claim("edge weight", 2, "data.weights" if weights.required else None)
     ends, values = table.convert(
         lambda table: (_final(table, banner[0]) if "change" in table else [*map(table.ids, _ENDS)], _weights(table))
     )

@@ -55,11 +55,12 @@ class ReadingLines(Task):
     reads_files = True
 
     def read(self, log_probs: Tensor, frames: Tensor, allowed: Tensor | None = None) -> list[Reading]:
+        forced = None if allowed is None else ~allowed[log_probs.argmax(dim=2)]
         # Not normalised again, so that a symbol which was forced on the network is doubtful.
         log_probs = log_probs.detach() if allowed is None else log_probs.masked_fill(~allowed, -1e4)
         (texts, probabilities), readings = greedy_decode(log_probs, frames), []
         for classes, whole, each in zip(
-            texts, probabilities.tolist(), symbol_confidences(log_probs, frames), strict=True
+            texts, probabilities.tolist(), symbol_confidences(log_probs, frames, forced), strict=True
         ):
             text = spell(classes, self.alphabet, self.bidi)
             places = places_in("".join(self.alphabet[number - 1] for number in classes), text)
@@ -89,7 +90,11 @@ class ReadingLines(Task):
 
         Texts hold only the symbols in `allow`. `characters` adds the confidence of each of a text's characters.
         """
-        allowed = None if allow is None else self._allowed(str(allow))
+        allowed = (
+            None
+            if allow is None
+            else self._allowed("".join(allow) if isinstance(allow, list | tuple | set) else str(allow))
+        )
         pictures: list[tuple[str, Picture]] = []
         if isinstance(input, str | PathLike):
             entries = list_images(Path(input), ReadOptions(columns, encoding, header, "", skip_bad))

@@ -65,7 +65,8 @@ def _prepared(value: Any, section: str) -> Any:
     except (ImportError, ValueError):
         raise InputError(f"{section} needs {value['_target_']}, which cannot be imported. Is it installed?") from None
     except TypeError as error:
-        raise InputError(f"{section} cannot be built: {error}. To remove a setting, add ~{section}.NAME.") from None
+        cure = f"A setting may belong to another recipe. To remove one, add ~{section}.NAME."
+        raise InputError(f"{section} cannot be built: {error}. {cure}") from None
     waits = isinstance(target, type) and issubclass(target, Optimizer | LRScheduler)  # for weights, or an optimizer
     return node | {"_partial_": True} if waits else node
 

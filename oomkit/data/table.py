@@ -83,6 +83,10 @@ class Table:
                 return
             self.release(owner or "")
             self.assign(role, label)
+        elif setting and owner:
+            raise InputError(
+                f"{self.source}: {setting} names the column of the {owner}. Set data.columns to the others."
+            )
         elif setting:
             raise InputError(f"{self.source} has no column {quoted(column)} for {setting}: {examples(self.order, 12)}.")
 

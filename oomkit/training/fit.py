@@ -49,7 +49,8 @@ class Fit:
     def run(self) -> None:
         if "val" not in self.data.splits:
             self.options["limit_val_batches"] = 0
-        first = {"num_sanity_val_steps": -1} if self.task.validates_untrained else {}  # -1: all batches
+        is_untrained = self.task.validates_untrained and not self.folder.last.exists()
+        first = {"num_sanity_val_steps": -1} if is_untrained else {}  # -1: all batches
         trainer = self._train(self.folder.last, **first)
         self._load(trainer, self.folder.best)
         if trainer.strategy.broadcast(not self.task.records or self.best.row != self.history.rows[-1]):

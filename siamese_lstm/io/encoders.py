@@ -71,7 +71,7 @@ def open_encoder(folder: Path) -> Any:
     if pickled := next(folder.rglob("*.bin"), None):
         raise InputError(f"{pickled} is a pickle, and is not loaded. An encoder's weights must be safetensors.")
     logging.disable_progress_bar()
-    options = {"use_safetensors": True, "dtype": torch.float32}
+    options = {"use_safetensors": True, "dtype": torch.float32, "use_kernels": False}  # those are remote code
     with _explained(folder):
         encoder = SentenceTransformer(
             str(folder), device="cpu", local_files_only=True, trust_remote_code=False, model_kwargs=options

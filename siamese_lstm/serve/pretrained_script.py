@@ -14,7 +14,9 @@ def main() -> None:
     texts = parser.parse_args().texts
     from sentence_transformers import SentenceTransformer
 
-    encoder = SentenceTransformer(str(Path(__file__).parent), local_files_only=True)
+    encoder = SentenceTransformer(
+        str(Path(__file__).parent), local_files_only=True, model_kwargs={"use_kernels": False}
+    )
     for text, vector in zip(texts, encoder.encode(texts, normalize_embeddings=True), strict=True):
         print(json.dumps({"text": text, "vector": vector.tolist()}, ensure_ascii=False))
 

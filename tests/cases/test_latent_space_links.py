@@ -182,3 +182,21 @@ def test_weights_that_cannot_be_had_are_refused(tmp_path):
     ):
         with pytest.raises(oomkit.InputError, match=said):
             Graph(tmp_path / name, weights=column).setup()
+
+
+RING = "".join(f"{n},{(n + 1) % 9},1,{n + 1}\n" for n in range(9))
+
+
+@pytest.mark.parametrize("name", ["calls", "weight"])
+def test_a_label_of_0_marks_a_non_edge_beside_the_weights(tmp_path, name):
+    (tmp_path / "a.csv").write_text(f"source,target,label,{name}\n{RING}0,4,0,7\n")
+    (data := Graph(tmp_path / "a.csv", weights=name)).setup()
+    assert sorted(data.assets.weights) == list(range(1, 10))
+
+
+def test_held_out_files_are_read_with_their_weights_too(tmp_path):
+    files = {"train": RING, "val": "0,2,1,50\n0,3,1,0\n", "test": "0,4,1,2\n0,5,1,0\n"}
+    for split, rows in files.items():
+        (tmp_path / f"{split}.csv").write_text(f"source,target,day,calls\n{rows}")
+    (data := Graph(*(tmp_path / f"{split}.csv" for split in files), weights="calls")).setup()
+    assert sorted(data.assets.weights) == [*range(1, 10), 50] and data.splits["test"].is_edge.sum() == 1

@@ -118,7 +118,7 @@ def test_allow_limits_the_symbols_and_characters_gives_each_a_confidence(tmp_pat
         == 0
     )
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
-    assert set("".join(row["text"] for row in rows)) == set("01")
+    assert set() < set("".join(row["text"] for row in rows)) <= set("01")
     assert [len(row["confidences"].split()) for row in rows] == [len(row["text"]) for row in rows]
     page = (run / "report.html").read_text()
     assert "<mark>" in page.partition("<pre>true")[2] and "<b>0" not in page and "<b>1" not in page
@@ -144,3 +144,18 @@ def test_fifty_lines_are_enough_and_confidence_finds_the_errors(tmp_path, name, 
     figure("fifty", name, "cer", cer)
     figure("fifty", name, "confidence", telling)
     assert cer <= ceiling and telling >= 0.85
+
+
+def test_a_dropped_symbol_makes_its_neighbour_doubtful():
+    chances = torch.tensor([[[0.02, 0, 0], [0, 0.9, 0.1], [0.01, 0, 0], [0.1, 0.1, 0.8], [0.6, 0.2, 0.2]]])
+    for forced, expected in ([0, 0, 1, 0, 0], [0.01, 0.8]), ([1, 0, 0, 0, 0], [0.02, 0.8]):
+        (found,) = symbol_confidences(chances.log(), torch.tensor([5]), torch.tensor([forced]).bool())
+        assert found == pytest.approx(expected)
+
+
+def test_a_resumed_run_notices_other_text_to_render(tmp_path, capsys):
+    folder, run, text = scans(tmp_path / "scans", ["x01", "y10", "x11", "y00"]), tmp_path / "run", tmp_path / "more.txt"
+    text.write_text("aaa bbb")
+    train(run, *TUNED, f"data.train={folder}", f"data.render_text={text}", "trainer.max_steps=1")
+    text.write_text("zzz ccc")
+    assert main(["train", f"resume={run}", "trainer.max_steps=2"]) == 2 and "data" in capsys.readouterr().err

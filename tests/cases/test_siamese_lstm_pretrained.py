@@ -58,6 +58,7 @@ def test_a_run_learns_needs_nothing_outside_its_folder_and_exports_for_the_libra
         shutil.rmtree(folder)
 
     assert train(run, f"resume={run}", "trainer.max_epochs=3")["metrics"]["steps"] > scores["steps"]
+    assert [json.loads(row)["epoch"] for row in (run / "metrics.jsonl").read_text().splitlines()] == [0, 1, 2, 3]
     assert main(["evaluate", f"run={run}", f"input={tmp_path / 'pairs.csv'}", "prevent_leaks=false"]) == 0
     model = oomkit.load(run)
     found = model.predict(["w1 w2"], corpus=["w5 w6", "w2 w1 w3"], k=2)
@@ -66,6 +67,11 @@ def test_a_run_learns_needs_nothing_outside_its_folder_and_exports_for_the_libra
     assert main(["export", f"run={run}", f"output={tmp_path / 'exported'}"]) == 0
     theirs = SentenceTransformer(str(tmp_path / "exported")).encode(TEXTS, normalize_embeddings=True)
     np.testing.assert_allclose(model.model.encode(TEXTS).detach(), theirs, atol=1e-5)
+
+
+def test_on_a_card_the_encoder_takes_no_kernel_from_the_hub(tmp_path, pretrained, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert train(tmp_path / "plan", *pretrained, "plan=true", "memory.gpu=t4")["status"] == "ok"
 
 
 def test_training_that_harms_leaves_the_encoder_as_it_was(tmp_path, pretrained):
