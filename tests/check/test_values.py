@@ -5,6 +5,8 @@ import json
 import pytest
 from helpers import command
 
+from oomkit.support.cards import find_card
+from oomkit.support.messages import InputError
 from oomkit.support.units import GiB, MiB
 
 SKIPPED = """\
@@ -134,3 +136,22 @@ def test_the_first_step_keeps_nothing_of_its_own(tmp_path):
     )
     done = command("-m", "oomkit", "check", "--gpu", "t4", "script.py", cwd=tmp_path)
     assert int(done.stdout.split()[0]) == pytest.approx(128 * MiB, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "rtx4070tisuper"),
+        ("Tesla T4", "t4"),
+        ("A100-SXM4-80GB", "a100-80"),
+        ("4090", "rtx4090"),
+    ],
+)
+def test_a_card_is_found_as_people_type_it(typed, name):
+    assert find_card(typed).name == name
+
+
+@pytest.mark.parametrize("typed", ["a100", "rtx4060ti", "V100 32GB"])
+def test_a_name_that_may_mean_another_size_is_refused(typed):
+    with pytest.raises(InputError):
+        find_card(typed)

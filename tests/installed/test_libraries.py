@@ -1,5 +1,8 @@
 """`oomkit check` on a short script for each library that the manual names. The expected sizes are arithmetic."""
 
+import hashlib
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -155,6 +158,80 @@ huggingface_hub.upload_file(path_or_fileobj="script.py", path_in_repo="script.py
     assert {"upload_folder a/b", "create_commit a/c", "upload_file a/d"} <= set(report["held_back"]["uploads"])
     assert [line for line in requests if not line.startswith((b"GET", b"HEAD"))] == []
     assert not Path("../out").exists() and not Path("../tokens.json").exists()
+
+
+def test_a_plan_downloads_only_the_headers_of_weights_and_leaves_nothing_false_in_the_cache(check, monkeypatch):
+    subprocess.run([sys.executable, "-c", GPT2 + "model.save_pretrained('hub')"], check=True)
+    sent = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            file = Path("hub", self.path.rpartition("/")[2])
+            content = file.read_bytes() if file.is_file() else b""
+            part = content[: int(self.headers.get("Range", f"-{len(content)}").partition("-")[2]) + 1]
+            self.send_response(404 if not content else 206 if "Range" in self.headers else 200)
+            headers = {"X-Repo-Commit": "c" * 40, "Content-Length": len(part)}
+            headers |= {"ETag": hashlib.sha256(content).hexdigest()} if content else {"X-Error-Code": "EntryNotFound"}
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            return part
+
+        def do_GET(self):
+            sent.append(self.wfile.write(self.do_HEAD()))
+
+    load = "import transformers\nmodel = transformers.AutoModelForCausalLM.from_pretrained('a/b')\n"
+    same = "assert model.lm_head.weight.equal(type(model).from_pretrained('hub').lm_head.weight)"
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        report, planned = check("--budget", "8GiB", source=load + "model.cuda()"), sum(sent)
+        subprocess.run([sys.executable, "-c", load + same], check=True)
+        server.shutdown()
+    assert report["held_back"]["weights"] == ["a/b/model.safetensors"], report["output"]
+    assert report["memory"]["peak_tensor_bytes"] == pytest.approx(GPT2_BYTES, rel=0.01)
+    assert planned < MiB and sum(sent) > GPT2_BYTES
+
+
+def test_weights_of_four_bits_take_an_eighth_and_their_optimizer_a_quarter(check):
+    source = """\
+import torch, bitsandbytes as bnb
+model = torch.nn.Sequential(torch.nn.Linear(4096, 4096, bias=False), bnb.nn.Linear4bit(4096, 32768, bias=False)).cuda()
+optimizer = bnb.optim.AdamW8bit(model[0].parameters())
+for step in range(1000):
+    model(torch.ones(2, 4096).cuda()).sum().backward()
+    optimizer.step()
+"""
+    report = check("--gpu", "t4", source=source)
+    assert report["status"] == "ok", report["output"]
+    owners = report["memory"]["by_owner"]
+    assert owners["weights"] == pytest.approx(128 * MiB, rel=0.1)
+    assert owners["optimizer state"] == pytest.approx(32 * MiB, rel=0.05)
+
+
+def test_a_triton_launch_is_skipped(check):
+    source = """\
+import torch, triton, triton.language as tl
+@triton.jit
+def fill(values):
+    tl.store(values + tl.program_id(0), 1.0)
+fill[(2**28,)](torch.empty(2**28, device="cuda"))
+"""
+    report = check("--gpu", "t4", source=source)
+    assert report["status"] == "ok" and report["memory"]["peak_tensor_bytes"] == 1024 * MiB, report["output"]
+
+
+def test_the_steps_of_a_diffusion_pipeline_are_cut(check):
+    source = """\
+import diffusers
+blocks = dict(block_out_channels=[32], down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"])
+unet, calls = diffusers.UNet2DModel(64, layers_per_block=6, **blocks), []
+unet.register_forward_hook(lambda *_: calls.append(1))
+images = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).to("cuda")(batch_size=8).images
+assert len(images) == 8 and len(calls) < 50
+"""
+    report = check("--gpu", "t4", source=source)
+    assert report["status"] == "ok", report["output"]
 
 
 def test_tensorboard_gets_the_scores():

@@ -22,7 +22,7 @@ from oomkit.check.child.changes.cut_graphs import CutGraphNeeded
 from oomkit.check.child.compiled import NOTE, Compiled
 from oomkit.check.child.entry import Program, find_program
 from oomkit.check.child.failure import assign_blame
-from oomkit.check.child.libraries import Context, install_adapters
+from oomkit.check.child.libraries import WITH_PLAIN_LOOPS, Context, install_adapters
 from oomkit.check.child.loops.hooks import Hooks
 from oomkit.check.child.loops.optimizers import Optimizers
 from oomkit.check.child.loops.rewrite import HOOKS, Importer
@@ -194,7 +194,9 @@ def _prepare(patches: Patches, program: Program, hooks: Hooks, loops: Loops) -> 
     program.prepare(patches)
     for namespace in (builtins, program.main):  # a function's own globals go with it to another process
         setattr(namespace, HOOKS, hooks)
-    patches.set(sys, "meta_path", [Importer(loops.monitor.locator.is_users), *sys.meta_path])
+    is_users = loops.monitor.locator.is_users
+    importer = Importer(lambda file, module: module.startswith(WITH_PLAIN_LOOPS) or is_users(file, module))
+    patches.set(sys, "meta_path", [importer, *sys.meta_path])
     loops.optimizers.install(patches)
     internals.load_in_this_process(patches, loops.get_batch)  # workers would be out of the tracer's sight
     patches.set_variables(HF_DEACTIVATE_ASYNC_LOAD="1")  # threads would race for the peak

@@ -13,6 +13,8 @@ from oomkit.check.child.loops.truncation import Loops
 from oomkit.support.patches import Patches, after_import, passes_through
 
 MAX_ACCUMULATED = 2  # from the second batch on, the gradients are there before the forward pass, and no more comes
+# The loops of these packages are cut as the script's own are. A diffusion pipeline runs up to 1,000 steps, all alike.
+WITH_PLAIN_LOOPS = ("diffusers.pipelines.",)
 _ADAPTERS = {
     "pytorch_lightning.trainer.trainer": "lightning.adapt_trainer",
     "lightning.pytorch.trainer.trainer": "lightning.adapt_trainer",
