@@ -235,6 +235,13 @@ def fifty_lines(results: Any) -> Rows:
         yield name, score(scores["cer"]), score(TESSERACT[name]), score(scores["confidence"])
 
 
+def sharded(results: Any) -> Rows:
+    yield "tables", "their size in a process", "RSS gained in training", "with validation and saving"
+    for name, sizes in results["sharded"].items():
+        gained = (sizes[stage] - sizes["start"] for stage in ("training", "run"))
+        yield name, *map(format_bytes, (sizes["tables"], *gained))
+
+
 def further_cures(results: Any) -> Rows:
     yield "set-up", "row", "time", "tensors", "RSS", "test Pearson"
     for name in "sharded", "pretrained", "cached", "links":
@@ -289,6 +296,7 @@ TABLES: dict[str, Callable[[Any], Rows]] = {
         encoders,
         fifty_lines,
         further_cures,
+        sharded,
         sequences,
         uses,
     )

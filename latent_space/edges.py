@@ -25,7 +25,7 @@ def distinct(keys: np.ndarray) -> np.ndarray:
 
 def among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     if not len(sorted_keys):
-        return np.zeros(len(keys), dtype=bool)
+        return np.zeros(keys.shape, dtype=bool)
     return sorted_keys[np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)] == keys
 
 

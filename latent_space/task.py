@@ -94,7 +94,8 @@ class LinkPredictor(ScoringPairs):
         edges = records["pair"][records["is_edge"].astype(bool)].T
         truth = adjacency(edges[:, (edges >= 0).all(axis=0)], count)
         wanted = np.bincount(edges[edges >= 0], minlength=count)  # an edge to an unknown node is a miss
-        if not len(nodes := np.flatnonzero(wanted)):
+        has_graph = self.known.pairs.shape[1] == self.edges  # which an old run may not have kept
+        if not has_graph or not len(nodes := np.flatnonzero(wanted)):
             return {f"recall@{_K}": math.nan, f"walks_recall@{_K}": math.nan}
         nodes = nodes[:: -(-len(nodes) // (_MAX_TESTED if self.trainer.testing else _MAX_VALIDATED))]
         if self.scorer and self.is_fitting:

@@ -125,7 +125,7 @@ class Recommender(Recommending):
     def headline(self, data: Any) -> str:
         rival = "EASE" if f"ease_recall@{self.k}" in self.scores else "UserKNN"
         ours, theirs, popular = (
-            self.scores[f"{name}recall@{self.k}"] for name in ("", f"{rival.lower()}_", "popularity_")
+            self.scores.get(f"{name}recall@{self.k}", np.nan) for name in ("", f"{rival.lower()}_", "popularity_")
         )
         return (
             f"a user's top {self.k} hold {ours:.1%} of their held-out clicks, against {theirs:.1%} for {rival} and "

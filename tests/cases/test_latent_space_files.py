@@ -16,7 +16,7 @@ RING = [(n, n % 12 + 1) for n in range(1, 13)]
 def read(path, text=None, **settings):
     if text is not None:
         path.write_text(text)
-    names, pairs, _ = read_listing(path, ReadOptions(**settings))
+    names, pairs, *_ = read_listing(path, ReadOptions(**settings))
     return set(names.to_pylist()), {frozenset(names.take(pair).to_pylist()) for pair in pairs.T}
 
 

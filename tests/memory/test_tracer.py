@@ -86,7 +86,7 @@ def test_a_real_run_is_capped_by_free_memory_and_a_plan_is_not(monkeypatch):
 
 def test_a_size_that_depends_on_skipped_values_is_reported_and_counted_in_full():
     with trace(plan=True) as memory:
-        values = torch.randn(MiB)
+        values = torch.randn(MiB).cumsum(0)
         chosen = values[values > 0]
         values.unique()
     assert len(chosen) == MiB

@@ -33,7 +33,7 @@ def clicks(path):
 
 
 def edges(path):
-    names, pairs, _ = read_listing(path, ReadOptions())
+    names, pairs, *_ = read_listing(path, ReadOptions())
     return [set(names.take(pair).to_pylist()) for pair in pairs.T]
 
 

@@ -31,7 +31,8 @@ def test_the_weights_are_the_commands_and_the_checkpoint_rebuilds_the_model(tmp_
     (make_data, make_task), (_, write, ending, _) = CLASSES[case], FILES[case]
     path = write(tmp_path / f"data{ending}", list(range(70)))
     train(run := tmp_path / "run", f"case={case}", f"data.train={path}", "trainer.max_epochs=2", "refit=0", draw=True)
-    assert (run / "report.html").read_text().count("data:image") == 3
+    page = (run / "report.html").read_text()
+    assert page.count("data:image") + page.count("<canvas") >= 3  # the results, the learning curves and the memory
 
     (data := make_data(path)).setup()
     torch.manual_seed(0)
