@@ -40,6 +40,8 @@ class BatchVectors(nn.Module):
 class Subwords(nn.EmbeddingBag):
     """Learned vectors: the sum over a word's hashed n-grams, so that a word never seen has one too."""
 
+    in_parts = False  # whether a batch passes in several calls, over which a row for each use of an n-gram piles up
+
     def __init__(self, buckets: int, dim: int) -> None:
         super().__init__(buckets, dim, mode="sum", sparse=True, include_last_offset=True)
         nn.init.normal_(self.weight, std=dim**-0.5)
@@ -47,7 +49,7 @@ class Subwords(nn.EmbeddingBag):
     def forward(self, texts: Texts) -> Tensor:  # type: ignore[override]
         hashes, offsets = texts.subwords
         sums = super().forward(hashes % self.num_embeddings, offsets)  # [words, dim]
-        if self.training and sums.grad_fn:  # a row for each use of an n-gram would pile up over micro-batches
+        if self.in_parts and sums.grad_fn:
             sums.grad_fn.register_hook(lambda inputs, _: (inputs[0].coalesce(), *inputs[1:]))
         return F.normalize(sums)
 

@@ -79,6 +79,8 @@ class Similarity(Comparing):
         if not isinstance(batch, MicroBatches):
             return self.scorer.loss(*batch)
         parts, rows, target = batch
+        for table in (module for module in self.model.modules() if isinstance(module, Subwords)):
+            table.in_parts = True
         if not self._by_vectors:  # each pair has a loss of its own, so a part's sum is all that is kept of it
             labelled = zip(parts, target.split(rows), strict=True)
             return cached(lambda part: self.model.loss(*part)[None] * len(part[1]), labelled, self.device).sum() / sum(

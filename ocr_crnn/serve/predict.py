@@ -63,8 +63,9 @@ class ReadingLines(Task):
             texts, probabilities.tolist(), symbol_confidences(log_probs, frames, forced), strict=True
         ):
             text = spell(classes, self.alphabet, self.bidi)
-            places = places_in("".join(self.alphabet[number - 1] for number in classes), text)
-            readings.append(Reading(text, whole, [each[place] for place in places]))
+            symbols = [self.alphabet[number - 1] for number in classes]
+            printed = [chance for symbol, chance in zip(symbols, each, strict=True) for _ in symbol]
+            readings.append(Reading(text, whole, [printed[place] for place in places_in("".join(symbols), text)]))
         return readings
 
     def _allowed(self, symbols: str) -> Tensor:

@@ -32,7 +32,7 @@ SAVE = "torch.save({name: value.cpu() for name, value in model.state_dict().item
 
 # The package that each needs, its source with a mark where each edit goes, and what the edits must say.
 SCRIPTS = {
-    "Trainer": ("transformers", GPT2 + """\
+    "Trainer": ("accelerate", GPT2 + """\
 options = transformers.TrainingArguments("out", save_strategy="no", max_steps=3)  # checkpointing, bf16, adafactor
 rows = [{"input_ids": ids, "labels": ids} for ids in batches.flatten(0, 1)]
 transformers.Trainer(model, options, train_dataset=rows).train()

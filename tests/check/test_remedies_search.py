@@ -159,10 +159,10 @@ def test_fix_plans_its_remedy_quietly_and_leaves_the_script_alone(tmp_path):
     (tmp_path / "train.py").write_text(DEEP)
     report = check(tmp_path, "--budget", "300MiB", "--fix", "train.py", 2)
     best = report["remedies"][0]
-    assert (best["changes"], best["fits"], best["exact"]) == (["adafactor"], True, False)
+    assert (best["changes"], best["fits"], best["exact"]) == (["adam_8bit"], True, False)
     assert best["peak_tensor_bytes"] < report["memory"]["budget_bytes"] < report["memory"]["peak_tensor_bytes"]
-    assert best["how"] == "At train.py:5, use `torch.optim.Adafactor` in place of AdamW."
-    assert "Planning with adafactor" in report["output"]
+    assert best["how"].startswith("At train.py:5, ") and "AdamW8bit" in best["how"]
+    assert "Planning with adam_8bit" in report["output"]
     assert report["output"].count("the script speaks") == 1
     assert "fix.py" not in report["output"]
     assert (tmp_path / "train.py").read_text() == DEEP

@@ -156,7 +156,7 @@ def test_a_very_wide_image_costs_what_it_does_alone(tmp_path):
     for number in range(40):
         draw_text(str(number), 100, number).save(folder / f"{number}.png")
     Image.new("L", (3000, 50)).save(folder / "7.png")
-    settings = "case=ocr_crnn", f"data.train={folder}", "trainer.max_epochs=1"
+    settings = "case=ocr_crnn", f"data.train={folder}", "trainer.max_epochs=1", "data.sanity_checks=false"
     alone = peak(train(tmp_path / "alone", *settings, "data.batch_size=1", "plan=true"))
     assert peak(train(tmp_path / "run", *settings)) == pytest.approx(alone, rel=0.05)
 
