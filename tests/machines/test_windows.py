@@ -85,8 +85,8 @@ def test_spawned_workers_start_once_and_make_the_same_batches(tmp_path, monkeypa
     settings = f"case={case}", "recipe=tuned", "trainer.max_epochs=3", "trainer.limit_train_batches=2", "refit=0"
     train(tmp_path / "alone", *settings)
     inject(monkeypatch, children := Children())
-    train(tmp_path / "workers", *settings, "data.workers=1")
-    assert len(children.seen) == 2  # one for training, and one for validation
+    best = train(tmp_path / "workers", *settings, "data.workers=1")["metrics"]["best_epoch"]
+    assert len(children.seen) == 2 + (best < 3)  # for training, for validation, and for an earlier epoch's report
     torch.testing.assert_close(weights(tmp_path / "workers"), weights(tmp_path / "alone"), rtol=0, atol=0)
 
 

@@ -53,7 +53,7 @@ def lists(numbers):
 def images(name, labels=None):
     def write(folder, numbers):
         (scans := folder / "scans").mkdir()
-        names = {name(place, 100 + n): str(100 + n) for place, n in enumerate(numbers)}
+        names = {name(place, 100 + 7 * n * n): str(100 + 7 * n * n) for place, n in enumerate(numbers)}
         for file, label in names.items():
             draw_text(label, None, 0).save(scans / file)
         for file, content in (labels(names) if labels else {}).items():

@@ -40,7 +40,7 @@ MOMENTS = {
     "last batch of an epoch": (lambda steps: steps // 3, "seed=0"),
     "last batch of all": (lambda steps: steps, "seed=0"),
     "between accumulated batches": (lambda steps: 4, "trainer.accumulate_grad_batches=3"),
-    "in the refit": (lambda steps: steps + 3, "refit=0.5"),
+    "in the refit": (lambda steps: steps + 3, "refit=0.5 task.shortlist=0"),
     "with workers": (lambda steps: steps // 2, "data.workers=1"),
 }
 
@@ -48,7 +48,7 @@ MOMENTS = {
 @pytest.mark.parametrize("moment", matrix([(moment,) for moment in MOMENTS], ("with workers",)))
 def test_ctrl_c_at_any_moment_resumes_to_the_same_weights(tmp_path, monkeypatch, moment):
     batch, setting = MOMENTS[moment]
-    assert_resumes_exactly(tmp_path, monkeypatch, ("recipe=tuned", setting), batch, signal.SIGINT)
+    assert_resumes_exactly(tmp_path, monkeypatch, ("recipe=tuned", *setting.split()), batch, signal.SIGINT)
 
 
 @pytest.mark.slow
