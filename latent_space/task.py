@@ -89,14 +89,13 @@ class LinkPredictor(ScoringPairs):
 
     def _recalls(self, records: Records) -> dict[str, float]:
         """Return the share of a node's held-out edges that are in its top 10, and the same for short walks."""
-        loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        finder, count = LinkFinder(self.model, self.scorer, loader.samples.known.walks), len(self.nodes)
-        edges = records["pair"][records["is_edge"].astype(bool)].T
-        truth = adjacency(edges[:, (edges >= 0).all(axis=0)], count)
+        edges, count = records["pair"][records["is_edge"].astype(bool)].T, len(self.nodes)
         wanted = np.bincount(edges[edges >= 0], minlength=count)  # an edge to an unknown node is a miss
-        has_graph = self.known.pairs.shape[1] == self.edges  # which an old run may not have kept
-        if not has_graph or not len(nodes := np.flatnonzero(wanted)):
+        if not self.has_its_edges or not len(nodes := np.flatnonzero(wanted)):
             return {f"recall@{_K}": math.nan, f"walks_recall@{_K}": math.nan}
+        loader: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        finder = LinkFinder(self.model, self.scorer, loader.samples.known.walks)
+        truth = adjacency(edges[:, (edges >= 0).all(axis=0)], count)
         nodes = nodes[:: -(-len(nodes) // (_MAX_TESTED if self.trainer.testing else _MAX_VALIDATED))]
         if self.scorer and self.is_fitting:
             candidates = finder.candidates(nodes, _K)

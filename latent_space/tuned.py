@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor, nn
 
-from latent_space.walks import THIRD_STEP, Ends
+from latent_space.walks import Ends
 
 # The weights that serve without validation edges, and that a few of those cannot move far. Each is of a logarithm.
 PRIOR = {"walks": 1.1, "two": -0.2, "three": 0.0, "common": -0.2, "distance": -0.6, "degree": 0.2, "bias": 0.15}
@@ -31,7 +31,7 @@ class Candidates(NamedTuple):
     def features(self) -> np.ndarray:
         """Return [nodes, candidates, features], in the order of `PRIOR`."""
         _, two, three, common = self.ends
-        walks = two + THIRD_STEP * three
+        walks = self.ends.chances
         highest = walks.max(axis=1, keepdims=True, initial=1e-30)
         chances = (np.log(chance / highest + _FLOOR) for chance in (walks, two, three))
         return np.stack([*chances, *map(np.log1p, (common, self.distances, self.degrees)), self.biases], axis=2)

@@ -25,6 +25,11 @@ class Ends(NamedTuple):
     three: np.ndarray
     common: np.ndarray  # neighbours
 
+    @property
+    def chances(self) -> np.ndarray:
+        """Return the chances after two and three steps as one score."""
+        return self.two + THIRD_STEP * self.three
+
 
 class Walks:
     """Walks over a graph, along each edge with a chance that follows its weight."""

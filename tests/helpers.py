@@ -17,6 +17,7 @@ from pytorch_lightning import Callback
 
 import oomkit
 from benchmarks.results import record
+from ocr_crnn.io.generate import draw_text
 from oomkit.cli import main
 from oomkit.config.catalog import case_files
 from oomkit.runs.folder import RunFolder
@@ -178,3 +179,11 @@ class SpoilLoss(Callback):
     def on_train_batch_start(self, trainer, task, *_):
         if trainer.global_step + 1 == self.step:
             next(task.parameters()).detach().fill_(torch.nan)
+
+
+def write_lines(folder, texts):
+    folder.mkdir()
+    for number, text in enumerate(texts):
+        draw_text(text, None, number).save(folder / f"{number}.bin.png")
+        (folder / f"{number}.gt.txt").write_text(text)
+    return folder

@@ -11,7 +11,7 @@ from latent_space.edges import among
 from latent_space.fix import SMOOTHING
 from latent_space.model import LatentSpace
 from latent_space.tuned import Candidates, LinkScorer
-from latent_space.walks import THIRD_STEP, Walks
+from latent_space.walks import Walks
 from oomkit.data.batching import within_budget
 
 _FROM_SPACE, _FROM_WALKS = 16, 64  # candidates, unless more links are asked for
@@ -67,8 +67,8 @@ class LinkFinder:
 
     def by_walks(self, nodes: np.ndarray, k: int) -> np.ndarray:
         """Return the lists of the baseline, which knows nothing of the space."""
-        targets, two, three, _ = self.walks.ends(nodes, k, np.zeros((len(nodes), 0)))
-        return best_of(two + THIRD_STEP * three, targets, k)[1]
+        ends = self.walks.ends(nodes, k, np.zeros((len(nodes), 0)))
+        return best_of(ends.chances, ends.targets, k)[1]
 
 
 def best_of(scores: np.ndarray, targets: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

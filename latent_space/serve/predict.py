@@ -37,6 +37,11 @@ class ScoringPairs(Task):
     known: KnownEdges
     scorer: LinkScorer | None
 
+    @property
+    def has_its_edges(self) -> bool:
+        """Tell whether the run has kept its edges, which an old one may not have."""
+        return self.known.pairs.shape[1] == self.edges
+
     def _density(self, edges: int) -> float:
         return edges / math.comb(len(self.nodes), 2)
 
@@ -92,7 +97,7 @@ class ScoringPairs(Task):
         return names.filter(~is_unknown)
 
     def _new_links(self, names: pa.Array, k: int) -> Iterator[pa.Table]:
-        if self.known.pairs.shape[1] != self.edges:
+        if not self.has_its_edges:
             raise InputError("This run has not kept its edges, so it cannot tell new ones. Train on with init_from=.")
         finder, nodes = LinkFinder(self.model, self.scorer, self.known.walks), lookup(names, self.nodes)
         for block in finder.blocks(nodes, k):

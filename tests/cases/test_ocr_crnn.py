@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import REAL_DATA, damaged, damages, figure, needs_real_data, predict, train, weights
+from helpers import REAL_DATA, damaged, damages, figure, needs_real_data, predict, train, weights, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -178,14 +178,6 @@ def test_predictions_are_labels_only_when_named_and_then_with_a_warning(tmp_path
     assert list_labelled(tmp_path, None, ReadOptions())[0].text == "1"
     assert list_labelled(tmp_path, tmp_path / "text.csv", ReadOptions())[0].text == "7"
     assert any("output of predict" in note for note in notes)
-
-
-def write_lines(folder, texts):
-    folder.mkdir()
-    for number, text in enumerate(texts):
-        draw_text(text, None, number).save(folder / f"{number}.bin.png")
-        (folder / f"{number}.gt.txt").write_text(text)
-    return folder
 
 
 def test_every_unusable_sample_is_named_before_training(tmp_path):

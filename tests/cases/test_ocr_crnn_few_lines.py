@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from helpers import REAL_DATA, figure, needs_real_data, predict, train
+from helpers import REAL_DATA, figure, needs_real_data, predict, train, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from torchmetrics.functional.text import char_error_rate
@@ -17,7 +17,6 @@ from ocr_crnn import TextLines, greedy_decode
 from ocr_crnn.io.direction import places_in, to_logical, to_visual
 from ocr_crnn.io.files import list_labelled
 from ocr_crnn.io.fonts import find_fonts
-from ocr_crnn.io.generate import draw_text
 from ocr_crnn.io.images import frames_needed, frames_of
 from ocr_crnn.io.render import Renderer
 from ocr_crnn.model import symbol_confidences
@@ -27,14 +26,6 @@ from oomkit.training.metrics import auc
 
 FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
 TUNED = "case=ocr_crnn", "recipe=tuned"
-
-
-def scans(folder, texts):
-    folder.mkdir()
-    for number, text in enumerate(texts):
-        draw_text(text, None, number).save(folder / f"line{number}.png")
-        (folder / f"line{number}.gt.txt").write_text(text)
-    return folder
 
 
 def test_a_font_draws_only_the_symbols_that_it_has():
@@ -57,7 +48,7 @@ def test_rendered_lines_come_before_and_beside_the_real_ones_and_validation_is_r
     labels = [f"{number}x{number * 7}" for number in range(10, 30)]
     (tmp_path / "more.txt").write_text("é猫\n")
     settings = {"epoch_lines": 200, "rendered_lines": 50, "render_text": tmp_path / "more.txt", "channels": 1}
-    (data := TextLines(scans(tmp_path / "scans", labels), **settings)).setup()
+    (data := TextLines(write_lines(tmp_path / "scans", labels), **settings)).setup()
     batches = list(data.train_dataloader())
     real = np.array([text in labels for batch in batches for text in batch.texts])
     assert len(real) == 190 and not real[:50].any() and 0.3 < real[56:].mean() < 0.7
@@ -106,7 +97,7 @@ def test_the_confidences_of_right_to_left_text_are_in_its_logical_order():
 
 
 def test_allow_limits_the_symbols_and_characters_gives_each_a_confidence(tmp_path):
-    folder, run = scans(tmp_path / "scans", ["<b>01", "10&a", "a1b0", "<b>10"]), tmp_path / "run"
+    folder, run = write_lines(tmp_path / "scans", ["<b>01", "10&a", "a1b0", "<b>10"]), tmp_path / "run"
     train(run, *TUNED, f"data.train={folder}", "data.sanity_checks=false", "trainer.max_steps=1", "optimizer.lr=1e-9")
     free = predict(run, tmp_path / "free.jsonl", f"input={folder}", "characters=true")
     assert set("".join(row["text"] for row in free)) - set("01")
@@ -154,7 +145,11 @@ def test_a_dropped_symbol_makes_its_neighbour_doubtful():
 
 
 def test_a_resumed_run_notices_other_text_to_render(tmp_path, capsys):
-    folder, run, text = scans(tmp_path / "scans", ["x01", "y10", "x11", "y00"]), tmp_path / "run", tmp_path / "more.txt"
+    folder, run, text = (
+        write_lines(tmp_path / "scans", ["x01", "y10", "x11", "y00"]),
+        tmp_path / "run",
+        tmp_path / "more.txt",
+    )
     text.write_text("aaa bbb")
     train(run, *TUNED, f"data.train={folder}", f"data.render_text={text}", "trainer.max_steps=1")
     text.write_text("zzz ccc")

@@ -82,7 +82,7 @@ class ChunkedLoss(Change, TorchFunctionMode):
 
     def install(self, patches: Patches) -> None:
         self._deferred = WeakIdKeyDictionary()
-        self._widths: set[int] = set()
+        self._widths: set[torch.Size] = set()
         patches.enter_context(self)
 
     @passes_through
