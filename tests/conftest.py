@@ -19,6 +19,8 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _fresh_start(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    # Lines are rendered in the fonts that matplotlib ships, which are the same on every machine.
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
     torch.manual_seed(0)
 
 
