@@ -1,6 +1,7 @@
 """From files of labelled sequences, or the generator, to scaled batches."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from torch import Tensor
 from cluster_lstm.io.arrays import from_arrays
 from cluster_lstm.io.files import read_series
 from cluster_lstm.io.series import Known, Series
-from oomkit.data import DataModule, Samples
+from oomkit.data import DataModule, Parts, Samples, digests
 from oomkit.data.batching import long_first
 from oomkit.data.columns import Columns
+from oomkit.data.fingerprint import Content
 from oomkit.data.ids import lookup, vocabulary
-from oomkit.data.leaks import digests, split_groups
 from oomkit.support.messages import InputError, examples, log, quoted
 
 _GENERATED: dict[str, Any] = {"count": 1000, "steps": 20, "features": 4, "classes": 5, "ragged": True}
@@ -35,7 +36,6 @@ class Assets:
     missing: str | None
     seed: int
     batch_size: int
-    trained_on: np.ndarray  # the keys of its sequences
     time: str | None = None  # the header of that table's times
     time_format: str | None = None
     layout: str | None = None  # one that `predict` could not tell from a file
@@ -74,6 +74,29 @@ def check_features(series: Series, assets: Assets, where: object) -> None:
         raise InputError(f"{where} has {found} features a step, but the training data has {len(assets.mean)}.")
 
 
+@dataclass(frozen=True)
+class SequenceRows:
+    """Some of a file's sequences. Taking rows copies none of their values."""
+
+    series: Series
+    keys: np.ndarray  # [all of the file's sequences]
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, series: Series) -> "SequenceRows":
+        keys = digests(steps.tobytes() for steps in np.split(series.values, series.starts[1:]))
+        return cls(series, keys, np.arange(len(keys)))
+
+    def take(self, indices: np.ndarray) -> "SequenceRows":
+        return SequenceRows(self.series, self.keys, self.rows[indices])
+
+    @property
+    def classes(self) -> pa.Array:
+        """Return the distinct labels, sorted."""
+        assert self.series.labels is not None
+        return vocabulary(self.series.labels.take(self.rows).sort())
+
+
 @dataclass
 class Labelled(Samples):
     """Sequences with their classes, served as scaled batches."""
@@ -99,11 +122,14 @@ class Labelled(Samples):
 class AsPredicted(Samples):
     """Each sample is one of `predict`'s batches, since the cell's answer can depend on a sequence's company."""
 
+    are_batches = True
+
     def __init__(self, series: Series, rows: np.ndarray, assets: Assets) -> None:
         self.sequences = Labelled(series, np.arange(len(series.lengths)), assets)
         is_scored = np.isin(self.sequences.rows, rows)
         batches = (batch[is_scored[batch]] for batch in prediction_batches(series, assets))
         self.batches = [batch for batch in batches if len(batch)]
+        self.lengths = np.array([len(batch) * series.lengths[batch].max() for batch in self.batches])
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -112,7 +138,7 @@ class AsPredicted(Samples):
         return self.sequences.collate(np.concatenate([self.batches[index] for index in indices]), rng)
 
 
-class Sequences(DataModule):
+class Sequences(DataModule[SequenceRows]):
     """Reads labelled sequences of any length, or generates them, and scales their features."""
 
     assets_type = Assets
@@ -133,86 +159,56 @@ class Sequences(DataModule):
         self.min_epoch, self.missing = min_epoch, missing
         self.keep_earlier, self.reading = keep_earlier, self.reading._replace(ignore=ignore)
         self.kept_classes = np.zeros(0, dtype=np.int64)  # the earlier run's numbers of those that `init_from` keeps
+        self._known = Known()  # of the training file, once it has been read
 
-    def read(self) -> None:
-        if self.train:
-            train = self._read(self.train, Known(self.missing, self.earlier.features if self.earlier else None))
+    def load_rows(self, path: Path, split: str) -> SequenceRows:
+        if split == "test":
+            known = self.assets.known
+        elif split == "val":
+            known = self._known
         else:
-            train = generate_series(**_GENERATED | self.generated, seed=self.seed)
-        rng, everything = np.random.default_rng(self.seed), np.arange(len(train.lengths))
-        keys = _keys(train)
-        rows, held_out = (
-            (everything, None) if self.val else split_groups(self.groups(keys[:, None]), self.val_fraction, self.seed)
-        )
-        trained_on = np.union1d(keys, self.earlier.trained_on if self.earlier else keys)
+            known = Known(self.missing, self.earlier.features if self.earlier else None)
+        series = read_series(path, self.reading, known)
+        if series.labels is None:
+            raise InputError(
+                f"{path} has no labels. Add y to an .npz, or see data.columns and data.layout for a table."
+            )
+        if split == "train":
+            self._known = Known(self.missing, series.features, series.wide, series.time, trained=True)
+        return SequenceRows.of(series)
 
-        classes = self._classes(train)
-        if len(classes) < 2:
-            raise InputError(f"{self.train}: every sequence has the label {examples(classes)}. Two classes are needed.")
-        if earlier := self.earlier:  # the weights expect its scaling
-            scaling = earlier.mean, earlier.scale, earlier.typical_steps
+    def generate(self) -> tuple[SequenceRows, None]:
+        return SequenceRows.of(generate_series(**_GENERATED | self.generated, seed=self.seed)), None
+
+    def row_keys(self, rows: SequenceRows) -> np.ndarray:
+        return rows.keys[rows.rows, None]
+
+    def make_assets(self, parts: Parts[SequenceRows]) -> Assets:
+        series = parts.train.series
+        if self.earlier:  # the weights expect its scaling
+            mean, scale, typical_steps = self.earlier.mean, self.earlier.scale, self.earlier.typical_steps
         else:
-            values = train.values[np.repeat(np.isin(everything, rows), train.lengths)]
-            mean = values.mean(axis=0, dtype=float).astype(np.float32)
-            scaling = mean, _scale(values), int(np.median(train.lengths[rows]))
-        batch_size = self.val_batch_size or self.batch_size
-        layout = self.reading.layout if self.reading.layout in ("melted", "channels_first") else None
-        shape, times = (train.features, train.wide, self.missing), (train.time, self.reading.time_format)
-        self.assets = Assets(*scaling, classes, *shape, self.seed, batch_size, trained_on, *times, layout)
-        check_features(train, self.assets, self.train)
-        log.info(
-            "%s sequences of %d to %d steps, %d features, %d classes.",
-            f"{len(everything):,}",
-            train.lengths.min(),
-            train.lengths.max(),
-            train.values.shape[1],
-            len(classes),
+            mean, scale, typical_steps = _scaling(parts.train)
+        assets = Assets(
+            mean=mean,
+            scale=scale,
+            typical_steps=typical_steps,
+            classes=self._classes(parts.given_train.classes),
+            features=series.features,
+            wide=series.wide,
+            missing=self.missing,
+            seed=self.seed,
+            batch_size=self.val_batch_size or self.batch_size,
+            time=series.time,
+            time_format=self.reading.time_format,
+            layout=self.reading.layout if self.reading.layout in ("melted", "channels_first") else None,
         )
+        check_features(series, assets, self.train)
+        return assets
 
-        self.splits["train"] = Labelled(train, self._epoch(rows), self.assets)
-        self.remember(train.values, train.lengths, train.labels)
-        if held_out is not None:
-            self.splits["val"] = Labelled(train, rng.permutation(held_out), self.assets)
-            self.splits["refit"] = Labelled(train, self._epoch(everything), self.assets)
-        lengths = train.lengths
-        for name, path in (("val", self.val), ("test", self.test)):
-            if path:
-                check_features(series := self._read(path, self.assets.known), self.assets, path)
-                kept = self.unseen(np.isin(_keys(series), keys if name == "val" else trained_on), path, name)
-                self.splits[name] = split = Labelled(series, rng.permutation(kept), self.assets)
-                if unknown := np.sum(split.classes < 0):
-                    log.warning(
-                        "%s: %d sequences have a label that training lacks. They count as errors.", path, unknown
-                    )
-                if name == "val":
-                    self.remember(series.values, series.lengths, series.labels)
-                    lengths, trained_on = (
-                        np.concatenate([lengths, series.lengths]),
-                        np.union1d(trained_on, _keys(series)),
-                    )
-        self.assets = replace(self.assets, trained_on=trained_on)
-        self.counts = {"sequences": len(lengths), "steps": int(lengths.max())}
-        self.counts |= {"features": train.values.shape[1], "classes": len(classes)}
-        self.examples = [_described(train, row) for row in everything[:: -(-len(everything) // 3)]]
-
-    def held_out(self, path: Path) -> AsPredicted:
-        check_features(series := self._read(path, self.assets.known), self.assets, path)
-        kept = self.unseen(np.isin(_keys(series), self.assets.trained_on), path, "test")
-        samples, self.val_batch_size = AsPredicted(series, kept, self.assets), 1
-        unknown = vocabulary(series.labels.filter(samples.sequences.classes < 0) if series.labels else None)
-        self.counts = {"sequences": len(series.lengths), "steps": int(series.lengths.max())}
-        self.counts |= {"features": series.values.shape[1], "classes": len(vocabulary(series.labels))}
-        self.counts["unknown_classes"] = len(unknown)
-        if len(unknown):
-            log.warning("Classes that training lacked, whose sequences count as errors: %s", examples(unknown))
-        return samples
-
-    def _classes(self, train: Series) -> pa.Array:
+    def _classes(self, own: pa.Array) -> pa.Array:
         """Return the model's classes, the earlier run's first. Training unlearns a class that it lacks."""
-        earlier, own = (
-            vocabulary(self.earlier and self.earlier.classes),
-            vocabulary(train.labels.sort() if train.labels else None),
-        )
+        earlier = vocabulary(self.earlier and self.earlier.classes)
         lacking = lookup(earlier, own) < 0
         if lacking.any() and self.keep_earlier:
             raise InputError(
@@ -221,23 +217,60 @@ class Sequences(DataModule):
                 "drop them from the model."
             )
         self.kept_classes = np.flatnonzero(~lacking | (self.keep_earlier is None))
-        return vocabulary(earlier.take(self.kept_classes), own)
+        classes = vocabulary(earlier.take(self.kept_classes), own)
+        if len(classes) < 2:
+            raise InputError(f"{self.train}: every sequence has the label {examples(classes)}. Two classes are needed.")
+        return classes
 
-    def _epoch(self, rows: np.ndarray) -> np.ndarray:
-        return np.tile(rows, -(-self.min_epoch // len(rows)))
+    def complete_splits(self, parts: Parts[SequenceRows]) -> None:
+        if parts.val is not None and parts.val.series is parts.train.series:
+            self.splits["refit"] = self.make_samples(parts.merged, "refit")
 
-    def _read(self, path: Path, known: Known) -> Series:
-        series = read_series(path, self.reading, known)
-        if series.labels is None:
-            raise InputError(
-                f"{path} has no labels. Add y to an .npz, or see data.columns and data.layout for a table."
-            )
-        return series
+    def make_samples(self, rows: SequenceRows, split: str) -> Samples:
+        if split in ("train", "refit"):
+            repeats = -(-self.min_epoch // len(rows.rows))
+            return Labelled(rows.series, np.tile(rows.rows, repeats), self.assets)
+        source = f"The {split} data"
+        check_features(rows.series, self.assets, source)
+        if len(unknown := self._unknown_classes(rows)):
+            text = "%s has classes that training lacks, whose sequences count as errors: %s"
+            log.warning(text, source, examples(unknown))
+        if split == "test":
+            return AsPredicted(rows.series, rows.rows, self.assets)
+        return Labelled(rows.series, self.rng.permutation(rows.rows), self.assets)
+
+    def _unknown_classes(self, rows: SequenceRows) -> pa.Array:
+        return rows.classes.filter(lookup(rows.classes, self.assets.classes) < 0)
+
+    def fingerprinted(self, parts: Parts[SequenceRows]) -> Iterator[Content]:
+        for series in _files(parts):
+            yield from (series.values, series.lengths, series.labels)
+
+    def describe(self, parts: Parts[SequenceRows]) -> None:
+        lengths = np.concatenate([series.lengths for series in _files(parts)])
+        features, classes = len(self.assets.mean), len(self.assets.classes)
+        self.counts = {"sequences": len(lengths), "steps": int(lengths.max()), "features": features, "classes": classes}
+        text = "%s sequences of %d to %d steps, %d features, %d classes."
+        log.info(text, f"{len(lengths):,}", lengths.min(), lengths.max(), features, classes)
+        given = parts.given_train
+        self.examples = [_described(given.series, row) for row in given.rows[:: -(-len(given.rows) // 3)]]
+
+    def count_test(self, rows: SequenceRows, samples: Any) -> dict[str, int]:
+        return {
+            "sequences": len(rows.rows),
+            "steps": int(rows.series.lengths[rows.rows].max(initial=0)),
+            "features": rows.series.values.shape[1],
+            "classes": len(rows.classes),
+            "unknown_classes": len(self._unknown_classes(rows)),
+        }
+
+    def known_ids(self, rows: SequenceRows) -> dict[str, np.ndarray]:
+        assert self.earlier
+        return {"classes": lookup(rows.classes, self.earlier.classes) >= 0}
 
 
-def _keys(series: Series) -> np.ndarray:
-    """Return a key for each sequence, which its copies share."""
-    return digests(steps.tobytes() for steps in np.split(series.values, series.starts[1:]))
+def _files(parts: Parts[SequenceRows]) -> list[Series]:
+    return [rows.series for rows in (parts.given_train, parts.given_val) if rows]
 
 
 def _described(series: Series, row: int) -> str:
@@ -246,7 +279,11 @@ def _described(series: Series, row: int) -> str:
     return f"class {label}: {series.lengths[row]} steps, whose first feature begins {first}"
 
 
-def _scale(values: np.ndarray) -> np.ndarray:
-    """Return each feature's deviation. A constant feature keeps its scale."""
-    deviation = values.std(axis=0, dtype=float)
-    return np.where(deviation > 0, deviation, 1).astype(np.float32)
+def _scaling(train: SequenceRows) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return each feature's mean and deviation, and the median length. A constant feature keeps its scale."""
+    series = train.series
+    is_training = np.isin(np.arange(len(series.lengths)), train.rows)
+    values = series.values[np.repeat(is_training, series.lengths)]
+    mean, deviation = values.mean(axis=0, dtype=float), values.std(axis=0, dtype=float)
+    scale = np.where(deviation > 0, deviation, 1)
+    return mean.astype(np.float32), scale.astype(np.float32), int(np.median(series.lengths[train.rows]))

@@ -6,6 +6,7 @@ defaults:
   - optional recipe: reference
   - optional size: demo   # of the generated data, which is used when data.train is unset
   - optional bug: null    # a flag, a list [a,b], or original
+  - earlier: null         # what init_from brings
   - optimizer: null       # replaces the case's own; where that has a sparse and a dense part, the dense one
   - logger: null
   - experiment: null
@@ -19,7 +20,7 @@ plan: false         # predict the memory and stop
 seed: 0             # of the split, the weights, the batches and the generated data
 out: null           # the run's folder; runs/CASE-TIME if unset
 resume: null        # a run's folder to go on with
-init_from: null     # a run's folder to fine-tune from
+init_from: null     # a run's folder to fine-tune from; it brings its case, recipe, model and way of reading
 patience: 5         # stop after this many validations without a better score; null never stops
 save_every: 600     # seconds between saves within an epoch; null saves only at its end
 refit: 0.0          # then train on train and validation together, for this share of the epochs that it took
@@ -82,6 +83,11 @@ help: |
     bug=FLAG|[a,b]|original  memory.budget=11GiB  memory.gpu=t4  plan=true
     +experiment=NAME  optimizer=sgd|adam|adamw|adafactor  logger=csv|tensorboard  +key=value adds a setting, and ~key removes one
     out=DIR  resume=DIR  init_from=DIR  trainer.max_epochs=N  trainer.max_steps=N  trainer.devices=N
+
+# What init_from changes: every learning rate is multiplied by `rate`, and the settings under `set` apply.
+fine_tuning: {rate: 0.3, set: {}}
+# The keys that it takes from the earlier run, beside the model's and those that describe a file.
+inherits: {always: [], with_recipe: []}
 
 # Keys whose values are paths, taken exactly as typed.
 paths: {out: true, resume: true, init_from: true, data.train: true, data.val: true, data.test: true}

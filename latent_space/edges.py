@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
+from oomkit.data.leaks import among, distinct
 from oomkit.support.messages import InputError
 
 
@@ -15,18 +16,6 @@ def keys_of(pairs: np.ndarray, nodes: int) -> np.ndarray:
 
 def pairs_of(keys: np.ndarray, nodes: int) -> np.ndarray:
     return np.stack(np.divmod(keys, nodes)).astype(np.int32)
-
-
-def distinct(keys: np.ndarray) -> np.ndarray:
-    """Sorted, and each once. On millions of integers this is several times as fast as np.unique's hashing."""
-    keys = np.sort(keys)
-    return keys[np.diff(keys, prepend=-1) != 0]
-
-
-def among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
-    if not len(sorted_keys):
-        return np.zeros(keys.shape, dtype=bool)
-    return sorted_keys[np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)] == keys
 
 
 def adjacency(edges: np.ndarray, nodes: int, weights: np.ndarray | None = None) -> csr_array:

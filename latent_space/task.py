@@ -17,7 +17,7 @@ from latent_space.edges import adjacency
 from latent_space.fix import Sample
 from latent_space.kernels import CompiledBernoulli
 from latent_space.model import GraphLoss, LatentSpace, negative_log_prior
-from latent_space.serve.links import LinkFinder, are_edges
+from latent_space.serve.links import LinkFinder, are_edges, best_of
 from latent_space.serve.predict import ScoringPairs
 from latent_space.start import among_neighbours, pivot_layout
 from latent_space.tuned import LinkScorer
@@ -99,10 +99,15 @@ class LinkPredictor(ScoringPairs):
         nodes = nodes[:: -(-len(nodes) // (_MAX_TESTED if self.trainer.testing else _MAX_VALIDATED))]
         if self.scorer and self.is_fitting:
             candidates = finder.candidates(nodes, _K)
-            self.scorer.fit(candidates, are_edges(truth, nodes, candidates.ends.targets))
-        ours = np.concatenate([finder.rank(nodes[block], _K)[1] for block in finder.blocks(nodes, _K)])
+            scores = self.scorer.fit(candidates, are_edges(truth, nodes, candidates.ends.targets))
+            ours = best_of(scores, candidates.ends.targets, _K)[1]
+        else:
+            ours = np.concatenate([finder.rank(nodes[block], _K)[1] for block in finder.blocks(nodes, _K)])
         lists = {f"recall@{_K}": ours, f"walks_recall@{_K}": finder.by_walks(nodes, _K)}
         return {name: np.mean(are_edges(truth, nodes, own).sum(axis=1) / wanted[nodes]) for name, own in lists.items()}
+
+    def count_scored(self, records: Records) -> int:
+        return int(records["is_edge"].sum())
 
     def headline(self, data: Any) -> str:
         ours, walks = self.scores[f"recall@{_K}"], self.scores[f"walks_recall@{_K}"]

@@ -28,6 +28,10 @@ class Candidates(NamedTuple):
     degrees: np.ndarray
     biases: np.ndarray  # the candidate's own
 
+    def take(self, rows: np.ndarray) -> "Candidates":
+        ends, *others = self
+        return Candidates(Ends(*(part[rows] for part in ends)), *(part[rows] for part in others))
+
     def features(self) -> np.ndarray:
         """Return [nodes, candidates, features], in the order of `PRIOR`."""
         _, two, three, common = self.ends
@@ -49,16 +53,29 @@ class LinkScorer(nn.Module):
     def forward(self, candidates: Candidates) -> np.ndarray:
         return candidates.features() @ self.weights.cpu().numpy()
 
-    def fit(self, candidates: Candidates, hits: np.ndarray) -> None:
-        """Choose the weights whose softmax over each node's candidates best finds its `hits`."""
-        useful, prior = hits.any(axis=1), np.array(list(PRIOR.values()))
-        features, listed = candidates.features()[useful].astype(float), candidates.ends.targets[useful] >= 0
-        shares = hits[useful] / hits[useful].sum(axis=1, keepdims=True)
+    def fit(self, candidates: Candidates, hits: np.ndarray) -> np.ndarray:
+        """Choose the weights, and return the candidates' scores under weights that did not know their `hits`.
 
-        def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            log_chances = log_softmax(np.where(listed, features @ weights, -1e4), axis=1)
-            loss = _RIDGE * np.square(weights - prior).sum() / 2 - (shares * log_chances).sum()
-            return loss, _RIDGE * (weights - prior) + np.tensordot(np.exp(log_chances) - shares, features, 2)
+        Each half of the nodes is scored with weights from the other half.
+        """
+        scores = np.empty(hits.shape)
+        rows = np.arange(len(hits))
+        for own, others in ((rows[::2], rows[1::2]), (rows[1::2], rows[::2])):
+            scores[own] = candidates.take(own).features() @ _fit_weights(candidates.take(others), hits[others])
+        self.weights.copy_(torch.from_numpy(_fit_weights(candidates, hits)))
+        return scores
 
-        best = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", options={"maxiter": 30})
-        self.weights.copy_(torch.from_numpy(best.x))
+
+def _fit_weights(candidates: Candidates, hits: np.ndarray) -> np.ndarray:
+    """Return the weights whose softmax over each node's candidates best finds its `hits`."""
+    useful, prior = hits.any(axis=1), np.array(list(PRIOR.values()))
+    features, listed = candidates.features()[useful].astype(float), candidates.ends.targets[useful] >= 0
+    shares = hits[useful] / hits[useful].sum(axis=1, keepdims=True)
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        log_chances = log_softmax(np.where(listed, features @ weights, -1e4), axis=1)
+        loss = _RIDGE * np.square(weights - prior).sum() / 2 - (shares * log_chances).sum()
+        return loss, _RIDGE * (weights - prior) + np.tensordot(np.exp(log_chances) - shares, features, 2)
+
+    best = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", options={"maxiter": 30})
+    return best.x

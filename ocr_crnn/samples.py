@@ -29,7 +29,6 @@ class Assets:
     height: int
     channels: int
     bidi: bool  # whether its labels are reordered as right-to-left text is shown
-    trained_on: np.ndarray  # the keys of its images
 
 
 class Batch(NamedTuple):

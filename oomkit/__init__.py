@@ -13,7 +13,7 @@ from oomkit.support.messages import InputError
 if TYPE_CHECKING:
     from oomkit.training import Task
 
-__all__ = ["InputError", "load", "train"]
+__all__ = ["InputError", "evaluate", "export_model", "load", "train"]
 
 
 def load(run: str | PathLike[str]) -> Task:
@@ -31,3 +31,17 @@ def train(*settings: str | dict[str, Any], **values: Any) -> dict[str, Any]:
     from oomkit.cli.library import train_from_python
 
     return train_from_python([*settings, values])
+
+
+def evaluate(run: str | PathLike[str], input: Any, **options: Any) -> dict[str, Any]:
+    """Score a run on a labelled file or frame as `oomkit evaluate` does, and return its `metrics` and `data` counts."""
+    from oomkit.cli.library import evaluate_from_python
+
+    return evaluate_from_python({"run": run, "input": input} | options)
+
+
+def export_model(run: str | PathLike[str], output: str | PathLike[str]) -> None:
+    """Write a run's model into a new folder, in which it works without oomkit, as `oomkit export` does."""
+    from oomkit.cli.library import export_from_python
+
+    export_from_python(run, output)

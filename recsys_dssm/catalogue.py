@@ -14,6 +14,7 @@ from recsys_dssm.products import Rows
 from recsys_dssm.votes import NEIGHBOURS, Voters, rarity
 
 _KEYWORDS_PER_CLICK = 4  # sampled for each item in a user's bag
+_LEAST_COUNT = 1e-12  # of a click, so that its square still fits a float32
 _VOTES = 2**23  # 64 MiB: the items of a large catalogue get fewer neighbours, down to 10
 
 
@@ -47,8 +48,9 @@ class Catalogue:
         if self.weights is None or not self.clicks.nnz:
             return self.clicks
         users = np.arange(self.sizes["user"]).repeat(np.diff(self.clicks.indptr))
-        known = np.log2(1 + self.weights[users, self.clicks.indices], dtype=np.float32)
-        return csr_array((np.where(known > 0, known, 1), self.clicks.indices, self.clicks.indptr), self.clicks.shape)
+        weights = self.weights[users, self.clicks.indices]  # 0 for a click that came without one
+        counts = np.maximum(np.log1p(weights, dtype=np.float32) / np.float32(np.log(2)), _LEAST_COUNT)
+        return csr_array((np.where(weights > 0, counts, 1), self.clicks.indices, self.clicks.indptr), self.clicks.shape)
 
     @cached_property
     def _weighted_clickers(self) -> csr_array:

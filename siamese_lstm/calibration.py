@@ -4,6 +4,8 @@ A cosine is not linear in what people call similar, which is why MaLSTM (Mueller
 nonparametric regression. This one is additive, and its curves are monotone Bernstein polynomials.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.optimize import nnls
 from scipy.special import betainc
@@ -12,6 +14,47 @@ DEGREE = 8
 _RIDGE = 1.0  # the pull towards the plain mean of the opinions, which keeps a few dozen pairs from bending the curves
 _STRAIGHT_SHARE = 0.01  # of that mean is always kept, so that no curve is flat and ties what the model tells apart
 _CONSTRAINT = 1e4  # the weight of the equation that the shares sum to 1
+_BLENDS = 0.5, 0.4, 0.6, 0.25, 0.75, 0.1, 0.9
+
+
+class Decision(NamedTuple):
+    """How a model's opinions of a pair become one score, and from which score the pair counts as alike."""
+
+    is_binary: bool
+    blend: float = 0.5  # the share of the last opinion against the first
+    curves: np.ndarray | None = None  # where there are any, they replace the blend
+    threshold: float = 0.5
+
+    def apply(self, opinions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the score of each of [pairs, opinions], and whether it counts as alike."""
+        scores = _blended(opinions, self.blend) if self.curves is None else calibrated(opinions, self.curves)
+        return scores, scores >= self.threshold
+
+    def fitted(self, opinions: np.ndarray, alike: np.ndarray) -> "Decision":
+        """Return a decision of this kind that suits these pairs, and owes nothing to any others."""
+        decision = Decision(self.is_binary, curves=None if self.curves is None else straight(opinions.shape[1]))
+        if len(np.unique(alike)) < 2:
+            return decision
+        if self.curves is not None:
+            decision = decision._replace(curves=fit_weights(opinions, alike))
+        elif opinions.shape[1] > 1:
+            blend = max(_BLENDS, key=lambda share: np.corrcoef(_blended(opinions, share), alike)[0, 1])
+            decision = decision._replace(blend=blend)
+        if self.is_binary:
+            decision = decision._replace(threshold=best_threshold(decision.apply(opinions)[0], alike > 0.5))
+        return decision
+
+
+def _blended(opinions: np.ndarray, share: float) -> np.ndarray:
+    return (1 - share) * opinions[:, 0] + share * opinions[:, -1]
+
+
+def best_threshold(scores: np.ndarray, truth: np.ndarray) -> float:
+    """Return the threshold with the best accuracy, smoothed: on few pairs the sharp optimum is mostly luck."""
+    candidates = np.quantile(scores, np.linspace(0, 1, 201))
+    width = 0.5 * scores.std() * len(scores) ** -0.2 + 1e-12
+    signs = np.where(truth, 1, -1)
+    return float(max(candidates, key=lambda threshold: signs @ np.tanh((scores - threshold) / width)))
 
 
 def straight(opinions: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """From tables of labelled pairs, or the generator, to batches of similar length."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -9,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oomkit.data import DataModule
-from oomkit.data.leaks import digests, split_groups
+from oomkit.data import DataModule, Parts, digests
+from oomkit.data.fingerprint import Content
+from oomkit.data.leaks import copy_groups
 from oomkit.data.module import PathArgument
+from oomkit.data.split import all_but
 from oomkit.support.messages import InputError, log, quoted
 from siamese_lstm.corpus import Corpus, tokenize
 from siamese_lstm.io.encoders import encoder_digest, fetch_encoder, open_encoder
@@ -22,6 +25,8 @@ from siamese_lstm.pretrained import Tokenised
 from siamese_lstm.samples import PairSamples, RankedSamples
 
 _MAX_COMPARED = 20_000  # held-out pairs that the baseline scores
+_GENERATED = {"pairs": 2000, "words": 2000, "dim": 32, "longest": 30}
+PairRows = Labelled | Ranked
 
 
 class Labels(TypedDict):
@@ -41,7 +46,6 @@ class Assets:
     subwords: bool
     max_tokens: int
     labels: Labels
-    trained_on: np.ndarray  # the keys of its pairs
     encoder: Path | None = None  # the folder of the pretrained encoder that it started from
 
 
@@ -71,15 +75,13 @@ def pair_keys(first: pa.Array, second: pa.Array) -> np.ndarray:
     return digests("\n".join(sorted(pair)) for pair in pairs)
 
 
-def _with_two_labels(
-    train: np.ndarray, val: np.ndarray, labels: np.ndarray, source: object
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of a split, changed as little as gives each side two different labels."""
+def _with_two_labels(train: np.ndarray, val: np.ndarray, labels: np.ndarray, source: object) -> np.ndarray:
+    """Return the validation rows of a split, changed as little as gives each side two different labels."""
     values, counts = np.unique(labels, return_counts=True)
     if len(labels) - counts.max() < 2 or len(labels) < 4:
         most = f"{counts.max()} of the {len(labels)} pairs have the label {values[counts.argmax()]:g}"
         log.warning("%s: %s. Validation needs two different labels to score by, and has one class.", source, most)
-        return train, val
+        return val
     sides = [train.copy(), val.copy()]
     for own, other in ((1, 0), (0, 1)):
         if len(sides[own]) < 2:
@@ -89,12 +91,7 @@ def _with_two_labels(
             # The other side gets this side's label in return, and keeps one that differs from it.
             swapped = np.flatnonzero(labels[giving] != labels[needy[0]])[0]
             needy[0], giving[swapped] = giving[swapped], needy[0]
-    return sides[0], sides[1]
-
-
-def _all_keys(rows: Labelled | Ranked) -> np.ndarray:
-    others = [rows.second] if isinstance(rows, Labelled) else rows.sides[1:]
-    return np.concatenate([pair_keys(rows[0], side) for side in others])
+    return sides[1]
 
 
 def pair_samples(pairs: Labelled, assets: Assets, source: str | None, encoder: Any = None) -> PairSamples:
@@ -111,7 +108,7 @@ def pair_samples(pairs: Labelled, assets: Assets, source: str | None, encoder: A
     return samples
 
 
-class SentencePairs(DataModule):
+class SentencePairs(DataModule[PairRows]):
     """Reads labelled pairs, alike pairs or triplets of texts, with any word vectors, or generates them."""
 
     assets_type = Assets
@@ -136,60 +133,91 @@ class SentencePairs(DataModule):
         self.max_tokens, self.subwords = max_tokens, subwords
         self.micro_batch_size, self.encoder = micro_batch_size, encoder
         self.val_batch_size = self.val_batch_size or (micro_batch_size and min(micro_batch_size, batch_size))
+        self._sizes = _GENERATED | self.generated
+        self._two_labels: np.ndarray | None = None  # the training file's, if it has only two
+        self._drawn: np.ndarray | None = None  # the rows that were first drawn for validation
 
-    def read(self) -> None:
-        sizes = {"pairs": 2000, "words": 2000, "dim": 32, "longest": 30} | self.generated
-        train: Labelled | Ranked
-        if self.train:
-            train = read_pairs(self.train, self.reading, self.label_scores, None, is_train=True)
+    def load_rows(self, path: Path, split: str) -> PairRows:
+        if split == "train":
+            return self._checked_training(read_pairs(path, self.reading, self.label_scores, None, is_train=True))
+        if split == "test":
+            labels = self.assets.labels
+            is_binary = labels["binary"] and not labels["ranked"]
+            allowed = np.sort([labels["unlike"], labels["alike"]]) if is_binary else None
         else:
-            train = Labelled(*generate_pairs(sizes["pairs"], sizes["words"], sizes["longest"], self.seed))
-        if isinstance(train, Labelled) and not np.ptp(train.labels):
+            allowed = self._two_labels
+        pairs = self._as_labelled(read_pairs(path, self.reading, self.label_scores, allowed, is_train=False))
+        if not np.ptp(pairs.labels):
+            text = "%s: every label is %g, so neither AUC nor a correlation can be worked out."
+            log.warning(text, path, pairs.labels[0])
+        return pairs
+
+    def _checked_training(self, rows: PairRows) -> PairRows:
+        if isinstance(rows, Ranked):
+            return rows
+        values = np.unique(rows.labels)
+        if len(values) == 1:
             raise InputError(
-                f"{self.train}: every label is {train.labels[0]:g}. Training needs pairs alike and unlike. "
+                f"{self.train}: every label is {values[0]:g}. Training needs pairs alike and unlike. "
                 "If all are alike, leave the label out of data.columns."
             )
-        values = np.unique(train.labels) if isinstance(train, Labelled) else np.array([0.0, 1.0])
-        allowed = values if len(values) == 2 and isinstance(train, Labelled) else None
-        given = {name: self._labelled(path, allowed) for name, path in (("val", self.val), ("test", self.test)) if path}
-        if isinstance(train, Ranked) and "val" in given and np.ptp(given["val"].labels):
-            values = np.unique(given["val"].labels)
-        flipped = not self.higher_is_alike and not self.label_scores and isinstance(train, Labelled)
-        unlike, alike = values[[-1, 0] if flipped else [0, -1]].tolist()
-        labels = Labels(unlike=unlike, alike=alike, binary=len(values) == 2, ranked=isinstance(train, Ranked))
-        self._describe(train, given.get("val"), labels)
-        keys = [_all_keys(part) for part in (train, given.get("val")) if part is not None]
-        trained_on = np.unique(np.concatenate([*keys, self.earlier.trained_on if self.earlier else keys[0]]))
-        train, given["val"], drawn = self._split(train, given.get("val"))
-        if "test" in given:
-            given["test"] = self._without(trained_on, given["test"], self.test, "test")
+        self._two_labels = values if len(values) == 2 else None
+        return rows
 
-        folder = self._encoder_folder()
-        vectors: WordVectors | None
-        if folder:
-            vectors = None
-        elif self.vectors:
-            vectors = WordVectors.open(self.vectors, self.reading.encoding)
-        elif self.earlier and self.earlier.vectors:
-            vectors = WordVectors(self.earlier.vectors)
-        else:
-            vectors = None if self.train else generate_vectors(sizes["words"], sizes["dim"])
-        subwords = self.subwords or not vectors
-        self.assets = Assets(vectors.folder if vectors else None, subwords, self.max_tokens, labels, trained_on, folder)
-        self.remember(
-            [vectors.digest if vectors else encoder_digest(folder) if folder else ""],
-            *(part for part in drawn if part is not None),
+    def _as_labelled(self, rows: PairRows) -> Labelled:
+        return rows.as_pairs(np.random.default_rng(self.seed)) if isinstance(rows, Ranked) else rows
+
+    def generate(self) -> tuple[PairRows, None]:
+        sizes = self._sizes
+        return Labelled(*generate_pairs(sizes["pairs"], sizes["words"], sizes["longest"], self.seed)), None
+
+    def row_keys(self, rows: PairRows) -> np.ndarray:
+        """Return a key for each pair of a row: one, or two for a triplet."""
+        others = [rows.second] if isinstance(rows, Labelled) else rows.sides[1:]
+        return np.stack([pair_keys(rows[0], side) for side in others], axis=1)
+
+    def hold_out(self, rows: PairRows, keys: np.ndarray, is_new: np.ndarray | None) -> np.ndarray:
+        """Draw as any case does, and then see to it that both sides have two different labels."""
+        keys = keys[:, :1]  # many triplets may share a negative
+        self._drawn = drawn = super().hold_out(rows, keys, is_new)
+        if isinstance(rows, Ranked) or not len(drawn):
+            return drawn
+        candidates = np.arange(len(keys)) if is_new is None else np.flatnonzero(is_new)
+        groups = copy_groups(keys[candidates]) if self.prevent_leaks else np.arange(len(candidates))
+        first_rows = candidates[np.unique(groups, return_index=True)[1]]  # each stands for its group
+        val = np.unique(groups[np.isin(candidates, drawn)])
+        val = _with_two_labels(all_but(val, len(first_rows)), val, rows.labels[first_rows], self.train)
+        return candidates[np.isin(groups, val)]
+
+    def make_assets(self, parts: Parts[PairRows]) -> Assets:
+        encoder = self._encoder_folder()
+        vectors = None if encoder else self._word_vectors()
+        return Assets(
+            vectors=vectors.folder if vectors else None,
+            subwords=self.subwords or not vectors,
+            max_tokens=self.max_tokens,
+            labels=self._scale(parts.given_train, parts.given_val),
+            encoder=encoder,
         )
-        encoder = folder and open_encoder(folder)
-        self.splits["train"] = samples = (
-            RankedSamples(corpus_of(train.sides, self.assets, "train", encoder), train)
-            if isinstance(train, Ranked)
-            else pair_samples(train, self.assets, "train", encoder)
-        )
-        samples.micro_batch_size = self.micro_batch_size
-        for name, part in given.items():
-            if len(part.labels):
-                self.splits[name] = pair_samples(part, self.assets, name, encoder)
+
+    def _scale(self, train: PairRows, val: PairRows | None) -> Labels:
+        """Return which labels stand for unlike and for alike."""
+        if isinstance(train, Ranked):
+            values = np.unique(val.labels) if isinstance(val, Labelled) and np.ptp(val.labels) else np.array([0.0, 1.0])
+            return Labels(unlike=float(values[0]), alike=float(values[-1]), binary=len(values) == 2, ranked=True)
+        values = np.unique(train.labels)
+        unlike, alike = float(values[0]), float(values[-1])
+        if not self.higher_is_alike and not self.label_scores:
+            unlike, alike = alike, unlike
+        own = Labels(unlike=unlike, alike=alike, binary=len(values) == 2, ranked=False)
+        return self.earlier.labels if self.earlier and _is_same_scale(own, self.earlier.labels) else own
+
+    def _word_vectors(self) -> WordVectors | None:
+        if self.vectors:
+            return WordVectors.open(self.vectors, self.reading.encoding)
+        if self.earlier and self.earlier.vectors:
+            return WordVectors(self.earlier.vectors)
+        return None if self.train else generate_vectors(self._sizes["words"], self._sizes["dim"])
 
     def _encoder_folder(self) -> Path | None:
         """Return the pretrained encoder's files. A run that goes on from another needs no network for them."""
@@ -206,53 +234,38 @@ class SentencePairs(DataModule):
             return self.earlier.encoder
         return fetch_encoder(str(self.encoder))
 
-    def held_out(self, path: Path) -> PairSamples:
-        labels = self.assets.labels
-        binary = labels["binary"] and not labels["ranked"]
-        pairs = self._labelled(path, np.sort([labels["unlike"], labels["alike"]]) if binary else None)
-        pairs = self._without(self.assets.trained_on, pairs, path, "test")
-        samples = pair_samples(pairs, self.assets, None, self.assets.encoder and open_encoder(self.assets.encoder))
-        unknown = samples.corpus.unknown_words
-        self.counts = {"pairs": len(samples), "labels": len(np.unique(pairs.labels)), "unknown_words": unknown}
-        if not (self.assets.vectors or self.assets.encoder):
-            log.info("This model knows words by their spelling alone, so none is unknown.")
-        elif unknown:
-            fate = "their spelling" if self.assets.subwords else "their n-grams if the vectors have any, or as zeros"
-            log.info("%d distinct words are not among the word vectors. They are read by %s.", unknown, fate)
+    @cached_property
+    def _opened_encoder(self) -> Any:
+        return open_encoder(self.assets.encoder) if self.assets.encoder else None
+
+    def make_samples(self, rows: PairRows, split: str) -> PairSamples | RankedSamples:
+        if split != "train":
+            return pair_samples(self._as_labelled(rows), self.assets, split, self._opened_encoder)
+        samples = (
+            RankedSamples(corpus_of(rows.sides, self.assets, split, self._opened_encoder), rows)
+            if isinstance(rows, Ranked)
+            else pair_samples(rows, self.assets, split, self._opened_encoder)
+        )
+        samples.micro_batch_size = self.micro_batch_size
         return samples
 
-    def _labelled(self, path: Path, allowed: np.ndarray | None) -> Labelled:
-        part = read_pairs(path, self.reading, self.label_scores, allowed, is_train=False)
-        part = part.as_pairs(np.random.default_rng(self.seed)) if isinstance(part, Ranked) else part
-        if not np.ptp(part.labels):
-            text = "%s: every label is %g, so neither AUC nor a correlation can be worked out."
-            log.warning(text, path, part.labels[0])
-        return part
+    def complete_splits(self, parts: Parts[PairRows]) -> None:
+        del self._opened_encoder  # only its tokenizer was needed
 
-    def _split(self, train: Labelled | Ranked, val: Labelled | None) -> tuple[Labelled | Ranked, Labelled, list[Any]]:
-        """Return the two sides, and for the fingerprint their columns as they were given or drawn."""
-        if val is not None:
-            return train, self._without(_all_keys(train), val, self.val, "val"), [*train, *val]
-        groups = self.groups(pair_keys(train[0], train[1])[:, None])
-        rows = split_groups(groups, self.val_fraction, self.seed)
-        drawn = [column for side in rows for column in train.take(side)]
-        if isinstance(train, Ranked):
-            return train.take(rows[0]), train.take(rows[1]).as_pairs(np.random.default_rng(self.seed)), drawn
-        first = np.unique(groups, return_index=True)[1]  # each group's first row stands for it
-        sides = _with_two_labels(
-            np.unique(groups[rows[0]]), np.unique(groups[rows[1]]), train.labels[first], self.train
-        )
-        rows = (
-            sides
-            if len(first) == len(groups)
-            else (np.flatnonzero(np.isin(groups, sides[0])), np.flatnonzero(np.isin(groups, sides[1])))
-        )
-        return train.take(rows[0]), train.take(rows[1]), drawn
+    def fingerprinted(self, parts: Parts[PairRows]) -> Iterator[Content]:
+        if self.assets.vectors:
+            yield [WordVectors(self.assets.vectors).digest]
+        else:
+            yield [encoder_digest(self.assets.encoder) if self.assets.encoder else ""]
+        given, sides = parts.given_train, [parts.given_train]
+        if self._drawn is not None:
+            sides = [given.take(all_but(self._drawn, len(given[0]))), given.take(self._drawn)]
+        if parts.given_val is not None:
+            sides.append(parts.given_val)
+        yield from (column for rows in sides for column in rows if column is not None)
 
-    def _without(self, trained_on: np.ndarray, pairs: Labelled, source: object, split: str) -> Labelled:
-        return pairs.take(self.unseen(np.isin(pair_keys(pairs.first, pairs.second), trained_on), source, split))
-
-    def _describe(self, train: Labelled | Ranked, val: Labelled | None, labels: Labels) -> None:
+    def describe(self, parts: Parts[PairRows]) -> None:
+        train, labels = parts.given_train, self.assets.labels
         if isinstance(train, Ranked):
             sides, values = train.sides, np.array([1.0, 0.0])[: len(train.sides) - 1]
             pairs = len(values) * len(train.anchors)
@@ -260,8 +273,26 @@ class SentencePairs(DataModule):
             kind = "Binary" if labels["binary"] else "Graded"
             log.info("%s labels: %g is unlike and %g is alike.", kind, labels["unlike"], labels["alike"])
             sides, values, pairs = [train.first, train.second], train.labels, len(train.labels)
-        more = np.zeros(0) if val is None else val.labels
+        more = parts.given_val.labels if isinstance(parts.given_val, Labelled) else np.zeros(0)
         self.counts = {"pairs": pairs + len(more), "labels": len(np.union1d(values, more))}
         for row in range(0, len(train[0]), -(-len(train[0]) // 3)):
             texts = " | ".join(quoted(" ".join(tokenize(side[row : row + 1])[0].as_py())) for side in sides)
             self.examples.append(texts + (f": {train.labels[row]:g}" if isinstance(train, Labelled) else ""))
+
+    def count_test(self, rows: PairRows, samples: Any) -> dict[str, int]:
+        unknown = samples.corpus.unknown_words
+        if not (self.assets.vectors or self.assets.encoder):
+            log.info("This model knows words by their spelling alone, so none is unknown.")
+        elif unknown:
+            fate = "their spelling" if self.assets.subwords else "their n-grams if the vectors have any, or as zeros"
+            log.info("%d distinct words are not among the word vectors. They are read by %s.", unknown, fate)
+        return {"pairs": len(samples), "labels": len(np.unique(samples.alike)), "unknown_words": unknown}
+
+
+def _is_same_scale(own: Labels, earlier: Labels) -> bool:
+    """Tell whether these grades lie on the earlier run's scale, and only happen to lack its ends."""
+    if own["binary"] or earlier["binary"] or earlier["ranked"]:
+        return False
+    span = earlier["alike"] - earlier["unlike"]
+    low, high = (own["unlike"] - earlier["unlike"]) / span, (own["alike"] - earlier["unlike"]) / span
+    return low >= 0 and high <= 1 and high - low > 0.5

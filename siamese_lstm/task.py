@@ -17,7 +17,7 @@ from oomkit.support.messages import InputError
 from oomkit.training import Schedule, SplitOptimizer
 from oomkit.training.metrics import auc
 from oomkit.training.task import Records
-from siamese_lstm.calibration import fit_weights, straight
+from siamese_lstm.calibration import Decision, straight
 from siamese_lstm.data import Assets
 from siamese_lstm.gradient_cache import cached
 from siamese_lstm.io.vectors import WordVectors
@@ -25,10 +25,11 @@ from siamese_lstm.model import BatchVectors, Siamese, Subwords
 from siamese_lstm.pretrained import PretrainedEncoder
 from siamese_lstm.ranking import ByVectors, Model
 from siamese_lstm.samples import MicroBatches
-from siamese_lstm.serve.predict import Comparing, blended
+from siamese_lstm.serve.predict import Comparing
 from siamese_lstm.tuned import AlignedSiamese
 
 _OPTIMIZER = partial(SplitOptimizer, sparse=SparseAdam, dense=partial(Adam, lr=5e-4, fused=True))
+_FOLDS = 5
 
 
 class Similarity(Comparing):
@@ -54,7 +55,8 @@ class Similarity(Comparing):
         if bool(assets.encoder) != (isinstance(kind, type) and issubclass(kind, PretrainedEncoder)):
             raise InputError("PretrainedEncoder goes with data that was given an encoder, as in recipe=pretrained.")
         if assets.encoder:
-            self.model, self.validates_untrained = model(encoder=assets.encoder, max_tokens=assets.max_tokens), True
+            self.model = model(encoder=assets.encoder, max_tokens=assets.max_tokens)
+            self.starts_trained = self.fits_at_start = True
         else:
             vectors = WordVectors(assets.vectors) if assets.vectors else None
             subwords = Subwords(subword_buckets, subword_dim) if assets.subwords else None
@@ -96,19 +98,34 @@ class Similarity(Comparing):
 
     def score(self, records: Records) -> dict[str, float]:
         opinions, alike = records["opinions"], records["alike"]
-        if self.is_fitting and alike.std():
-            self._fit_combination(opinions, alike)
-        scores = self._combined(opinions)
+        if self.is_fitting:
+            scores, guess = self._cross_fitted(opinions, alike)
+            self._keep(self.decision.fitted(opinions, alike))
+        else:
+            scores, guess = self.decision.apply(opinions)
         if not self.labels["binary"] or (alike % 1).any():  # a model that had no labels may be tested on grades
             both = torch.from_numpy(scores).double(), torch.from_numpy(alike).double()
             with warnings.catch_warnings(action="ignore"):  # constant scores, as in a plan, give NaN
                 return {"pearson": float(pearson_corrcoef(*both)), "spearman": float(spearman_corrcoef(*both))}
         truth = alike > 0.5
-        if self.is_fitting:
-            self.threshold.fill_(best_threshold(scores, truth))
-        guess = scores >= float(self.threshold)
         f1 = 2 * np.sum(guess & truth) / max(guess.sum() + truth.sum(), 1)
         return {"auc": auc(scores, truth), "accuracy": np.mean(guess == truth), "f1": f1}
+
+    def _cross_fitted(self, opinions: np.ndarray, alike: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Score and judge each fold of the pairs with a decision that was fitted to the other folds."""
+        scores, guess = np.empty(len(alike), opinions.dtype), np.empty(len(alike), bool)
+        by_label = np.argsort(alike, kind="stable")  # so that all folds have the same mean
+        for fold in range(min(_FOLDS, len(alike))):
+            own = by_label[fold::_FOLDS]
+            others = np.setdiff1d(by_label, own)
+            scores[own], guess[own] = self.decision.fitted(opinions[others], alike[others]).apply(opinions[own])
+        return scores, guess
+
+    def _keep(self, decision: Decision) -> None:
+        self.blend.fill_(decision.blend)
+        self.threshold.fill_(decision.threshold)
+        if self.curves is not None:
+            self.curves.copy_(torch.from_numpy(decision.curves))
 
     def headline(self, data: Any) -> str:
         samples = data.splits.get("test") or data.splits["val"]
@@ -119,18 +136,3 @@ class Similarity(Comparing):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # constant labels give NaN
             theirs = np.corrcoef(overlap, alike)[0, 1]
         return f"Pearson's correlation with the labels is {self.scores['pearson']:.3f}, against {theirs:.3f} {rival}"
-
-    def _fit_combination(self, opinions: np.ndarray, alike: np.ndarray) -> None:
-        if self.curves is not None:
-            self.curves.copy_(torch.from_numpy(fit_weights(opinions, alike)))
-        elif opinions.shape[1] > 1:
-            shares = (0.5, 0.4, 0.6, 0.25, 0.75, 0.1, 0.9)
-            self.blend.fill_(max(shares, key=lambda share: np.corrcoef(blended(opinions, share), alike)[0, 1]))
-
-
-def best_threshold(scores: np.ndarray, truth: np.ndarray) -> float:
-    """Return the threshold with the best accuracy, smoothed: on few pairs the sharp optimum is mostly luck."""
-    candidates = np.quantile(scores, np.linspace(0, 1, 201))
-    width = 0.5 * scores.std() * len(scores) ** -0.2 + 1e-12
-    signs = np.where(truth, 1, -1)
-    return float(max(candidates, key=lambda threshold: signs @ np.tanh((scores - threshold) / width)))

@@ -16,7 +16,6 @@ from cluster_lstm.io.files import read_series
 from cluster_lstm.model import ClusterLSTM
 from cluster_lstm.serve.export import portable
 from oomkit.data.columns import Columns
-from oomkit.data.reader import ReadOptions
 from oomkit.export import Portable
 from oomkit.support.messages import InputError
 from oomkit.training import Task
@@ -47,7 +46,11 @@ class Classifying(Task):
         if input is None:
             raise InputError("predict needs input=, a file of sequences.")
         if isinstance(input, str | PathLike):
-            reading = ReadOptions(columns, encoding, header, "", skip_bad, self.assets.layout, self.assets.time_format)
+            reading = self.reading(columns, encoding, header, skip_bad)
+            reading = reading._replace(layout=self.assets.layout, time_format=self.assets.time_format)
+            # Training named the label second, or in a wide table first. The assets know the columns after it.
+            sequence = None if self.assets.wide else reading.trained_columns
+            reading = reading._replace(trained_columns=sequence and sequence[:1])
             series = read_series(Path(input), reading, self.assets.known)
         else:
             series = from_arrays({"x": np.asarray(input)}, "the input", self.assets.missing, self.assets.layout)

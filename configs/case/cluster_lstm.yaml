@@ -17,6 +17,7 @@ data:
   sanity_checks: true        # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false            # go on without the rows that cannot be read, after naming them
   prevent_leaks: true        # no sample that was trained on, or copy of one, counts in a score
+  min_val: 30                # a small set holds out this many samples, up to a quarter of it
   batch_size: 64
   usual_length: null         # samples of more steps get smaller batches; worked out if unset
   min_epoch: 1               # a smaller training set is repeated, up to this many sequences an epoch
@@ -35,6 +36,7 @@ schedule: {warmup: 0.05, decay: 0.7}
 trainer: {max_epochs: 25, gradient_clip_val: 1.0}
 patience: null
 refit: 0.4
+inherits: {always: [data.missing]}
 
 bugs:  # in the order in which they apply; bug/cluster_lstm/ has the parts that each swaps in
   distance_cube:

@@ -20,6 +20,7 @@ data:
   sanity_checks: true   # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false       # go on without the rows that cannot be read, after naming them
   prevent_leaks: true   # no sample that was trained on, or copy of one, counts in a score
+  min_val: 100          # a small set holds out this many samples, up to a quarter of it
   batch_size: null      # edges a step; unset, it grows with the graph
   val_batch_size: 65536
   val_fraction: 0.05
@@ -36,6 +37,7 @@ schedule: {warmup: 0.05, decay: 0.8}
 trainer: {max_epochs: 20}
 patience: null
 refit: 0.5
+inherits: {always: [data.weights], with_recipe: [task.rerank]}
 
 bugs:  # in the order in which they apply; bug/latent_space/ has the parts that each swaps in
   all_pairs:

@@ -27,6 +27,7 @@ data:
   sanity_checks: true      # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false          # go on without the rows that cannot be read, after naming them
   prevent_leaks: true      # no sample that was trained on, or copy of one, counts in a score
+  min_val: 100             # a small set holds out this many samples, up to a quarter of it
   batch_size: 512
   val_batch_size: 2048
   val_fraction: 0.05
@@ -47,6 +48,7 @@ optimizer:
   dense: {_target_: torch.optim.Adam, _partial_: true, lr: 0.003, foreach: false}
 schedule: {decay: 0.8}
 trainer: {max_epochs: 10}
+inherits: {always: [data.weights, data.split, task.k], with_recipe: [task.shortlist]}
 
 bugs:  # in the order in which they apply; bug/recsys_dssm/ has the parts that each swaps in
   dense_optimizer:

@@ -18,6 +18,7 @@ data:
   sanity_checks: true     # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false         # go on without the rows that cannot be read, after naming them
   prevent_leaks: true     # no sample that was trained on, or copy of one, counts in a score
+  min_val: 30             # a small set holds out this many samples, up to a quarter of it
   batch_size: 32
   micro_batch_size: null  # encode so many pairs at a time, with the whole batch's gradient
   usual_length: null      # samples of more tokens get smaller batches; worked out if unset
@@ -36,6 +37,9 @@ optimizer:
 schedule: {warmup: 0.03, decay: 0.8}
 trainer: {max_epochs: 6, gradient_clip_val: 5.0}
 patience: 4
+inherits:
+  always: [data.higher_is_alike, data.max_tokens]
+  with_recipe: [data.subwords, task.subword_buckets, task.subword_dim, task.calibrate]
 
 bugs:  # in the order in which they apply; bug/siamese_lstm/ has the parts that each swaps in
   flatten_head:

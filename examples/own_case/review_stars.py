@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from oomkit import InputError
-from oomkit.data import DataModule, Role, Samples, read_table, split_indices
+from oomkit.data import DataModule, Parts, Role, Samples, digests, read_table
 from oomkit.training import Schedule, Task
 
 TEXT, STARS = Role("text", "review comment"), Role("stars", "rating score")
@@ -41,16 +41,24 @@ class Rated(Samples):
         return self.texts.take(indices).to_pylist(), torch.from_numpy(self.stars[indices]).float()
 
 
-class Reviews(DataModule):
-    def read(self) -> None:
-        if self.train is None or self.val or self.test:
-            raise InputError("This case takes data.train alone: a table of text and stars.")
-        table = self.table(self.train, [TEXT, STARS])
-        texts, stars = table.ids("text"), table.numbers("stars", "Give 1 to 5.")
-        for name, rows in zip(("train", "val"), split_indices(len(table), self.val_fraction, self.seed), strict=True):
-            self.splits[name] = Rated(texts.take(rows), stars[rows])
-        self.assets = {"mean": float(stars.mean())}
-        self.remember(texts, stars)
+class Reviews(DataModule[pa.Table]):
+    def load_rows(self, path: Path, split: str) -> pa.Table:
+        table = self.table(path, [TEXT, STARS])
+        return pa.table({"text": table.ids("text"), "stars": table.numbers("stars", "Give 1 to 5.")})
+
+    def row_keys(self, rows: pa.Table) -> np.ndarray:
+        return digests(rows["text"].to_pylist())[:, None]
+
+    def make_assets(self, parts: Parts[pa.Table]) -> dict[str, float]:
+        # Inherited weights expect the mean that they were trained with.
+        return self.earlier or {"mean": float(parts.train["stars"].to_numpy().mean())}
+
+    def make_samples(self, rows: pa.Table, split: str) -> Rated:
+        return Rated(rows["text"].combine_chunks(), rows["stars"].to_numpy())
+
+    def fingerprinted(self, parts: Parts[pa.Table]) -> Iterator[Any]:
+        for rows in filter(None, [parts.given_train, parts.given_val]):
+            yield from (rows["text"].combine_chunks(), rows["stars"].to_numpy())
 
 
 class Stars(Task):

@@ -7,12 +7,12 @@ from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 from scipy.special import expit
 
-from latent_space.edges import among
 from latent_space.fix import SMOOTHING
 from latent_space.model import LatentSpace
 from latent_space.tuned import Candidates, LinkScorer
 from latent_space.walks import Walks
 from oomkit.data.batching import within_budget
+from oomkit.data.leaks import among
 
 _FROM_SPACE, _FROM_WALKS = 16, 64  # candidates, unless more links are asked for
 _NODES_PER_BLOCK, _CANDIDATES_PER_BLOCK = 4096, 2**19

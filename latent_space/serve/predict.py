@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,7 @@ from oomkit.training import Task
 
 _ROWS_PER_BLOCK = 2**18
 _NODE = Role("node", "id name vertex source")
+_OTHER_END = replace(ROLES[1], optional=True)
 
 
 class ScoringPairs(Task):
@@ -63,18 +65,20 @@ class ScoringPairs(Task):
         skip_bad: bool = False,
         k: int | None = None,
     ) -> Iterator[pa.Table]:
-        """Yield the edge probability of each pair. Without an input, or with `export`, the position of every node.
+        """Yield the edge probability of each pair. Without an input, the position of every node.
 
-        With `k`, the input is nodes, and each gets its k likeliest new edges. Without an input, all nodes do.
+        With `export` or `k` the input is nodes. Each gets its position, or its k likeliest new edges.
         """
-        reading = ReadOptions(columns, encoding, header, "", skip_bad)
+        reading = self.reading(columns, encoding, header, skip_bad)
         if k is not None:
             if export or k < 1:
                 raise InputError("k= must be at least 1, and does not go with export=.")
             yield from self._new_links(self.nodes if input is None else self._read_nodes(input, reading), k)
             return
         if input is None or export:
-            yield pa.table({"node": self.nodes, "position": vector_column(self.model.positions.detach().cpu().numpy())})
+            names = self.nodes if input is None else self._read_nodes(input, reading, ends=True)
+            positions = self.model.positions.detach().cpu().numpy()[lookup(names, self.nodes)]
+            yield pa.table({"node": names, "position": vector_column(positions)})
             return
         table = reading.table(input, ROLES, self.nodes)
         ends = table.convert(lambda table: (table.ids("source"), table.ids("target")))
@@ -88,8 +92,12 @@ class ScoringPairs(Task):
             scores = self.probabilities(torch.from_numpy(pairs[:, rows]).to(self.device))
             yield pa.table({"source": ends[0][rows], "target": ends[1][rows], "score": scores.numpy()})
 
-    def _read_nodes(self, source: Source, reading: ReadOptions) -> pa.Array:
-        names = reading.table(source, [_NODE], self.nodes).convert(lambda table: table.ids("node"))
+    def _read_nodes(self, source: Source, reading: ReadOptions, ends: bool = False) -> pa.Array:
+        """Read a list of nodes. With `ends`, a table of pairs stands for the nodes at both of their ends."""
+        table = reading._replace(trained_columns=None).table(source, [_NODE, _OTHER_END][: 1 + ends], self.nodes)
+        names = table.convert(lambda table: table.ids("node"))
+        if "target" in table and (lookup(table.columns["target"], self.nodes) >= 0).any():
+            names = vocabulary(names, table.columns["target"])
         if (is_unknown := lookup(names, self.nodes) < 0).all():
             raise InputError(f"The model knows none of these nodes: {examples(names)}.")
         if len(unknown := vocabulary(names.filter(is_unknown))):

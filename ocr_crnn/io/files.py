@@ -167,10 +167,8 @@ def _has_labels(path: Path, folder: Path, reading: ReadOptions) -> bool:
 
 
 def _join(entries: list[Entry], labels: Path, images: Path, reading: ReadOptions) -> list[Entry]:
-    texts: dict[Path, str | None] = {}
-    for row in read_list(labels, images, reading):
-        if texts.setdefault(locate(row.name, images, row.path.parent, labels.parent).resolve(), row.text) != row.text:
-            raise InputError(f"{labels} gives {row.name} two different labels. Remove one.")
+    rows = read_list(labels, images, reading)
+    texts = {locate(row.name, images, row.path.parent, labels.parent).resolve(): row.text for row in rows}
     if missing := [path.name for path in texts if not path.exists()]:
         log.warning("%s: %d rows name no image in %s, such as %s.", labels, len(missing), images, missing[0])
     return [entry._replace(text=texts.get(entry.path.resolve())) for entry in entries]

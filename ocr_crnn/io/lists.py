@@ -43,7 +43,20 @@ def read_list(path: Path, images: Path, reading: ReadOptions) -> list[Entry]:
     """Names are taken from the folder of `images`, and from the list's own."""
     rows = None if extension(path) in TABLES or reading.columns else _doctr(path, reading) or _lines(path, reading)
     folders = images, path.parent, path.parent / "images", Path()
-    return [Entry(name, locate(name, *folders), text) for name, text in rows or _table(path, reading)]
+    entries = [Entry(name, locate(name, *folders), text) for name, text in rows or _table(path, reading)]
+    if reading.doubting:
+        _check_one_label_each(entries, path)
+    return entries
+
+
+def _check_one_label_each(entries: list[Entry], source: Path) -> None:
+    """Refuse a list that gives one image two labels, however it spells the image's path."""
+    labels: dict[Path, str] = {}
+    for name, path, text in entries:
+        if text and (first := labels.setdefault(path.resolve(), text)) != text:
+            raise InputError(
+                f"{source} gives {name} two different labels, {quoted(first)} and {quoted(text)}. Remove one."
+            )
 
 
 def label_in_name(path: Path) -> str:
@@ -55,14 +68,16 @@ def _doctr(path: Path, reading: ReadOptions) -> list[tuple[str, str | None]] | N
     if extension(path) != ".json":
         return None
     try:
-        labels = json.loads("".join(text_blocks(path, reading.encoding)), parse_int=str, parse_float=str)
+        # An object comes as a tuple of its pairs, so that a name which it has twice is seen.
+        content = "".join(text_blocks(path, reading.encoding))
+        labels = json.loads(content, object_pairs_hook=tuple, parse_int=str, parse_float=str)
     except (json.JSONDecodeError, RecursionError):
         return None  # it may be JSON Lines
-    if isinstance(labels, dict) and _IMAGE.find(list(labels)) is not None:
+    if isinstance(labels, tuple) and _IMAGE.find([name for name, _ in labels]) is not None:
         return None
-    if not isinstance(labels, dict) or not all(isinstance(text, str) for text in labels.values()):
+    if not isinstance(labels, tuple) or not all(isinstance(text, str) for _, text in labels):
         raise InputError(f'{path} is not of the form {{"image.png": "text"}}. Give a table of image and text.')
-    return [(name, text.strip()) for name, text in labels.items()]
+    return [(name, text.strip()) for name, text in labels]
 
 
 def _lines(path: Path, reading: ReadOptions) -> list[tuple[str, str | None]] | None:

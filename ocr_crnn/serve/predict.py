@@ -25,7 +25,6 @@ from ocr_crnn.serve.pages import one_line
 from ocr_crnn.serve.worst import worst_lines
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
-from oomkit.data.reader import ReadOptions
 from oomkit.export import Portable
 from oomkit.support.console import track
 from oomkit.support.messages import InputError, examples, log
@@ -98,7 +97,7 @@ class ReadingLines(Task):
         )
         pictures: list[tuple[str, Picture]] = []
         if isinstance(input, str | PathLike):
-            entries = list_images(Path(input), ReadOptions(columns, encoding, header, "", skip_bad))
+            entries = list_images(Path(input), self.reading(columns, encoding, header, skip_bad))
             pictures = [(entry.name, entry.path) for entry in entries]
         elif input is not None:
             given: Any = [input] if isinstance(input, Image.Image) or _is_one_image(input) else input

@@ -3,12 +3,14 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
 from oomkit.cli.predict import move
 from oomkit.config.build import build_data, load_task
 from oomkit.config.tree import Config
+from oomkit.runs import lineage
 from oomkit.runs.assets import load_assets
 from oomkit.runs.folder import RunFolder
 from oomkit.runs.outputs import checked_output
@@ -22,10 +24,20 @@ _FILES = {"labels": "labels", "negatives": "test_negatives"}  # the data.* keys 
 
 
 def evaluate(config: Config) -> int:
+    result = scores_of(config)
+    table = Table(box=None, show_header=False)
+    for name, score in result["metrics"].items():
+        table.add_row(name, "-" if score is None else f"{score:.4f}")
+    counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in result["data"].items())
+    console.print(counts and f"{counts}.", table)
+    return 0
+
+
+def scores_of(config: Config) -> dict[str, Any]:
+    """Score the run on the input, and return the `metrics` and the counts of the `data`. `output` gets them too."""
     quiet_lightning()
     folder, source, output = RunFolder(config["run"]), Path(config["input"]), config["output"]
     task, settings = load_task(folder.path), folder.config()["data"]
-    settings |= {key: config[key] for key in _READING if config[key] is not None}
     settings |= {"prevent_leaks": config["prevent_leaks"]} if "prevent_leaks" in settings else {}
     for key, name in _FILES.items():
         if name in settings:
@@ -33,7 +45,9 @@ def evaluate(config: Config) -> int:
         elif config[key]:
             raise InputError(f"{key}= has no meaning for this run's case.")
     data = build_data({"data": settings | {"train": source, "val": None, "test": source, "workers": 0}})
+    data.reading = data.reading._replace(**{key: config[key] for key in _READING if config[key] is not None})
     data.assets = load_assets(folder.assets, data.assets_type)
+    data.sample_keys = lineage.sample_keys(folder.assets)
     data.splits["test"] = data.held_out(source)
     data.counts |= data.overlaps
     inputs = [source, *map(config.get, _FILES), *data.found, *folder.inputs()]
@@ -44,17 +58,14 @@ def evaluate(config: Config) -> int:
     options = {"accelerator": task.device.type, "devices": devices, "logger": False, "enable_progress_bar": True}
     if len(data.splits["test"]):
         make_trainer(options, []).test(task, data, verbose=False)
+        data.counts["test_samples"] = task.count_scored(task.records)
     else:
         log.warning("Nothing is left to score. For the scores of training data, add prevent_leaks=false.")
 
-    table = Table(box=None, show_header=False)
-    for name, score in task.scores.items():
-        table.add_row(name, f"{score:.4f}")
-    counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in data.counts.items())
-    console.print(counts and f"{counts}.", table)
+    text = strict_json({"metrics": task.scores, "data": data.counts}, indent=2)
     if target:
-        write_text(target, strict_json({"metrics": task.scores, "data": data.counts}, indent=2) + "\n")
-    return 0
+        write_text(target, text + "\n")
+    return json.loads(text)
 
 
 def _holds_scores(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""`oomkit.train`: the command, called from Python."""
+"""The commands, called from Python."""
 
 import json
 from argparse import Namespace
@@ -8,7 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
+from oomkit.cli.evaluate import scores_of
+from oomkit.cli.export import export
 from oomkit.cli.train import train
+from oomkit.config.compose import command_config
 from oomkit.config.launch import launch
 from oomkit.config.tree import Config
 from oomkit.data.frames import is_frame, saved
@@ -38,8 +41,21 @@ def train_from_python(settings: Sequence[str | dict[str, Any]]) -> dict[str, Any
     return RunFolder(folders[0]).result()
 
 
+def evaluate_from_python(settings: dict[str, Any]) -> dict[str, Any]:
+    with TemporaryDirectory(prefix="oomkit-") as scratch:
+        return scores_of(command_config("evaluate", _as_words(settings, scratch)))
+
+
+def export_from_python(run: str | PathLike[str], output: str | PathLike[str]) -> None:
+    export(command_config("export", [f"run={fspath(run)}", f"output={fspath(output)}"]))
+
+
 def _as_words(setting: str | dict[str, Any], scratch: str) -> list[str]:
     if isinstance(setting, str):
         return [setting]
     values = {key: saved(value, mkdtemp(dir=scratch)) if is_frame(value) else value for key, value in setting.items()}
-    return [f"{key}={fspath(v) if isinstance(v, str | PathLike) else json.dumps(v)}" for key, v in values.items()]
+    return [f"{key}={_as_text(value)}" for key, value in values.items()]
+
+
+def _as_text(value: Any) -> str:
+    return fspath(value) if isinstance(value, str | PathLike) else json.dumps(value, ensure_ascii=False)

@@ -1,7 +1,6 @@
 """What surrounds the steps of `oomkit train`: the folder, its lock, and the results, however the run ends."""
 
 import copy
-import math
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -11,20 +10,20 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
-from rich.table import Table
 
 from oomkit.cli.plan import advise_sharding, make_trace
+from oomkit.cli.results import headline_of, metrics_of, print_results, score_table, start_of
 from oomkit.config.build import build
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
 from oomkit.memory import MemoryCallback, Report
 from oomkit.memory.cuda.machine import is_out_of_memory
 from oomkit.report import write_page
-from oomkit.runs.assets import save_assets
+from oomkit.runs import checkpoint, lineage
 from oomkit.runs.confine import check_links
 from oomkit.runs.folder import RunFolder
 from oomkit.runs.outputs import check_place
-from oomkit.support.console import console, is_first_process
+from oomkit.support.console import is_first_process
 from oomkit.support.messages import InputError, log
 from oomkit.support.signals import Interrupted, interrupt_now, on_signals
 from oomkit.support.system import peak_rss
@@ -47,6 +46,7 @@ class Run:
         self.fallback: dict[str, Any] = {}  # the Trainer's options that change if the card cannot be used
         self.fit: Fit | None = None
         self.data: DataModule | None = None
+        self.goes_on = bool(config["resume"]) and self.folder.is_set_up()  # otherwise it starts from the beginning
         self.began = perf_counter()
         self.trace = make_trace(config, gpu=config["memory"]["gpu"])
 
@@ -87,6 +87,7 @@ class Run:
                     print(message, file=sys.stderr)
                 return self._finish("failed", trace.report, message)
             if self.fit and isinstance(error, InputError) and not (self.fit.history.steps_run or config["resume"]):
+                checkpoint.remove(self.folder.start)
                 self.folder.abandon()  # Lightning builds the optimizer and its scheduler this late
             if self.fit and not isinstance(error, InputError):
                 with suppress(OSError):  # the disk may be what failed
@@ -101,10 +102,15 @@ class Run:
             advise_sharding(self.config, self.data, report, budget)
         return report
 
-    def earlier(self) -> RunFolder | None:
+    def bring_earlier(self, data: DataModule) -> None:
+        """Give the data what it needs of the run that `init_from` names. A resumed run has its own copy of that."""
+        if self.goes_on:
+            lineage.restore(data, self.folder, self.config["init_from"])
+        elif self.config["init_from"]:
+            lineage.inherit(data, self.earlier())
+
+    def earlier(self) -> RunFolder:
         """Return the folder of the run that `init_from` names."""
-        if not self.config["init_from"]:
-            return None
         earlier = RunFolder(self.config["init_from"])
         if (case := earlier.config()["case"]) != self.config["case"]:
             raise InputError(f"init_from={earlier.path} is a run of {case}, and this is {self.config['case']}.")
@@ -112,11 +118,10 @@ class Run:
 
     def accept(self, data: DataModule) -> None:
         """Show what was read, and refuse data that a resumed run did not start with."""
-        config = self.config
         self.data = data
         for example in data.examples:
             log.info("  %s", example)
-        if config["resume"] and data.fingerprint != self.folder.fingerprint():
+        if self.goes_on and data.fingerprint != self.folder.fingerprint():
             raise InputError(
                 f"The data has changed since {self.folder.path} was trained, so it cannot be resumed. "
                 f"To train on from its weights, use init_from={self.folder.path}."
@@ -138,9 +143,10 @@ class Run:
     def begin(self, data: DataModule) -> None:
         """Store the config, and what the model knows of the data."""
         if self.is_first:
-            if not (self.config["resume"] or self.fit):
-                save_assets(data.assets, self.folder.assets)
+            # The config comes first: with it, a run that a full disk stops here can be resumed or started again.
             self.folder.write_config(self.config, data.fingerprint, data.found)
+            if not (self.goes_on or self.fit):
+                lineage.store(data, self.folder)
             try:
                 self.folder.config()
             except InputError as error:
@@ -173,20 +179,10 @@ class Run:
     def _finish(self, status: str, report: Report, message: str | None = None) -> int:
         if not self.is_first:
             return _EXIT_STATUS.get(status, 0)
-        result: dict[str, Any] = {
-            "case": self.config["case"],
-            "status": status,
-            "message": message,
-            "metrics": self._metrics(),
-            "data": self.data.counts if self.data else {},
-            "monitor": f"val_{self.fit.task.monitor}" if self.fit else None,
-            "seconds": round(perf_counter() - self.began, 2),
-        }
+        result = self._result(status, message)
         if not self.fit and not self.config["resume"]:
             self.folder.write_config(self.config, None)
-        scored = self.fit if self.fit and self.fit.task.records and status == "ok" else None
-        split = "test" if scored and scored.test_scores else "validation"
-        result["headline"] = scored and f"On the {split} data, {scored.task.headline(scored.data)}."
+        is_scored = self.fit and self.fit.task.records and status == "ok"
         chosen = " ".join(f"{key}={self.config[key]}" for key in ("case", "recipe"))
         title = chosen + (f" bug=[{','.join(self.config['bug'])}]" if self.config["bug"] else "")
         earlier = self.folder.result()
@@ -197,10 +193,11 @@ class Run:
         if self.writes:
             rows = self.fit.history.to_dicts() if self.fit else self.folder.rows()
             html = self.fit.task.results_html(self.fit.data) if self.fit and status == "ok" else ""
-            write_page(self.folder.report, title, report, result, rows, self._draw if scored else None, html)
+            shown = result | {"scores": score_table(result)}
+            write_page(self.folder.report, title, report, shown, rows, self._draw if is_scored else None, html)
             report.peak_rss_bytes = peak_rss()
             self.folder.write_result(report.to_dict() | result)
-        _print_summary(result, report)
+        print_results(result, report)
         log.info("Report: %s", self.folder.report)
         return _EXIT_STATUS.get(status, 0)
 
@@ -209,39 +206,23 @@ class Run:
             with torch.no_grad():
                 self.fit.task.eval().plot(figure, self.fit.data)
 
-    def _metrics(self) -> dict[str, float | None]:
-        if not self.fit or not self.fit.history.rows:
-            return self.folder.result().get("metrics", {})  # a resumed run that ended before it got going
-        best = self.fit.best.row
-        last = [row for row in self.fit.history.rows if row.stage == "train"][-1]
-        metrics = {f"val_{name}": value for name, value in best.scores.items()} if best else {}
-        metrics |= {f"test_{name}": value for name, value in self.fit.test_scores.items()}
-        if not (first := self.fit.history.rows[0]).epoch:
-            metrics |= {f"val_untrained_{name}": value for name, value in first.scores.items()}
-        metrics |= {"best_epoch": best.epoch} if best else {}
-        metrics |= {"steps": last.step, "train_loss": last.train_loss}
-        metrics |= {"epoch_seconds": last.epoch_seconds, "data_share": last.data_share}
-        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-
-
-def _print_summary(result: dict[str, Any], report: Report) -> None:
-    metrics = result["metrics"]
-    console.print()
-    if names := [name.removeprefix("val_") for name in metrics if name.startswith("val_")]:
-        splits = [split for split in ("val", "test") if f"{split}_{names[0]}" in metrics]
-        table = Table("", *splits, box=None)
-        for name in names:
-            values = (metrics.get(f"{split}_{name}") for split in splits)
-            table.add_row(name, *("-" if value is None else f"{value:.4f}" for value in values))
-        console.print(table)
-    if names and metrics["steps"]:
-        best = metrics["best_epoch"] or "none, so the weights from before training are kept"
-        console.print(
-            f"Best epoch: {best}. A whole epoch takes {metrics['epoch_seconds']:.1f} s, "
-            f"{metrics['data_share']:.0%} of it for making batches. The run took {result['seconds']:.0f} s.\n"
-        )
-    if result["headline"]:
-        console.print(result["headline"], end="\n\n")
-    console.print(str(report))
-    if result["message"]:
-        log.warning("%s", result["message"])
+    def _result(self, status: str, message: str | None) -> dict[str, Any]:
+        """Return what result.json says beside the memory."""
+        fit = self.fit
+        if fit and fit.history.rows:
+            metrics, start = metrics_of(fit), start_of(fit)
+        else:  # a resumed run that ended before it got going keeps those that it had
+            stored = self.folder.result()
+            metrics, start = stored.get("metrics", {}), stored.get("start")
+        return {
+            "case": self.config["case"],
+            "status": status,
+            "message": message,
+            "metrics": metrics,
+            "start": start,
+            "data": (self.data.counts if self.data else {}) | (fit.scored_samples if fit else {}),
+            "monitor": f"val_{fit.task.monitor}" if fit else None,
+            "headline": headline_of(fit) if fit and status == "ok" else None,
+            "device": fit.device if fit else None,
+            "seconds": round(perf_counter() - self.began, 2),
+        }

@@ -8,9 +8,10 @@ from oomkit.cli.plan import plan
 from oomkit.cli.run import Run
 from oomkit.config.build import build_data, build_task
 from oomkit.config.tree import Config
+from oomkit.data import DataModule
 from oomkit.memory import Report
 from oomkit.runs import checkpoint
-from oomkit.runs.assets import load_assets
+from oomkit.training import Task
 from oomkit.training.fit import Fit
 from oomkit.training.trainer import quiet_lightning
 
@@ -22,11 +23,8 @@ def train(config: Config) -> int:
 
 
 def _steps(config: Config, run: Run) -> Report:
-    data, earlier = build_data(config), run.earlier()
-    if earlier:
-        data.inherit(load_assets(earlier.assets, data.assets_type))  # its ids and symbols keep their numbers
-    if config["resume"]:
-        data.resumed_assets = run.folder.assets
+    data = build_data(config)
+    run.bring_earlier(data)
     data.setup()
     run.accept(data)
     if config["plan"]:
@@ -37,15 +35,25 @@ def _steps(config: Config, run: Run) -> Report:
         torch.manual_seed(config["seed"])
         task = build_task(config, data.assets)
         if not run.folder.last.exists():  # otherwise the weights come from there
-            task.initialise(data)
-            if earlier:
-                checkpoint.inherit_weights(
-                    task, task.to_inherit(checkpoint.load(earlier.weights())["state_dict"], data)
-                )
-                task.after_inheriting(data)
+            _give_first_weights(task, data, run)
         stages = config["refit"], config["patience"], config["save_every"]
         while not run.fit or run.goes_into_overtime(options):
             run.begin(data)
             run.fit = Fit(task, data, run.folder, options, callbacks, *stages)
             run.fit.run()  # `trainer.fit`, then any refit and the test
     return run.trace.report
+
+
+def _give_first_weights(task: Task, data: DataModule, run: Run) -> None:
+    task.initialise(data)
+    if data.earlier is None:
+        return
+    task.starts_trained = True
+    # What the earlier run fitted to its validation data stands, unless it would now be scored on that same data.
+    task.fits_at_start = data.validates_as_earlier
+    if run.config["resume"] and run.folder.start.exists():
+        checkpoint.load_weights(task, run.folder.start)
+        return
+    weights = checkpoint.load(run.earlier().weights())["state_dict"]
+    checkpoint.inherit_weights(task, task.to_inherit(weights, data))
+    task.after_inheriting(data)

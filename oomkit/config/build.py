@@ -105,4 +105,5 @@ def load_task(run: str | PathLike[str]) -> Task:
     task = build_task(config, load_assets(folder.assets, kind))
     load_weights(task, weights)
     task.has_weights = True
+    task.data_settings = config["data"]
     return task.eval()

@@ -14,10 +14,11 @@ from oomkit.support.units import parse_bytes
 
 # A key added here is an argument of some class, which refuses it if it is unknown.
 _OPEN = ("trainer.", "callbacks.", "logger.", "optimizer.", "schedule.", "model.", "loss.")
+# The `data.*` settings that describe a file.
+READING = "columns|header|encoding|layout|time_format|sanity_checks|ignore|skip_bad"
+READING += "|label_scores.*|min_rating|events|keyword_.*"
 # What may differ when a run is resumed. Files may have moved or be described anew, as what is read is checked instead.
-_READING = "columns|header|encoding|layout|time_format|sanity_checks|ignore|skip_bad"
-_READING += "|label_scores.*|min_rating|events|keyword_.*"
-_FREE_ON_RESUME = rf"(memory|logger|trainer)\.(?!accumulate_grad).*|data\.(workers|micro_batch_size|encoder|{_READING})"
+_FREE_ON_RESUME = rf"(memory|logger|trainer)\.(?!accumulate_grad).*|data\.(workers|micro_batch_size|encoder|{READING})"
 _FREE_ON_RESUME += "|patience|plan|save_every|triton"
 _PLUGINS = "joblib", "submitit", "optuna"  # those that we test
 _RULE = re.compile(r"(\w+)(?: ([\[(])(\S+), (\S+)([\])]))?( or null)?")

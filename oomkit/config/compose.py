@@ -21,6 +21,7 @@ from yaml import YAMLError
 from oomkit.config import checks
 from oomkit.config.app import compose, composing
 from oomkit.config.catalog import case_files, group_files, lineage, variants
+from oomkit.config.inherit import for_fine_tuning, inherited
 from oomkit.config.literal import as_typed, escaped, key_of, quote
 from oomkit.config.tree import Config, leaves, nested, overlay
 from oomkit.runs.confine import confined
@@ -33,6 +34,7 @@ _VARIANTS = ("recipe", "size")
 _NUMBERS = count()
 _SELECTORS = ("case", *_VARIANTS, "bug")
 _NOT_SETTINGS = "defaults hydra help needs about tuned_gains cures recipes sizes bugs original paths limits".split()  # noqa: SIM905
+_NOT_SETTINGS += ["inherits", "fine_tuning"]
 _SHARED_SETTINGS = {key: value for key, value in SHARED.items() if key not in (*_NOT_SETTINGS, "schedule")}
 
 
@@ -115,10 +117,13 @@ class Composer:
 
     def _selection(self, groups: list[str], values: list[str]) -> tuple[_Selection, Config]:
         """Select once for all the jobs that differ only in values which have no part in it."""
-        deciding = [word for word in values if key_of(word) in ("resume", "data.train")]
+        deciding = [word for word in values if key_of(word) in ("resume", "init_from", "data.train")]
+        if any("${" in word for word in deciding):
+            deciding += [word for word in values if key_of(word) == "seed"]
         named = {key_of(word) for word in values if "={" not in word} - {"out"}  # a mapping is merged into a stored one
         key, known = (*groups, *deciding, *sorted(named)), self._selections
-        if self.is_shipped(groups) and "resume" not in named:  # these files do not change while a process runs
+        reads_a_run = named & {"resume", "init_from"}
+        if self.is_shipped(groups) and not reads_a_run:  # these files do not change while a process runs
             key, known = (*groups, *(word if word.endswith(("=", "null")) else "=" for word in deciding)), _SHIPPED
         if key not in known:
             with explained():
@@ -138,20 +143,26 @@ class Composer:
         if first.resume:
             run = RunFolder(expanduser(first.resume))
             stored, moved = confined(run.config(), run.path, named)
+        earlier = RunFolder(expanduser(first.init_from)).config() if first.init_from and not stored else {}
         loader = GlobalHydra.instance().config_loader()
         asked = loader.compute_defaults_list(self.name, groups, RunMode.RUN).overrides.override_choices
-        chosen = {key: asked[key] if key in asked else stored.get(key, first[key]) for key in _SELECTORS}
+        known = stored or _choices_of(earlier, asked.get("case"))
+        chosen = {key: asked[key] if key in asked else known.get(key, first[key]) for key in _SELECTORS}
         case = checks.one_of("case", chosen["case"], case_files(self.config_dir))
         file: Any = _case_file(case) if self.config_dir is None else _case_file.__wrapped__(case)
         chosen["bug"] = checks.bug_flags(chosen, file.get("bugs", {}))
         if not stored:
-            is_generated = dict(first.data.items_ex(resolve=False))["train"] is None
-            return _Selection(chosen, self._files(chosen, file, is_generated, asked.get("optimizer")))
+            has_data = dict(first.data.items_ex(resolve=False))["train"] is not None
+            is_generated = not (has_data or (earlier and earlier["data"].get("train")))
+            overrides = self._files(chosen, file, is_generated, asked.get("optimizer"))
+            if earlier:
+                overrides += _from_earlier(earlier, chosen, overrides, has_data)
+            return _Selection(chosen, overrides)
         if asked.get("optimizer"):
             raise InputError("A resumed run keeps its optimizer. Use init_from= to start a new run from its weights.")
         # The stored config stands for the whole of its case, as plain data.
-        known = (*_SHARED_SETTINGS, "task", "model", "loss", "optimizer", "schedule")
-        whole = {key: escaped(stored[key]) for key in stored if key in known}
+        parts = (*_SHARED_SETTINGS, "task", "model", "loss", "optimizer", "schedule")
+        whole = {key: escaped(stored[key]) for key in stored if key in parts}
         whole |= {key: file.get(key, {}) for key in ("paths", "limits")}
         return _Selection(chosen, [_as_case(whole), "recipe=[]", "size=[]", "bug=[]"], stored, moved)
 
@@ -180,6 +191,23 @@ class Composer:
 @cache
 def _case_file(case: str) -> Any:
     return OmegaConf.to_container(compose("train", [f"case={quote(case)}"]))
+
+
+def _choices_of(earlier: Config, case: str | None) -> Config:
+    """Return the case, recipe and size of the run that `init_from` names. Its bug flags are left behind."""
+    if not earlier or case not in (None, earlier["case"]):
+        return {}
+    return {key: earlier[key] for key in ("case", *_VARIANTS) if key in earlier}
+
+
+def _from_earlier(earlier: Config, chosen: Config, files: list[str], has_data: bool) -> list[str]:
+    """Return the override that puts what `init_from` brings above these files, and below all that the user sets."""
+    own: Any = OmegaConf.to_container(compose("train", [word for word in files if key_of(word) != "optimizer"]))
+    settings = overlay(for_fine_tuning(own), inherited(earlier, chosen, own, has_data))
+    cleared = {}
+    if "_target_" in settings.get("model", ()):  # another class would not take the recipe's arguments
+        settings["model"], cleared = overlay(own["model"], settings["model"]), {"model": None}
+    return [_stored_option("earlier", cleared, settings)]
 
 
 def _as_case(settings: Config) -> str:

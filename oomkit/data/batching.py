@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from oomkit.data.leaks import split_groups
-
 _BATCHES_PER_POOL = 16  # sorted by length together: more gives less padding, fewer gives more varied batches
 # A sample is long from 4 times the length that 9 in 10 stay within. Of the real data sets tried, none passes 3 times.
 _USUAL_SHARE, _USUAL_FACTOR = 0.9, 4
@@ -26,6 +24,7 @@ class Samples(ABC):
     lengths: np.ndarray | None = None  # set it to get batches of similar length, and small ones for long samples
     by_length = True  # False leaves the lengths mixed, for a model in which the samples of a batch meet
     fewest = 2  # in the training batch of a long sample: batch normalisation needs two
+    are_batches = False  # whether each sample is a whole batch, so that they are served one at a time
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -37,11 +36,6 @@ class Samples(ABC):
     def after(self, seen: int) -> "Samples":
         """Return the samples as they are once training has seen about so many, for a curriculum."""
         return self
-
-
-def split_indices(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation indices, with at least one sample in each."""
-    return split_groups(np.arange(count), fraction, seed)
 
 
 @dataclass

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -146,7 +147,28 @@ def assign(
             f"{where}: cannot tell which of the columns {examples(header, 12)} is the {' and the '.join(missing)}. "
             + cure
         )
-    return found | dict(zip(missing, spare, strict=False))
+    found |= dict(zip(missing, spare, strict=False))
+    return {role.name: found[role.name] for role in roles if role.name in found}
+
+
+def columns_as_trained(trained: Columns, roles: Sequence[Role], top_rows: list[list[str]]) -> Columns | None:
+    """Return those of the training file's columns that a further file has, if they are enough for the roles.
+
+    `top_rows` are the rows among which its header would be. Positions give way to a header that says otherwise.
+    """
+    names, width = {_key(cell) for row in top_rows for cell in row}, len(top_rows[0])
+
+    def is_there(column: str | int) -> bool:
+        return column < width if isinstance(column, int) else _key(column) in names
+
+    columns = list(takewhile(is_there, trained[: len(roles)]))
+    required = [role for role in roles if not role.optional]
+    named = [role.find(top_rows[0]) for role in required]
+    if len(columns) < len(required):
+        return None
+    if None not in named and all(isinstance(column, int) for column in columns) and named != columns[: len(named)]:
+        return None
+    return columns
 
 
 def _position(column: str | int, header: list[str] | None, width: int, where: str, key: str) -> int:

@@ -1,21 +1,69 @@
-"""Recognising the copies of a sample, so that no score counts what the model was trained on.
+"""Recognising a sample and its copies, so that no score counts what a model was trained on.
 
-A sample has one or more keys, each a digest of something that its copies share, such as its pixels.
+A sample has one or more 64-bit keys. Each stands for something that its copies share, such as its pixels.
 """
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from oomkit.support.messages import InputError
+
+def _no_keys() -> np.ndarray:
+    return np.zeros(0, dtype=np.uint64)
+
+
+@dataclass(frozen=True)
+class SampleKeys:
+    """The sorted keys of all the samples that a run and its ancestors have had."""
+
+    known: np.ndarray = field(default_factory=_no_keys)  # in training or in validation
+    held_out: np.ndarray = field(default_factory=_no_keys)  # those of them that the weights were never trained on
+
+    @property
+    def guard_validation(self) -> bool:
+        """Tell whether there are keys to go by. A case that overrides `read` records none."""
+        return bool(len(self.known))
+
+    def were_trained_on(self, keys: np.ndarray) -> np.ndarray:
+        """Mark the samples of [samples, keys] that the weights have seen, themselves or in a copy."""
+        return (among(keys, self.known) & ~among(keys, self.held_out)).any(axis=1)
 
 
 def digests(contents: Iterable[str | bytes | memoryview]) -> np.ndarray:
-    """Return a 64-bit key for each content. Stored runs depend on these exact values."""
+    """Return a key for each content. Stored runs depend on these exact values."""
     encoded = (content.encode(errors="surrogatepass") if isinstance(content, str) else content for content in contents)
     return np.frombuffer(b"".join(hashlib.blake2b(content, digest_size=8).digest() for content in encoded), "<u8")
+
+
+def keys_of_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return a key for each pair of ids' numbers, which later runs keep. Stored runs depend on these exact values."""
+    keys = first.astype(np.uint64)
+    keys <<= np.uint64(32)
+    keys |= second.astype(np.uint32)
+    return keys
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """Return the keys sorted, and each once. On millions this is several times as fast as np.unique's hashing."""
+    keys = np.sort(keys, axis=None)
+    is_first = np.ones(len(keys), dtype=bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first]
+
+
+def among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    """Mark the keys that are among the sorted ones."""
+    if not len(sorted_keys):
+        return np.zeros(keys.shape, dtype=bool)
+    return sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
+
+
+def shares_a_key(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    """Mark the samples of [samples, keys] that have any of the sorted keys."""
+    return np.asarray(among(keys, sorted_keys).any(axis=1))
 
 
 def copy_groups(keys: np.ndarray) -> np.ndarray:
@@ -26,12 +74,9 @@ def copy_groups(keys: np.ndarray) -> np.ndarray:
     return csgraph.connected_components(csr_array(links, shape=(count, count)), directed=False)[1]
 
 
-def split_groups(groups: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return training and validation indices, with each group whole on one side, and at least one on each."""
-    sizes = np.bincount(groups)
-    if len(sizes) < 2:
-        raise InputError("data.train has a single sample, so none is left to validate on. Add more, or set data.val.")
-    order = np.random.default_rng(seed).permutation(len(sizes))
-    wanted = int(np.searchsorted(sizes[order].cumsum(), round(len(groups) * fraction))) + 1
-    held_out = np.isin(groups, order[: min(wanted, len(sizes) - 1)])
-    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+def with_copies(marked: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Extend a mask that the keys gave to the copies of copies, which only samples of several keys can have."""
+    if keys.shape[1] == 1 or not marked.any():
+        return marked
+    groups = copy_groups(keys)
+    return np.isin(groups, groups[marked])

@@ -1,15 +1,14 @@
-"""The datamodule that every case extends."""
+"""The datamodule that every case extends, and the life cycle of its data."""
 
 import ctypes
-import hashlib
 import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 import pyarrow as pa
@@ -17,21 +16,28 @@ from pytorch_lightning import LightningDataModule
 
 from oomkit.data.batching import Loader, Samples
 from oomkit.data.columns import Columns, Role
+from oomkit.data.fingerprint import Content, Fingerprint
 from oomkit.data.frames import is_frame, saved
-from oomkit.data.leaks import copy_groups
+from oomkit.data.leaks import SampleKeys, among, copy_groups, distinct, shares_a_key, with_copies
 from oomkit.data.reader import ReadOptions
+from oomkit.data.split import TOO_FEW_TO_SPLIT, Parts, R, all_but, draw_groups
 from oomkit.data.table import Table
 from oomkit.support.messages import InputError, log
 
 PathArgument = str | PathLike[str] | None
+_MOST_HELD_OUT = 0.25  # the share of a small set that `min_val` may take
 
 
-class DataModule(LightningDataModule):
-    """Holds the `data.*` settings and serves batches. A case implements `read`.
+class DataModule(LightningDataModule, Generic[R]):
+    """Holds the `data.*` settings, takes a case's rows from their files to their splits, and serves batches.
 
-    `read` fills `splits` with `train`, and where it has them `val`, `test` and `refit` (train and validation together).
-    It fills `assets` with what the model must know of the data, such as ids or an alphabet; these are saved with the
-    run. When fine-tuning, `earlier` holds the earlier run's assets, and `read` extends them.
+    `read` is that life cycle, and is the same for every case. A case supplies `load_rows`, `row_keys`, `make_assets`,
+    `make_samples` and `fingerprinted`. The methods after those are optional.
+
+    Attributes:
+        splits: the `Samples` of `train`, and of any of `val`, `test` and `refit` (train and validation together).
+        assets: what the model must know of the data, such as ids or an alphabet. They are saved with the run.
+        earlier: the earlier run's assets when fine-tuning, which `make_assets` extends.
     """
 
     assets_type: ClassVar[type] = dict  # or the case's own dataclass
@@ -48,6 +54,7 @@ class DataModule(LightningDataModule):
         batch_size: int = 256,
         val_batch_size: int | None = None,
         val_fraction: float = 0.1,
+        min_val: int = 30,
         workers: int = 0,
         seed: int = 0,
         generated: Mapping[str, Any] | None = None,
@@ -63,37 +70,198 @@ class DataModule(LightningDataModule):
             raise InputError("data.val and data.test go with data.train. Set it too, or unset them for generated data.")
         self.train, self.val, self.test = map(self.path_of, (train, val, test))
         self.reading = ReadOptions(columns, encoding, header, "data.", skip_bad, layout, time_format, sanity_checks)
-        self.batch_size, self.val_batch_size, self.val_fraction = batch_size, val_batch_size, val_fraction
+        self.batch_size, self.val_batch_size = batch_size, val_batch_size
+        self.val_fraction, self.min_val = val_fraction, min_val
         self.workers, self.seed, self.generated = workers, seed, dict(generated or {})
         self.usual_length, self.prevent_leaks = usual_length, prevent_leaks
         self.splits: dict[str, Samples] = {}
         self.assets: Any = {}
         self.earlier: Any = None
+        self.earlier_keys = SampleKeys()
+        self.sample_keys = SampleKeys()  # this run's and its ancestors'
         self.resumed_assets: Path | None = None  # the folder of those that a resumed run has stored
+        self.rng = np.random.default_rng(seed)  # for what the life cycle draws
         self.counts: dict[str, int] = {}  # of what was read, training and validation together
         self.examples: list[str] = []  # a few samples as the model gets them, for the user to check
         self.found: set[Path] = set()  # files that were read though no setting names them, such as a folder's labels
         self.overlaps: dict[str, int] = {}  # of the given held-out samples that were left out, as training has them
         self.training_split = "train"
-        self._digest = hashlib.sha256()
+        self._fingerprint = Fingerprint()
 
-    def inherit(self, assets: Any) -> None:
-        """Start from an earlier run's assets. This comes before `setup`."""
+    def inherit(self, assets: Any, keys: SampleKeys) -> None:
+        """Start from an earlier run's assets, and keep what it trained on out of validation. This precedes `setup`."""
         self.earlier = self.assets = assets
+        self.earlier_keys = keys
+
+    # The life cycle.
 
     def read(self) -> None:
-        raise NotImplementedError
+        """Read the files, merge the earlier run, split, remove leaks, and take the fingerprint."""
+        given_train, given_val = self.load_training()
+        merged = self.with_earlier(given_train)
+        keys = self.row_keys(merged)
+        val = None if given_val is None else self._unseen_validation(given_val, keys)
+        train = merged
+        if val is None:
+            train, val = self._split(merged, keys)
+        parts = Parts(given_train, given_val, merged, train, val)
+
+        self.sample_keys = self._keys_so_far(parts, keys)
+        self.assets = self.make_assets(parts)
+        self.describe(parts)
+        if self.earlier is not None:
+            self._count_known(parts)
+        test = self._unseen_test(self.test) if self.test else None
+        for split, rows in (("train", train), ("val", val), ("test", test)):
+            if rows is not None:
+                self.splits[split] = self.make_samples(rows, split)
+        self.complete_splits(parts)
+        self.remember(*self.fingerprinted(parts))
 
     def held_out(self, path: Path) -> Samples:
-        """Read a labelled file for `evaluate`, as samples for the model of `assets`, and fill `counts`."""
-        raise InputError(f"{type(self).__name__} has no held_out method, which evaluate needs.")
+        """Read a labelled file for `evaluate` as `read` reads a test, and fill `counts`."""
+        rows = self._unseen_test(path)
+        samples = self.make_samples(rows, "test")
+        self.counts = self.count_test(rows, samples)
+        return samples
+
+    def _split(self, rows: R, keys: np.ndarray) -> tuple[R, R | None]:
+        """Hold out a share of the new rows, and again those that the earlier run held out and never trained on."""
+        if self.earlier is None or not self.prevent_leaks:
+            held_out = self.hold_out(rows, keys, None)
+        else:
+            is_trained = with_copies(self.earlier_keys.were_trained_on(keys), keys)
+            is_kept = with_copies(shares_a_key(keys, self.earlier_keys.held_out), keys) & ~is_trained
+            if is_kept.mean() > 0.5:  # they are the data to train on now
+                is_kept[:] = False
+            held_out = np.union1d(np.flatnonzero(is_kept), self.hold_out(rows, keys, ~is_trained & ~is_kept))
+        if not len(held_out):
+            return rows, None
+        return rows.take(all_but(held_out, len(keys))), rows.take(held_out)
+
+    def _unseen_validation(self, rows: R, train_keys: np.ndarray) -> R | None:
+        """Return the given validation rows that neither this run nor an ancestor trains on, or None if none is left."""
+        keys, source = self.row_keys(rows), self.val or "The validation data"
+        overlaps = shares_a_key(keys, distinct(train_keys)) | self.earlier_keys.were_trained_on(keys)
+        if not (self.prevent_leaks and overlaps.all()):
+            return self._without(overlaps, rows, source, "val")
+        if self.earlier is None:
+            raise InputError(
+                f"{source} has no sample that training lacks, so there is nothing to validate on. Give new ones in "
+                "data.val, or unset it."
+            )
+        log.warning("%s has no sample that is new to the weights, so validation comes out of data.train.", source)
+        return None
+
+    def _unseen_test(self, path: Path) -> R:
+        rows = self.load_rows(path, "test")
+        return self._without(shares_a_key(self.row_keys(rows), self.sample_keys.known), rows, path, "test")
+
+    def _without(self, overlaps: np.ndarray, rows: R, source: object, split: str) -> R:
+        """Leave out the held-out rows that the mask finds in training too, and count them."""
+        count = int(overlaps.sum())
+        if not (self.prevent_leaks and count):
+            return rows
+        self.overlaps[f"{split}_overlap"] = count
+        text = "%s: %s of its %s samples are in the training data too, and are left out of the scores."
+        log.warning(text, source, f"{count:,}", f"{len(overlaps):,}")
+        return rows.take(np.flatnonzero(~overlaps))
+
+    def _keys_so_far(self, parts: Parts[R], merged_keys: np.ndarray) -> SampleKeys:
+        every = [self.earlier_keys.known, merged_keys.ravel()]
+        if parts.given_val is not None:
+            every.append(self.row_keys(parts.given_val).ravel())
+        known = distinct(np.concatenate(every))
+        held_out = self.earlier_keys.held_out
+        if parts.val is not None:
+            keys = self.row_keys(parts.val)
+            held_out = np.union1d(held_out, keys[~self.earlier_keys.were_trained_on(keys)])
+        is_trained = among(held_out, distinct(self.row_keys(parts.train)))
+        return SampleKeys(known, held_out[~is_trained])
+
+    def _count_known(self, parts: Parts[R]) -> None:
+        """Say how much of `data.train` the earlier run knew. Few known ids may mean that they are spelled otherwise."""
+        keys = self.row_keys(parts.given_train)
+        known = {"samples": shares_a_key(keys, self.earlier_keys.known)} | self.known_ids(parts.given_train)
+        self.counts |= {f"known_{name}": int(mask.sum()) for name, mask in known.items()}
+        shares = (f"{mask.sum():,} of its {len(mask):,} {name}" for name, mask in known.items())
+        log.info("Of the training data, the earlier run knew %s.", ", ".join(shares))
+
+    def val_share(self, samples: int) -> float:
+        """Return the share of so many samples to hold out. A small set gives `min_val` of them, up to a quarter."""
+        return max(self.val_fraction, min(self.min_val / max(samples, 1), _MOST_HELD_OUT))
+
+    def val_count(self, samples: int) -> int:
+        return max(round(samples * self.val_share(samples)), 1)
+
+    # What a case supplies.
+
+    def load_rows(self, path: Path, split: str) -> R:
+        """Read the file of `train`, `val` or `test`. For a test, `assets` are the model's."""
+        raise InputError(f"{type(self).__name__} has neither a load_rows nor a held_out method to read {path} with.")
+
+    def row_keys(self, rows: R) -> np.ndarray:
+        """Return [rows, any] 64-bit keys, such as `digests`. Two rows that share one are the same sample."""
+        raise NotImplementedError
+
+    def make_assets(self, parts: Parts[R]) -> Any:
+        """Return what the model must know of the data. The ids of `earlier` keep their numbers."""
+        raise NotImplementedError
+
+    def make_samples(self, rows: R, split: str) -> Samples:
+        """Return the rows of a split as samples for the model of `assets`. The training split is made first."""
+        raise NotImplementedError
+
+    def fingerprinted(self, parts: Parts[R]) -> Iterable[Content]:
+        """Return the arrays and texts that must be the same when the run is resumed."""
+        raise NotImplementedError
+
+    def load_training(self) -> tuple[R, R | None]:
+        """Return the rows to train on, and any that were given to validate on."""
+        if not self.train:
+            return self.generate()
+        train = self.load_rows(self.train, "train")
+        return train, self.load_rows(self.val, "val") if self.val else None
+
+    def generate(self) -> tuple[R, R | None]:
+        """Return what `load_training` does, for a run without files."""
+        raise InputError("This case has no generated data. Set data.train.")
+
+    def with_earlier(self, rows: R) -> R:
+        """Add the earlier run's rows, in a case whose assets hold them."""
+        return rows
+
+    def hold_out(self, rows: R, keys: np.ndarray, is_new: np.ndarray | None) -> np.ndarray:
+        """Return the sorted indices of the rows to validate on. Given `is_new`, only those rows may be chosen."""
+        groups = copy_groups(keys) if self.prevent_leaks else np.arange(len(keys))
+        if copies := len(groups) - groups.max() - 1:
+            log.info("%s samples are copies of others, and stay on their side of the split.", f"{copies:,}")
+        if self.earlier is None and not groups.any():
+            raise InputError(TOO_FEW_TO_SPLIT)
+        candidates = np.arange(len(keys)) if is_new is None else np.flatnonzero(is_new)
+        return candidates[draw_groups(groups[candidates], self.val_count(len(candidates)), self.seed)]
+
+    def complete_splits(self, parts: Parts[R]) -> None:
+        """Add to `splits` what depends on several of them, such as a `refit`."""
+
+    def describe(self, parts: Parts[R]) -> None:
+        """Fill `counts` and `examples`."""
+
+    def count_test(self, rows: R, samples: Any) -> dict[str, int]:
+        """Return the counts that `evaluate` shows."""
+        return {}
+
+    def known_ids(self, rows: R) -> dict[str, np.ndarray]:
+        """For each kind of id in these rows, such as `classes`, mark the distinct ones that `earlier` has."""
+        return {}
+
+    # For a case's own use, and for Lightning.
 
     def setup(self, stage: str | None = None) -> None:
         if not self.splits:
             self.read()
             self.counts |= self.overlaps
-            if "test" in self.splits and not len(self.splits["test"]):
-                del self.splits["test"]
+            self.splits = {name: samples for name, samples in self.splits.items() if name == "train" or len(samples)}
             _release_scratch_memory()
 
     def table(self, path: Path, roles: Sequence[Role]) -> Table:
@@ -108,40 +276,19 @@ class DataModule(LightningDataModule):
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return saved(source, folder)
 
-    def groups(self, keys: np.ndarray) -> np.ndarray:
-        """Number the training samples for `split_groups`, so that the copies of one stay on one side."""
-        groups = copy_groups(keys) if self.prevent_leaks else np.arange(len(keys))
-        if copies := len(groups) - groups.max() - 1:
-            log.info("%s samples are copies of others, and stay on their side of the split.", f"{copies:,}")
-        return groups
-
-    def unseen(self, overlaps: np.ndarray, source: object, split: str) -> np.ndarray:
-        """Return the rows of given held-out data to score, and count those that the mask finds in training too."""
-        if not (self.prevent_leaks and (count := int(overlaps.sum()))):
-            return np.arange(len(overlaps))
-        if split == "val" and overlaps.all():
-            raise InputError(
-                f"{source} has no sample that data.train lacks, so there is nothing to validate on. Unset data.val, "
-                "or set data.prevent_leaks=false."
-            )
-        self.overlaps[f"{split}_overlap"] = count
-        text = "%s: %s of its %s samples are in the training data too, and are left out of the scores."
-        log.warning(text, source, f"{count:,}", f"{len(overlaps):,}")
-        return np.flatnonzero(~overlaps)
-
-    def remember(self, *contents: np.ndarray | pa.Array | Sequence[str]) -> None:
+    def remember(self, *contents: Content) -> None:
         """Add what was read to the fingerprint by which a resumed run notices changed data."""
         for content in contents:
-            if isinstance(content, np.ndarray):
-                self._digest.update(np.ascontiguousarray(content).data)
-                continue
-            for start in range(0, len(content), 65_536):
-                texts = content[start : start + 65_536]
-                self._digest.update("\0".join(texts.to_pylist() if isinstance(texts, pa.Array) else texts).encode())
+            self._fingerprint.add(content)
 
     @property
     def fingerprint(self) -> str:
-        return self._digest.hexdigest()
+        return str(self._fingerprint)
+
+    @property
+    def validates_as_earlier(self) -> bool:
+        """Tell whether validation has samples that the earlier run validated on, and may have fitted something to."""
+        return bool(among(self.sample_keys.held_out, self.earlier_keys.held_out).any())
 
     def train_dataloader(self) -> Loader:
         loader = self._loader(self.training_split, self.batch_size)
@@ -163,9 +310,9 @@ class DataModule(LightningDataModule):
 
     def _loader(self, split: str, batch_size: int) -> Loader:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return Loader(
-            self.splits[split], batch_size, self.seed, None, rank, world_size, self.workers, self.usual_length
-        )
+        samples = self.splits[split]
+        batch_size = 1 if samples.are_batches else batch_size
+        return Loader(samples, batch_size, self.seed, None, rank, world_size, self.workers, self.usual_length)
 
     def _position(self) -> tuple[int, int]:
         if self.trainer is None:

@@ -16,6 +16,7 @@ from oomkit.data.columns import (
     Columns,
     Role,
     assign,
+    columns_as_trained,
     distinct_labels,
     ends_in_totals,
     has_header,
@@ -54,18 +55,20 @@ class ReadOptions(Settings):
         column a role says `uses_all`.
         """
         name, unit, cells = _read_cells(source, self, roles, known)
+        reading = self._fitted_to(cells, unit, roles)
         try:
-            cells = _below_header(cells, name, unit, roles, self, known)
+            cells = _below_header(cells, name, unit, roles, reading, known)
             width = _width(cells)
             names = cells.names and cells.names[:width]
-            positions = assign(roles, names, width, self.columns, name, f"{self.prefix}columns")
+            positions = assign(roles, names, width, reading.columns, name, f"{self.prefix}columns")
         except InputError:
-            _without_damage(cells, name, None, self)  # the likelier cause
+            _without_damage(cells, name, None, reading)  # the likelier cause
             raise
-        cells = _without_damage(cells, name, None if uses_all else max(positions.values()) + 1, self)
+        cells = _without_damage(cells, name, None if uses_all else max(positions.values()) + 1, reading)
 
         labels = distinct_labels(names) if names else [str(position) for position in range(width)]
-        table = Table(name, {}, cells.lines, dict(zip(labels, cells.columns, strict=False)), self, unit, bool(names))
+        spare = dict(zip(labels, cells.columns, strict=False))
+        table = Table(name, {}, cells.lines, spare, reading, unit, bool(names))
         table.set_aside, table.is_file = list(cells.unreadable), isinstance(source, str | PathLike)
         table.order = labels
         for role, position in positions.items():
@@ -74,6 +77,17 @@ class ReadOptions(Settings):
         if not quiet:
             table.announce()
         return table
+
+    def _fitted_to(self, cells: Cells, unit: str, roles: Sequence[Role]) -> "ReadOptions":
+        """Take the training file's columns, if none are set and these cells have them. A list of rows has its own."""
+        is_list = cells.names is None and unit == "row"
+        if self.columns or not self.trained_columns or is_list or not len(cells.lines):
+            return self
+        if cells.names is not None:
+            top_rows = [cells.names]
+        else:
+            top_rows = [[column[row].as_py() for column in cells.columns] for row in range(min(len(cells.lines), 4))]
+        return self._replace(columns=columns_as_trained(self.trained_columns, roles, top_rows))
 
 
 def read_table(source: Source, roles: Sequence[Role], *, known: pa.Array | None = None, **settings: Any) -> Table:

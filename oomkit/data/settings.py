@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     sanity_checks: bool = True
     ignore: Columns | None = None  # columns to leave out, where all others are used
     separator: str | None = None  # set by a format that has its own
+    trained_columns: Columns | None = None  # the training file's, for a file that has them, if `columns` is unset
 
     @property
     def doubting(self) -> bool:

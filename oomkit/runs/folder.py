@@ -61,12 +61,13 @@ class RunFolder:
         self.last = self.path / "checkpoints" / "last.ckpt"  # all that `resume` needs
         self.refit = self.path / "checkpoints" / "refit.pt"  # the best weights, trained on with the validation data
         self.refit_last = self.path / "checkpoints" / "refit.ckpt"  # only while that is under way
+        self.start = self.path / "checkpoints" / "start.pt"  # the weights from `init_from`, until there is a last.ckpt
         self.report = self.path / "report.html"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
         self._result = self.path / "result.json"
-        checkpoints = self.best, self.last, self.refit, self.refit_last
-        self.files = (self._config, *checkpoints, self.report, self._metrics, self._result)
+        self._checkpoints = self.best, self.last, self.refit, self.refit_last, self.start
+        self.files = (self._config, *self._checkpoints, self.report, self._metrics, self._result)
 
     def holds_a_run(self) -> bool:
         """Tell a run's folder from one with a config.yaml of some other program."""
@@ -98,6 +99,10 @@ class RunFolder:
             if is_new and not any(self.path.iterdir()):  # a run that was refused leaves nothing
                 self.path.rmdir()
 
+    def is_set_up(self) -> bool:
+        """Tell whether a run got as far as storing its assets. A full disk or a kill can stop it before."""
+        return (self.assets / "index.json").exists() or any(path.exists() for path in self._checkpoints)
+
     def has_refit(self) -> bool:
         return self.refit.exists() and not migrate.refit_is_stale(self.refit, self.best)
 
@@ -111,6 +116,8 @@ class RunFolder:
         raise InputError(f"{self.path} holds no trained weights. Its result.json says how the run ended.")
 
     def check_unused(self) -> None:
+        if self.holds_a_run() and self.fingerprint() is not None and not self.is_set_up():
+            return
         if self._config.exists():
             raise InputError(f"{self.path} already holds a run. Choose another out=, or use resume={self.path}.")
         for path in (*self.files, self.assets):
@@ -132,10 +139,8 @@ class RunFolder:
         if self.fingerprint() is None:
             raise InputError(f"{self.path} never began to train, so there is nothing to resume. Start a new run.")
         # A kill or a full disk can come between the first epoch's two saves. Starting again then loses nothing.
-        barely_began = all(row.get("epoch", 0) <= 1 for row in self.rows()) and self.result().get("status") in (
-            None,
-            "failed",
-        )
+        is_early = all(row.get("epoch", 0) <= 1 for row in self.rows())
+        barely_began = is_early and self.result().get("status") != "ok"
         if not self.last.exists() and (self.refit.exists() or (self.best.exists() and not barely_began)):
             raise InputError(
                 f"{self.last} is gone, so the run cannot be resumed. "

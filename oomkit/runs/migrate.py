@@ -8,11 +8,15 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from oomkit.support.messages import InputError
 from oomkit.support.resources import read_yaml
 
-FORMAT = 2
+if TYPE_CHECKING:
+    from oomkit.data.leaks import SampleKeys
+
+FORMAT = 3
 
 _MOVED = {
     "siamese_lstm.RaggedBiLSTM": "siamese_lstm.MaskedBiLSTM",
@@ -31,11 +35,12 @@ _DATA_AS_IT_WAS: dict[str, dict[str, Any]] = {
 }
 _WITHOUT_LENGTHS = "recsys_dssm.Clicks", "latent_space.Graph"
 _NO_LENGTH_IS_LONG = 2**31
+_FEWEST_NEW_EDGES = 20  # from which a fine-tuned graph of format 2 validated on those alone
 
 
 def config(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Update the content of config.yaml in place, and return it. It has not been checked yet."""
-    if stored["format"] == FORMAT:
+    if stored["format"] > 1:
         return stored
     for node in _nodes(stored):
         _update_node(node)
@@ -85,23 +90,92 @@ def _has_full_batches(folder: Path) -> bool:
 
 def assets(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a run's assets with those that it lacks. A case is known by two of its own."""
-    if version == FORMAT:
+    if version > 1:
         return stored
     import numpy as np
 
-    unrecorded = {"trained_on": np.zeros(0, dtype=np.uint64)}
     if {"users", "item_keywords"} <= stored.keys():
         log_format = {key: value for key, value in stored.get("log_format", {}).items() if value is not None}
         return stored | {"log_format": {"min_rating": float("-inf"), "events": []} | log_format}
     if {"nodes", "edges"} <= stored.keys():
         return {"pairs": np.zeros((2, 0), dtype=np.int32)} | stored
     if {"labels", "max_tokens"} <= stored.keys():
-        return unrecorded | stored | {"labels": {"ranked": False} | stored["labels"]}
+        return stored | {"labels": {"ranked": False} | stored["labels"]}
     if {"alphabet", "height"} <= stored.keys():
-        return unrecorded | {"bidi": False} | stored
+        return {"bidi": False} | stored
     if {"mean", "classes"} <= stored.keys():
-        return unrecorded | {"typical_steps": 1, "missing": None, "wide": None} | stored
+        return {"typical_steps": 1, "missing": None, "wide": None} | stored
     return stored
+
+
+def sample_keys(assets: dict[str, Any]) -> "SampleKeys":
+    """Return the keys of a run's samples, which formats 1 and 2 kept among the assets, if at all."""
+    import numpy as np
+
+    from oomkit.data.leaks import SampleKeys, keys_of_pairs
+
+    if {"users", "item_keywords"} <= assets.keys():
+        return SampleKeys(np.sort(keys_of_pairs(*assets["clicks"].nonzero())))
+    if {"nodes", "edges"} <= assets.keys():
+        return SampleKeys(np.sort(keys_of_pairs(*assets["pairs"])))
+    stored = assets.get("trained_on")
+    return SampleKeys(stored) if isinstance(stored, np.ndarray) and stored.dtype == np.uint64 else SampleKeys()
+
+
+def earlier_run(folder: Path, init_from: Path) -> Path:
+    """Return the run that one of format 1 or 2 started from. It has kept nothing of that, and needs it to resume."""
+    if not init_from.is_dir() or init_from.samefile(folder):
+        raise InputError(
+            f"{folder} is from an older oomkit, and needs the run that it started from at {init_from}. Name that "
+            f"run's new place in init_from=, or train on in a new run with init_from={folder}."
+        )
+    return init_from
+
+
+def keep_split(data: Any) -> None:
+    """Make the data of a run of format 1 or 2 hold out what it held out then, as the run has trained on the rest."""
+    import numpy as np
+
+    from oomkit.data.leaks import SampleKeys
+
+    class Unheeded(SampleKeys):
+        """Keys that count for a test, and not for validation."""
+
+        guard_validation = False
+
+        def were_trained_on(self, keys: np.ndarray) -> np.ndarray:
+            return np.zeros(len(keys), dtype=bool)
+
+    data.min_val = 0
+    if data.earlier is None:
+        return
+    earlier, hold_out = data.earlier_keys, data.hold_out
+    data.earlier_keys = Unheeded(earlier.known)
+
+    def clicks(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
+        if data.val or data.split == "time":  # its validation clicks were all the earlier run's too
+            return np.zeros(0, dtype=np.int64)
+        if data.keep_earlier and len(new := hold_out(rows, keys, ~earlier.were_trained_on(keys))):
+            return new
+        return hold_out(rows, keys, None)
+
+    def edges(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
+        if not data.prevent_leaks:
+            return hold_out(rows, keys, None)
+        is_new, fraction = ~earlier.were_trained_on(keys), data.val_fraction
+        data.val_fraction = 1.0
+        spare = hold_out(rows, keys, is_new)
+        data.val_fraction, data.rng = fraction, np.random.default_rng(data.seed)
+        if len(spare) >= _FEWEST_NEW_EDGES:
+            return hold_out(rows, keys, is_new)
+        hold_out(rows, keys, np.zeros_like(is_new))  # for the numbers that it draws
+        return hold_out(rows, keys, None)
+
+    packages = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    if "recsys_dssm" in packages:
+        data.hold_out = clicks
+    elif "latent_space" in packages:
+        data.hold_out = edges
 
 
 def checkpoint(stored: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -113,7 +187,7 @@ def checkpoint(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     ):
         stored["state_dict"]["reranker.form"] = form.new_zeros(9, 9)
         stored["state_dict"]["reranker.form"][:7, :7] = form
-    if stored["format"] == FORMAT or "loops" not in stored or "processes" in stored:
+    if stored["format"] > 1 or "loops" not in stored or "processes" in stored:
         return stored
     beside = path.parent.with_name("config.yaml")
     trainer = read_yaml(beside)["trainer"] if beside.is_file() else {"devices": 1, "num_nodes": 1}

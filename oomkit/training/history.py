@@ -47,6 +47,11 @@ class History(Callback):
         self.steps_run = 0  # by this process, as against those of the run that it resumed
         self._start_epoch()
 
+    @property
+    def start(self) -> Row | None:
+        """Return the row of the trained weights that the run began with, which counts as epoch 0."""
+        return self.rows[0] if self.rows and not self.rows[0].epoch else None
+
     def _start_epoch(self) -> None:
         self._losses: list[float] = []
         self._unread: list[Tensor] = []
@@ -76,7 +81,7 @@ class History(Callback):
         self._scores = dict(task.scores)
 
     def on_sanity_check_end(self, trainer: Trainer, task: Any) -> None:
-        if task.validates_untrained and self.stage == "train":
+        if task.starts_trained and self.stage == "train":
             self._add(Row(self.stage, 0, 0, math.nan, math.nan, math.nan, self._scores), trainer)
         self._scores = {}
 

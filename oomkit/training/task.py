@@ -18,7 +18,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oomkit.data.batching import Loader
+from oomkit.data.columns import Columns
 from oomkit.data.frames import is_frame, saved
+from oomkit.data.reader import ReadOptions
 from oomkit.support.messages import InputError, log
 from oomkit.support.sharding import Peers, sharded_tables
 from oomkit.training.arguments import pack_arguments, unpack_arguments
@@ -48,7 +50,8 @@ class Task(LightningModule):
     monitor: str  # the score that picks the best epoch
     higher_is_better = True
     keeps_best_epoch = True  # otherwise the last
-    validates_untrained = False  # whether the starting weights count as epoch 0, so that none worse are kept
+    starts_trained = False  # then the starting weights are scored as epoch 0, and none that are worse are kept
+    fits_at_start = False  # whether that validation may fit, say, a threshold, as those after it do
     overtime_at: int | None = None  # the recipe's own `max_epochs`, from which an unfinished run goes on as long again
     reads_files = False  # whether `predictions` needs a frame as a file, as its input is not always a table
     gradient_clip_val: float | None = None  # the recipe's, for a user's Trainer that sets none
@@ -69,6 +72,7 @@ class Task(LightningModule):
         self.make_optimizer, self.schedule = optimizer, schedule or Schedule()
         self.scores: dict[str, float] = {}  # of the latest validation or test pass
         self.records: Records = {}
+        self.data_settings: dict[str, Any] = {}  # the `data.*` of the run that it was loaded from
         self._batches: list[Records] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +85,10 @@ class Task(LightningModule):
     def score(self, records: Records) -> dict[str, float]:
         """Return the scores of a whole pass, from all that `evaluate` returned."""
         raise NotImplementedError
+
+    def count_scored(self, records: Records) -> int:
+        """Return how many samples the scores of a pass rest on."""
+        return len(next(iter(records.values()), ()))
 
     def predictions(self, *args: Any, **options: Any) -> Iterator[pa.Table]:
         """Return the output of `predict`, a block at a time. The first argument is the input."""
@@ -95,7 +103,8 @@ class Task(LightningModule):
 
     def after_inheriting(self, data: Any) -> None:
         """Adjust the weights that `init_from` has brought. A case that keeps its earlier data says nothing here."""
-        log.warning("This run trains on data.train alone. To keep what was learnt before, include that data in it.")
+        if not data.counts.get("known_samples"):
+            log.warning("This run trains on data.train alone. To keep what was learnt before, include that data in it.")
 
     def why_unfinished(self, scores: dict[str, float]) -> str | None:
         """Give the reason, if the last validation's scores show that training has ended too early."""
@@ -108,7 +117,7 @@ class Task(LightningModule):
     @property
     def is_fitting(self) -> bool:
         """Tell whether a validation pass belongs to `fit`, which alone may change the model."""
-        return self.trainer.state.fn == "fit" and (self.validates_untrained or not self.trainer.sanity_checking)
+        return self.trainer.state.fn == "fit" and (self.fits_at_start or not self.trainer.sanity_checking)
 
     def plot(self, figure: Figure, data: Any) -> None:
         """Draw the trained model's results for the report."""
@@ -126,6 +135,15 @@ class Task(LightningModule):
         if "export" in inspect.signature(self.predictions).parameters:
             raise InputError("This model is its vectors, and leaves as no program. Use predict export=vectors.")
         raise InputError(f"{type(self).__name__} cannot be exported, as it does not implement portable().")
+
+    def reading(
+        self, columns: Columns | None, encoding: str | None, header: bool | None, skip_bad: bool
+    ) -> ReadOptions:
+        """Return how to read an input of `predict`. The training file's encoding and named columns fill in."""
+        trained = self.data_settings.get("columns") or []
+        named = trained if all(isinstance(column, str) for column in trained) else None
+        encoding = encoding or self.data_settings.get("encoding")
+        return ReadOptions(columns, encoding, header, "", skip_bad, trained_columns=named)
 
     def predict(self, input: Any = None, **options: Any) -> pa.Table:
         """Predict for a file or a list of rows. The options are those of the `predict` command."""

@@ -1,11 +1,11 @@
 """Logs of clicks, ratings or events, and lists of ids."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -58,11 +58,17 @@ class LogReader:
     timed: bool = False
     strict: bool = False  # for the training file; another may hold plain clicks, whatever these settings say
 
-    @classmethod
-    def like(cls, log_format: Mapping[str, Any], reading: ReadOptions, **settings: bool) -> "LogReader":
-        """Return a reader of logs that are like a run's own."""
-        reading = reading._replace(layout=log_format.get("layout"))
-        return cls(reading, log_format["min_rating"], log_format["events"], log_format.get("weights"), **settings)
+    def for_further_file(self, reading: ReadOptions) -> "LogReader":
+        """Return the reader of a test or a history that is like this training file, under the settings of `reading`.
+
+        Its times are not needed. It may also be a plain table of clicks, without the training file's columns.
+        """
+        columns = self.reading.columns
+        if reading.columns in (None, columns):
+            if columns and self.timed and len(columns) >= 2 + len(self._needed):
+                columns = columns[:-1]  # the time comes last
+            reading = reading._replace(columns=None, trained_columns=columns)
+        return replace(self, reading=reading, timed=False, strict=False)
 
     @property
     def _has_threshold(self) -> bool:
@@ -74,7 +80,7 @@ class LogReader:
     def _read(self, source: Source) -> Log:
         # A run on lists may be tested on a table, whose ending then tells.
         is_file = isinstance(source, str | PathLike)
-        formats = [replace(one, endings=()) for one in FORMATS] if self.strict else FORMATS
+        formats = [replace(FORMATS[0], endings=(".parquet",)), FORMATS[1]] if self.strict else FORMATS
         read = (
             recognise(Path(str(source)), formats, self.reading.layout or "table").read if is_file else LogReader._table
         )
@@ -103,7 +109,7 @@ class LogReader:
     def _table(self, source: Source) -> Log:
         # `data.columns` names those that the settings ask for, and may name the click before them.
         needed = self._needed
-        has_click = not needed or len(self.reading.columns or ()) > 2 + len(needed)
+        has_click = not needed or len(self.reading.columns or self.reading.trained_columns or ()) > 2 + len(needed)
         item = replace(ITEM, aliases=f"{ITEM.aliases} keyword")  # in search logs
         with perhaps_lists(_IF_LISTS):
             table = self.reading.table(source, [USER, item, *[_CLICK] * has_click, *needed], quiet=True)
@@ -113,7 +119,7 @@ class LogReader:
             # In another file a position says nothing beside a header, and a name needs one.
             by_name = table.has_header or isinstance(self.weights, int)
             table.claim("weight", self.weights if by_name else 2, None)
-        if not self.reading.columns:
+        if not table.reading.columns:
             (self._name_by_header if table.headers else self._name_by_values)(table)
         for role in needed:
             if not table.adopt(role) and self.strict:

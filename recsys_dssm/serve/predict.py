@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from os import PathLike
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ from oomkit.support.messages import InputError, examples, log
 from oomkit.support.sharding import Peers
 from oomkit.training import Task
 from recsys_dssm.catalogue import Catalogue, Sampler
-from recsys_dssm.data import Assets, Clicks, click_matrices, weight_matrix
+from recsys_dssm.data import Assets, Clicks
 from recsys_dssm.io.files import ITEM, USER, Log, LogReader, read_ids
 from recsys_dssm.model import TwoTowers
+from recsys_dssm.rows import ClickRows, in_units
 from recsys_dssm.serve import standalone
 from recsys_dssm.serve.export import as_arrays, is_plain
 from recsys_dssm.serve.ranker import USERS_PER_BLOCK, Ranker
@@ -106,7 +108,7 @@ class Recommending(Task):
         columns: Columns | None = None,
         encoding: str | None = None,
         header: bool | None = None,
-        skip_bad: bool = False,
+        skip_bad: bool | None = None,
         history: Source | None = None,
         similar: bool = False,
         items: Source | None = None,
@@ -126,8 +128,8 @@ class Recommending(Task):
         if (pairs or export) and (items is not None or exclude is not None):
             raise InputError("items= and exclude= filter lists, and do not go with pairs=true or export=.")
         input, items, exclude = map(as_source, (input, items, exclude))
-        reading = ReadOptions(columns, encoding, header, "", skip_bad)
-        others = reading._replace(columns=None, header=None)  # those two are the input's
+        reading = self.reading(columns, encoding, header, bool(skip_bad))
+        others = reading._replace(columns=None, header=None, trained_columns=None)  # those are the input's
         shop = self._shop()
         if item_keywords is not None:
             shop = shop.with_new_items(item_keywords, self.assets, others)
@@ -136,6 +138,7 @@ class Recommending(Task):
         if few and len(few) <= _FEW and shop.single:
             yield self._one_by_one(shop, few, k, allowed)
         elif similar:
+            reading = reading._replace(trained_columns=None)  # whose first is the user's
             names = shop.items if input is None else read_ids(input, ITEM, reading, shop.items)
             yield from self._similar(shop, names, k, allowed)
         else:
@@ -143,7 +146,7 @@ class Recommending(Task):
             names = read_ids(input, USER, reading, self.users) if input is not None and not pairs else names
             listed, people = self.users, shop.catalogue
             if history is not None:
-                clicks = LogReader.like(self.assets.log_format, reading if input is None else others)(history)
+                clicks = self._read_history(history, reading if input is None else others, skip_bad)
                 listed, people = self._visitors(shop, clicks, names)
             names = listed if names is None else names
             users = lookup(names, listed)
@@ -162,7 +165,7 @@ class Recommending(Task):
 
     def _one_by_one(self, shop: Shop, names: list[str], k: int, allowed: np.ndarray | None) -> pa.Table:
         assert shop.single
-        users = [shop.user_numbers.get(name, -1) for name in names]
+        users = list(map(shop.user_numbers.find, names))
         _warn_of_users([name for name, user in zip(names, users, strict=True) if not shop.single.knows(user)], _POPULAR)
         scores, items = zip(*(shop.single.rank(user, k, allowed) for user in users), strict=True)
         whose = pa.array(
@@ -172,18 +175,31 @@ class Recommending(Task):
         found = shop.items.take(np.concatenate(items))
         return pa.Table.from_arrays([whose, ranks, found, np.concatenate(scores)], ["user", "rank", "item", "score"])
 
+    def _read_history(self, source: Source, reading: ReadOptions, skip_bad: bool | None) -> Log:
+        """Read a log as the training file was read, but for what the request says of it."""
+        run, log_format = self.data_settings, self.assets.log_format
+        trained = LogReader(
+            ReadOptions(run.get("columns")),
+            log_format["min_rating"],
+            log_format["events"],
+            log_format.get("weights"),
+            timed=run.get("split") == "time",
+        )
+        if reading.header is None and isinstance(source, str | PathLike):
+            reading = reading._replace(header=run.get("header"))
+        skip_bad = run.get("skip_bad", False) if skip_bad is None else skip_bad
+        return trained.for_further_file(reading._replace(layout=log_format.get("layout"), skip_bad=skip_bad))(source)
+
     def _visitors(self, shop: Shop, history: Log, asked: pa.Array | None) -> tuple[pa.Array, Catalogue]:
         names, items = vocabulary(history.users, asked), lookup(history.items, shop.items)
         if len(unknown := vocabulary(history.items.filter(items < 0))):
             text = "%d row(s) of the history are left out, as the model does not know their items: %s"
             log.warning(text, np.sum(items < 0), examples(unknown))
         # A new item has no row in the towers' table, so a click on it only marks it as seen.
-        history, items, shape = history.filter(items >= 0), items[items >= 0], (len(names), len(shop.items))
-        clicks, seen = click_matrices(
-            lookup(history.users, names), items, history.clicked & (items < len(self.items)), shape
-        )
-        weights = weight_matrix([history], names, shop.items, self.assets.log_format.get("usual_weight"))
-        return names, shop.catalogue.of_visitors(lookup(names, self.users), clicks, seen, weights)
+        history = history._replace(clicked=history.clicked & (items < len(self.items))).filter(items >= 0)
+        rows, usual = ClickRows.of(history, names, shop.items), self.assets.log_format.get("usual_weight")
+        weights = in_units(rows.weights, usual) if rows.weights is not None and usual else None
+        return names, shop.catalogue.of_visitors(lookup(names, self.users), rows.clicks, rows.seen, weights)
 
     def _similar(self, shop: Shop, names: pa.Array, k: int, allowed: np.ndarray | None) -> Iterator[pa.Table]:
         items = lookup(names, shop.items)

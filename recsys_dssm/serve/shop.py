@@ -14,14 +14,15 @@ from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.support.messages import InputError, examples, log
 from recsys_dssm.catalogue import Catalogue
-from recsys_dssm.data import Assets, pair_matrix
+from recsys_dssm.data import Assets
 from recsys_dssm.io.files import ITEM, read_ids
 from recsys_dssm.io.keywords import read_keywords
 from recsys_dssm.model import TwoTowers
 from recsys_dssm.neighbours import COMPILED
+from recsys_dssm.rows import pair_matrix
 from recsys_dssm.serve.export import as_arrays, is_plain
 from recsys_dssm.serve.ranker import Ranker
-from recsys_dssm.serve.single import SingleRanker
+from recsys_dssm.serve.single import Numbers, SingleRanker
 
 
 class Shop:
@@ -46,12 +47,12 @@ class Shop:
         return SingleRanker(as_arrays(self.model, self.ranker), COMPILED) if usable else None
 
     @cached_property
-    def user_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.users.to_pylist())}
+    def user_numbers(self) -> Numbers:
+        return Numbers(self.users.to_pylist())
 
     @cached_property
-    def _item_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.items.to_pylist())}
+    def _item_numbers(self) -> Numbers:
+        return Numbers(self.items.to_pylist())
 
     def allowed(self, items: Source | None, exclude: Source | None, reading: ReadOptions) -> np.ndarray | None:
         """Return the mask of the items that a request may get, or None for all."""
@@ -72,7 +73,7 @@ class Shop:
 
     def _numbers(self, source: Source, reading: ReadOptions) -> np.ndarray:
         if (names := plain_ids(source)) is not None:
-            return np.array([self._item_numbers.get(name, -1) for name in names], dtype=np.int64)
+            return np.array(list(map(self._item_numbers.find, names)), dtype=np.int64)
         try:
             return lookup(read_ids(source, ITEM, reading, self.items), self.items)
         except NoRows:  # on some days nothing is sold out

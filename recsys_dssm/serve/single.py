@@ -1,6 +1,7 @@
 """One user's list from plain NumPy arrays. `predict` answers small requests with it, and an exported model all."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,6 +9,23 @@ from recsys_dssm.products import Products, Rows
 from recsys_dssm.votes import Voters, describe, rarity, rescored, with_new_items
 
 Arrays = Mapping[str, np.ndarray]
+_AS_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
+
+
+class Numbers:
+    """Finds ids' numbers one at a time. As in training, `16317.0` stands for `16317` unless both are known."""
+
+    def __init__(self, ids: Sequence[str]) -> None:
+        self._numbers = {name: number for number, name in enumerate(ids)}
+        for number, name in enumerate(ids):
+            if name.endswith("0") and (whole := _AS_FLOAT.fullmatch(name)):
+                self._numbers.setdefault(whole[1], number)
+
+    def find(self, name: str) -> int:
+        """Return the id's number, or -1."""
+        if name not in self._numbers and (whole := _AS_FLOAT.fullmatch(name)):
+            name = whole[1]
+        return self._numbers.get(name, -1)
 
 
 class SingleRanker:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from recsys_dssm.products import Products
-from recsys_dssm.serve.single import SingleRanker
+from recsys_dssm.serve.single import Numbers, SingleRanker
 
 
 class Recommender:
@@ -23,7 +23,7 @@ class Recommender:
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         names = json.loads(Path(folder, "names.json").read_bytes())
         self.items = names["items"]
-        self._users, self._items = ({name: n for n, name in enumerate(names[kind])} for kind in ("users", "items"))
+        self._users, self._items = Numbers(names["users"]), Numbers(names["items"])
         arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in Path(folder).glob("*.npy")}
         self._ranker = SingleRanker(arrays, Products())
 
@@ -41,7 +41,7 @@ class Recommender:
         allowed = np.full(len(self.items), items is None)
         allowed[self._numbers(items)] = True
         allowed[self._numbers(exclude)] = False
-        number, added = self._users.get(str(user), -1), self._numbers(clicks)
+        number, added = self._users.find(str(user)), self._numbers(clicks)
         if not self._ranker.knows(number) and not len(added):
             print(f"The user {user!r} has no known clicks, and gets the most popular items.", file=sys.stderr)
         best = zip(*self._ranker.rank(number, k, allowed, added), strict=True)
@@ -53,7 +53,8 @@ class Recommender:
     def _numbers(self, items: Iterable[object] | None) -> np.ndarray:
         """Return the numbers of those items that the model knows. A text is one item."""
         items = () if items is None else [items] if isinstance(items, str | int) else items
-        return np.array([self._items[name] for name in map(str, items) if name in self._items], dtype=np.int64)
+        numbers = np.array([self._items.find(str(name)) for name in items], dtype=np.int64)
+        return numbers[numbers >= 0]
 
 
 def main() -> None:

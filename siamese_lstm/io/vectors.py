@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from scipy.sparse import csr_array
 
-from oomkit.data.ids import lookup, vocabulary
+from oomkit.data.ids import lookup_exactly, vocabulary
 from oomkit.data.text import open_bytes
 from oomkit.runs.folder import FORMAT, check_format
 from oomkit.support.cache import cached_folder
@@ -111,10 +111,10 @@ class WordVectors:
         wanted = vocabulary(words, lower)
         found, start = np.full(len(wanted), self.words), 0
         for block in self.word_blocks():
-            matches = lookup(block, wanted)
+            matches = lookup_exactly(block, wanted)
             np.minimum.at(found, matches[matches >= 0], start + np.flatnonzero(matches >= 0))  # the first of repeats
             start += len(block)
-        exact, folded = found[lookup(words, wanted)], found[lookup(lower, wanted)]
+        exact, folded = found[lookup_exactly(words, wanted)], found[lookup_exactly(lower, wanted)]
         own = np.where(exact < self.words, exact, folded)
         listed = own < self.words
         rows = csr_array((np.ones(listed.sum()), (np.flatnonzero(listed), own[listed])), shape=(len(words), self.rows))

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
-from oomkit.data.reader import ReadOptions, Source
+from oomkit.data.reader import Source
 from oomkit.data.writer import vector_column
 from oomkit.export import Portable
 from oomkit.support.messages import InputError
 from oomkit.training import Task
-from siamese_lstm.calibration import calibrated
+from siamese_lstm.calibration import Decision
 from siamese_lstm.data import Assets, Labels, SentencePairs, corpus_of
 from siamese_lstm.io.files import read_sides, read_texts
 from siamese_lstm.pretrained import PretrainedEncoder
@@ -50,11 +50,10 @@ class Comparing(Task):
         """Return the module that has the loss and scores a pair, with one column for each of its heads."""
         return self._by_vectors or self.model
 
-    def _combined(self, opinions: np.ndarray) -> np.ndarray:
-        """Combine [pairs, opinions] into one score a pair."""
-        if self.curves is not None:
-            return calibrated(opinions, self.curves.cpu().numpy())
-        return blended(opinions, float(self.blend))
+    @property
+    def decision(self) -> Decision:
+        curves = None if self.curves is None else self.curves.cpu().numpy()
+        return Decision(self.labels["binary"], float(self.blend), curves, float(self.threshold))
 
     def predictions(
         self,
@@ -74,7 +73,9 @@ class Comparing(Task):
         """
         if input is None:
             raise InputError("predict needs input=, a table of pairs of texts, or with corpus= a list of texts.")
-        reading = ReadOptions(columns, encoding, header, "", skip_bad)
+        reading = self.reading(columns, encoding, header, skip_bad)
+        if export or corpus is not None:  # the input is single texts
+            reading = reading._replace(trained_columns=None)
         if corpus is not None:
             if export or k < 1:
                 raise InputError("corpus= needs a k of at least 1, and does not go with export=.")
@@ -104,11 +105,11 @@ class Comparing(Task):
         return torch.cat(results).cpu().numpy()[np.argsort(batches.order)]
 
     def to_predictions(self, opinions: np.ndarray) -> dict[str, np.ndarray]:
-        scores = self._combined(opinions)
+        scores, is_alike = self.decision.apply(opinions)
         ends = np.array([self.labels["unlike"], self.labels["alike"]])
         if self.labels["binary"]:  # in the user's own convention
             labels = ends.astype(np.int64) if (ends % 1 == 0).all() else ends
-            return {"score": scores, "label": labels[(scores >= float(self.threshold)).astype(int)]}
+            return {"score": scores, "label": labels[is_alike.astype(int)]}
         return {"score": ends.min() + scores * np.ptp(ends)}  # on the labels' scale
 
     def portable(self) -> Portable:
@@ -134,7 +135,3 @@ class Comparing(Task):
             labels = self.labels["unlike"] + alike * (self.labels["alike"] - self.labels["unlike"])
             axes.scatter(labels[:20_000], scores[:20_000], s=8, alpha=0.35, lw=0)
             axes.set(xlabel="label of a held-out pair", ylabel="score")
-
-
-def blended(opinions: np.ndarray, share: float) -> np.ndarray:
-    return (1 - share) * opinions[:, 0] + share * opinions[:, -1]

@@ -11,7 +11,7 @@ import yaml
 from helpers import EXPERIMENT, ROOT, assert_predicts_as_stored, matrix, result_of, train
 
 import oomkit
-from oomkit.runs.folder import RunFolder
+from oomkit.runs.folder import FORMAT, RunFolder
 
 # The networks of a fixed, large size were started from repeating weights, so that their folders pack small.
 STORED = sorted((ROOT / "tests" / "formats").glob("*/*-*"))
@@ -35,8 +35,12 @@ def test_a_stored_run_resumes(name, tmp_path, monkeypatch):
     if tested:  # with nothing left to train
         after = train(run, f"resume={run}")["metrics"]
         assert {name: after[name] for name in tested} == pytest.approx(tested, rel=1e-3)
-    assert train(run, f"resume={run}", "trainer.max_epochs=3")["metrics"]["steps"] > stored["steps"]
-    assert (run / "config.yaml").read_text().startswith("format: 2") and oomkit.load(run)
+    longer = train(run, f"resume={run}", "trainer.max_epochs=3")["metrics"]
+    assert longer["steps"] > stored["steps"]
+    if "third_epoch_loss" in stored:  # as the release that wrote it went on, so the split is the same
+        assert longer["train_loss"] == pytest.approx(stored["third_epoch_loss"], rel=1e-3)
+    assert (run / "config.yaml").read_text().startswith(f"format: {FORMAT}") and oomkit.load(run)
+    assert train(run, f"resume={run}")["metrics"] == longer
 
 
 def edited(name, tmp_path, change):

@@ -1,0 +1,106 @@
+"""A run's results, worked out once: result.json holds them, and the terminal and the page show them."""
+
+import math
+from typing import Any
+
+from rich.table import Table
+
+from oomkit.memory import Report
+from oomkit.support.console import console
+from oomkit.support.messages import log
+from oomkit.training.fit import Fit
+from oomkit.training.history import Row
+
+Scores = dict[str, float | None]
+_FEWEST_TRUSTED = 30  # samples under a score
+
+
+def metrics_of(fit: Fit) -> Scores:
+    """Return the scores of the weights that were kept, and the figures of the last epoch."""
+    best = fit.best.row
+    last = [row for row in fit.history.rows if row.stage == "train"][-1]
+    metrics = _named("val", best.scores if best else {}) | _named("test", fit.test_scores)
+    if best:
+        metrics["best_epoch"] = best.epoch
+    figures = {"train_loss": last.train_loss, "epoch_seconds": last.epoch_seconds, "data_share": last.data_share}
+    return metrics | {"steps": last.step} | {name: _finite(value) for name, value in figures.items()}
+
+
+def start_of(fit: Fit) -> Scores | None:
+    """Return the validation scores of the trained weights that the run began with, if it began with any."""
+    start = fit.history.start
+    return _named("val", start.scores) if start else None
+
+
+def _named(split: str, scores: dict[str, float]) -> Scores:
+    return {f"{split}_{name}": _finite(score) for name, score in scores.items()}
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def headline_of(fit: Fit) -> str | None:
+    """Say in words how good the model is, how it compares with its start, and how far that can be trusted."""
+    sentences = []
+    if fit.task.records:
+        split = "test" if fit.test_scores else "validation"
+        sentences.append(f"On the {split} data, {fit.task.headline(fit.data)}.")
+    if fit.history.start and fit.best.row:
+        sentences.append(_against_start(fit.task.monitor, fit.history.start, fit.best.row))
+    for split, word in (("val", "validation"), ("test", "test")):
+        count = fit.scored_samples.get(f"{split}_samples", _FEWEST_TRUSTED)
+        if count < _FEWEST_TRUSTED:
+            sentences.append(f"The {word} scores rest on {count} sample{'s' if count != 1 else ''}, too few to trust.")
+    if fit.data.earlier is not None and "val" not in fit.data.splits:
+        sentences.append(
+            "Nothing could be held out that the earlier weights have not seen, so there is no validation, and the "
+            "last weights are kept unchecked. To check them, give new samples in data.val."
+        )
+    elif fit.data.earlier is not None and not fit.data.earlier_keys.guard_validation:
+        sentences.append("Validation may hold samples that the earlier run trained on, and so be too good.")
+    return " ".join(sentences) or None
+
+
+def _against_start(monitor: str, start: Row, best: Row) -> str:
+    before, after = start.scores[monitor], best.scores.get(monitor, math.nan)
+    if not best.epoch:
+        return f"No epoch bettered the start's val_{monitor} of {before:.4f}, so the starting weights are kept."
+    return f"Training took val_{monitor} from {before:.4f} at the start to {after:.4f}."
+
+
+def print_results(result: dict[str, Any], report: Report) -> None:
+    metrics = result["metrics"]
+    console.print()
+    if table := score_table(result):
+        shown = Table(*table[0], box=None)
+        for row in table[1:]:
+            shown.add_row(*row)
+        console.print(shown)
+    if table and metrics["steps"]:
+        best = metrics["best_epoch"] or "none, so the weights from before training are kept"
+        console.print(
+            f"Best epoch: {best}. A whole epoch takes {metrics['epoch_seconds']:.1f} s, "
+            f"{metrics['data_share']:.0%} of it for making batches. The run took {result['seconds']:.0f} s.\n"
+        )
+    if result["headline"]:
+        console.print(result["headline"], end="\n\n")
+    console.print(str(report))
+    if result["message"]:
+        log.warning("%s", result["message"])
+
+
+def score_table(result: dict[str, Any]) -> list[list[str]]:
+    """Return the scores as rows of text under a header, with the number of samples that each column rests on."""
+    sources = {"start": result["start"] or {}, "val": result["metrics"], "test": result["metrics"]}
+    columns: dict[str, dict[str, str]] = {}
+    for heading, scores in sources.items():
+        split = "test" if heading == "test" else "val"
+        own = {name.partition("_")[2]: score for name, score in scores.items() if name.startswith(f"{split}_")}
+        if own:
+            columns[heading] = {name: "-" if score is None else f"{score:.4f}" for name, score in own.items()}
+        if own and (count := result["data"].get(f"{split}_samples")):
+            columns[heading]["samples"] = f"{count:,}"
+    names = sorted(dict.fromkeys(name for cells in columns.values() for name in cells), key="samples".__eq__)
+    rows = [[name, *(cells.get(name, "-") for cells in columns.values())] for name in names]
+    return [["", *columns], *rows] if rows else []

@@ -1,0 +1,53 @@
+"""Dividing samples between training and validation."""
+
+from dataclasses import dataclass
+from typing import Generic, Protocol, Self, TypeVar
+
+import numpy as np
+
+from oomkit.support.messages import InputError
+
+TOO_FEW_TO_SPLIT = "data.train has a single sample, so none is left to validate on. Add more, or set data.val."
+
+
+class Rows(Protocol):
+    """A case's samples as they were read, such as an Arrow table with a row for each."""
+
+    def take(self, indices: np.ndarray) -> Self: ...
+
+
+R = TypeVar("R", bound=Rows)
+
+
+@dataclass(frozen=True)
+class Parts(Generic[R]):
+    """A run's rows at each step from its files to its splits."""
+
+    given_train: R  # as `data.train` has them
+    given_val: R | None  # as `data.val` has them
+    merged: R  # `given_train`, with the earlier run's rows in a case that keeps them
+    train: R
+    val: R | None  # None if there is nothing to validate on
+
+
+def draw_groups(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return the indices of about `count` samples in whole groups. That is at least one group, but never all."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    wanted = int(np.searchsorted(sizes[order].cumsum(), count)) + 1
+    return np.flatnonzero(np.isin(groups, order[: min(wanted, len(sizes) - 1)]))
+
+
+def all_but(indices: np.ndarray, count: int) -> np.ndarray:
+    """Return the other indices below `count`, in order."""
+    is_left = np.ones(count, dtype=bool)
+    is_left[indices] = False
+    return np.flatnonzero(is_left)
+
+
+def split_indices(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return training and validation indices, with at least one sample in each."""
+    if count < 2:
+        raise InputError(TOO_FEW_TO_SPLIT)
+    held_out = draw_groups(np.arange(count), round(count * fraction), seed)
+    return all_but(held_out, count), held_out
