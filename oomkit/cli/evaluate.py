@@ -38,7 +38,6 @@ def scores_of(config: Config) -> dict[str, Any]:
     quiet_lightning()
     folder, source, output = RunFolder(config["run"]), Path(config["input"]), config["output"]
     task, settings = load_task(folder.path), folder.config()["data"]
-    settings |= {"prevent_leaks": config["prevent_leaks"]} if "prevent_leaks" in settings else {}
     for key, name in _FILES.items():
         if name in settings:
             settings[name] = config[key]
@@ -46,6 +45,7 @@ def scores_of(config: Config) -> dict[str, Any]:
             raise InputError(f"{key}= has no meaning for this run's case.")
     data = build_data({"data": settings | {"train": source, "val": None, "test": source, "workers": 0}})
     data.reading = data.reading._replace(**{key: config[key] for key in _READING if config[key] is not None})
+    data.prevent_leaks = config["prevent_leaks"]
     data.assets = load_assets(folder.assets, data.assets_type)
     data.sample_keys = lineage.sample_keys(folder.assets)
     data.splits["test"] = data.held_out(source)

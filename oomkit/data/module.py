@@ -79,6 +79,7 @@ class DataModule(LightningDataModule, Generic[R]):
         self.earlier: Any = None
         self.earlier_keys = SampleKeys()
         self.sample_keys = SampleKeys()  # this run's and its ancestors'
+        self.validates_as_earlier = False  # on any samples that the earlier run did, and may have fitted something to
         self.resumed_assets: Path | None = None  # the folder of those that a resumed run has stored
         self.rng = np.random.default_rng(seed)  # for what the life cycle draws
         self.counts: dict[str, int] = {}  # of what was read, training and validation together
@@ -110,7 +111,7 @@ class DataModule(LightningDataModule, Generic[R]):
         self.assets = self.make_assets(parts)
         self.describe(parts)
         if self.earlier is not None:
-            self._count_known(parts)
+            self._compare_with_earlier(parts)
         test = self._unseen_test(self.test) if self.test else None
         for split, rows in (("train", train), ("val", val), ("test", test)):
             if rows is not None:
@@ -179,13 +180,15 @@ class DataModule(LightningDataModule, Generic[R]):
         is_trained = among(held_out, distinct(self.row_keys(parts.train)))
         return SampleKeys(known, held_out[~is_trained])
 
-    def _count_known(self, parts: Parts[R]) -> None:
+    def _compare_with_earlier(self, parts: Parts[R]) -> None:
         """Say how much of `data.train` the earlier run knew. Few known ids may mean that they are spelled otherwise."""
         keys = self.row_keys(parts.given_train)
         known = {"samples": shares_a_key(keys, self.earlier_keys.known)} | self.known_ids(parts.given_train)
         self.counts |= {f"known_{name}": int(mask.sum()) for name, mask in known.items()}
         shares = (f"{mask.sum():,} of its {len(mask):,} {name}" for name, mask in known.items())
         log.info("Of the training data, the earlier run knew %s.", ", ".join(shares))
+        if parts.val is not None:
+            self.validates_as_earlier = shares_a_key(self.row_keys(parts.val), self.earlier_keys.held_out).any().item()
 
     def val_share(self, samples: int) -> float:
         """Return the share of so many samples to hold out. A small set gives `min_val` of them, up to a quarter."""
@@ -284,11 +287,6 @@ class DataModule(LightningDataModule, Generic[R]):
     @property
     def fingerprint(self) -> str:
         return str(self._fingerprint)
-
-    @property
-    def validates_as_earlier(self) -> bool:
-        """Tell whether validation has samples that the earlier run validated on, and may have fitted something to."""
-        return bool(among(self.sample_keys.held_out, self.earlier_keys.held_out).any())
 
     def train_dataloader(self) -> Loader:
         loader = self._loader(self.training_split, self.batch_size)

@@ -20,7 +20,8 @@ from latent_space import Graph
 from latent_space.start import among_neighbours
 from ocr_crnn.io.direction import to_logical, to_visual
 from oomkit.cli import main
-from oomkit.runs.assets import load_assets
+from oomkit.runs import lineage
+from oomkit.runs.folder import RunFolder
 from oomkit.support.units import GiB
 from oomkit.training.metrics import auc
 from recsys_dssm import Clicks
@@ -63,16 +64,14 @@ def test_similar_items_are_the_nearest_other_vectors():
 
 def test_fine_tuning_trains_on_the_earlier_clicks_and_edges_too(tmp_path):
     (tmp_path / "new.csv").write_text("new,i1\nnew,i2\nnew,i3\n")
-    (data := Clicks(tmp_path / "new.csv")).inherit(
-        load_assets(STORED / "recsys_dssm-tuned" / "assets", Clicks.assets_type)
-    )
+    lineage.inherit(data := Clicks(tmp_path / "new.csv"), RunFolder(STORED / "recsys_dssm-tuned"))
     earlier = data.assets.clicks.nnz
     data.setup()
     assert len(data.splits["train"]) == earlier + 2
 
     (first := Graph(generated={"nodes": 50})).setup()
     (tmp_path / "new.txt").write_text("new n1\nnew n2\n")
-    (graph := Graph(tmp_path / "new.txt")).inherit(first.assets)
+    (graph := Graph(tmp_path / "new.txt")).inherit(first.assets, first.sample_keys)
     graph.setup()
     assert graph.counts == {"nodes": 51, "edges": first.counts["edges"] + 2}
 

@@ -198,7 +198,7 @@ def test_weights_keep_their_unit_in_fine_tuning_and_later_ones_stay_out_of_train
     assert set(data.splits["train"].catalogue.weighted.data) == {1}
     assert data.assets.catalogue().weighted.max() == pytest.approx(np.log2(1 + 80 / 20))
     (tmp_path / "new.csv").write_text("user,item,plays\n1,103,20\n1,new,1\n1,newer,1\n")
-    (later := Clicks(tmp_path / "new.csv", weights="plays")).inherit(data.assets)
+    (later := Clicks(tmp_path / "new.csv", weights="plays")).inherit(data.assets, data.sample_keys)
     later.setup()
     assert sorted(set(later.assets.weights.data)) == pytest.approx([1 / 20, 1, 5])
 

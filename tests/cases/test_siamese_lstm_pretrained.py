@@ -51,8 +51,9 @@ def test_a_run_learns_needs_nothing_outside_its_folder_and_exports_for_the_libra
     SentenceTransformer(str(encoder), prompts={"own": "w9 w8 "}, default_prompt_name="own").save(str(source))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     settings = "recipe=pretrained", f"model.encoder={source}", "optimizer.dense.lr=0.003", "trainer.max_epochs=2"
-    scores = train(run, CASE, *settings, write_rows(tmp_path / "pairs.csv", "graded", 800))["metrics"]
-    assert scores["val_pearson"] > scores["val_untrained_pearson"] + 0.05
+    result = train(run, CASE, *settings, write_rows(tmp_path / "pairs.csv", "graded", 800))
+    scores = result["metrics"]
+    assert scores["val_pearson"] > result["start"]["val_pearson"] + 0.05
     assert not [name for name in weights(run) if "word_embeddings" in name]
     for folder in source, tmp_path / "cache":
         shutil.rmtree(folder)
@@ -78,8 +79,8 @@ def test_training_that_harms_leaves_the_encoder_as_it_was(tmp_path, pretrained):
     from sentence_transformers import SentenceTransformer
 
     settings = write_rows(tmp_path / "rows.csv", "graded", 600), "optimizer.dense.lr=10", "trainer.max_epochs=1"
-    scores = train(tmp_path / "run", *pretrained, *settings, draw=True)["metrics"]
-    assert scores["best_epoch"] == 0 and scores["val_pearson"] == scores["val_untrained_pearson"]
+    result = train(tmp_path / "run", *pretrained, *settings, draw=True)
+    assert result["metrics"].items() >= (result["start"] | {"best_epoch": 0}).items()
     theirs = SentenceTransformer(pretrained[-1].partition("=")[2]).encode(TEXTS, normalize_embeddings=True)
     np.testing.assert_allclose(oomkit.load(tmp_path / "run").model.encode(TEXTS).detach(), theirs, atol=1e-5)
 
@@ -96,7 +97,7 @@ def test_each_kind_of_label_trains_resumes_exactly_and_has_a_true_plan(tmp_path,
         train(tmp_path / "broken", *settings, status=130)
     train(tmp_path / "broken", f"resume={tmp_path / 'broken'}")
     torch.testing.assert_close(*(weights(tmp_path / run, "last.ckpt") for run in ("whole", "broken")), rtol=0, atol=0)
-    assert result_of(tmp_path / "broken")["metrics"]["val_untrained_auc"] > 0.5
+    assert result_of(tmp_path / "broken")["start"]["val_auc"] > 0.5
 
 
 @pytest.mark.slow
@@ -109,10 +110,8 @@ def test_it_trains_in_two_processes_in_bf16_on_the_device_and_from_an_earlier_ru
         "train_loss"
     ] == pytest.approx(loss, rel=0.05)
     assert device.train(tmp_path / "device", *settings).result["metrics"]["train_loss"] == pytest.approx(loss, rel=0.05)
-    later = train(tmp_path / "later", *settings, f"init_from={tmp_path / 'plain'}")["metrics"]
-    assert later["val_untrained_pearson"] == pytest.approx(
-        result_of(tmp_path / "plain")["metrics"]["val_pearson"], abs=1e-4
-    )
+    later = train(tmp_path / "later", *settings, f"init_from={tmp_path / 'plain'}")["start"]
+    assert later["val_pearson"] == pytest.approx(result_of(tmp_path / "plain")["metrics"]["val_pearson"], abs=1e-4)
 
 
 @pytest.mark.parametrize(

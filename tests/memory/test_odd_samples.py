@@ -14,7 +14,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 import oomkit
 from cluster_lstm.io.arrays import from_arrays
 from ocr_crnn.io.generate import draw_text
-from oomkit.data.batching import split_indices
+from oomkit.data import split_indices
 from oomkit.memory import MemoryCallback, trace
 from oomkit.support.units import GiB, MiB
 

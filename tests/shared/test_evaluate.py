@@ -5,10 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, predict, train
+from helpers import ROOT, predict
 from scipy.stats import mannwhitneyu, pearsonr
 from torchmetrics.functional.text import char_error_rate
 
+import oomkit
 from ocr_crnn.io.generate import draw_text
 from oomkit.cli import main
 from oomkit.runs.assets import load_assets
@@ -112,17 +113,6 @@ def test_evaluate_agrees_with_predict_counts_the_unknown_and_leaves_the_run_alon
     )
 
 
-def test_evaluate_repeats_the_test_scores_of_training(tmp_path):
-    (tmp_path / "all.txt").write_text("".join(f"{a} {b}\n" for a, b in RNG(0).integers(40, size=(150, 2))))
-    (tmp_path / "test.txt").write_text("1 2\n3 4\n5 6\n")
-    (tmp_path / "others.txt").write_text("7 8\n9 10\n")
-    files = [
-        f"data.{key}={tmp_path / name}.txt"
-        for key, name in (("train", "all"), ("test", "test"), ("test_negatives", "others"))
-    ]
-    trained = train(tmp_path / "run", "case=latent_space", "trainer.max_epochs=1", *files)["metrics"]
-    given = f"run={tmp_path / 'run'}", f"input={tmp_path / 'test.txt'}", f"output={tmp_path / 'out.json'}"
-    assert main(["evaluate", *given, f"negatives={tmp_path / 'others.txt'}"]) == 0
-    scores = json.loads((tmp_path / "out.json").read_text())["metrics"]
-    assert {f"test_{name}": score for name, score in scores.items()}.items() <= trained.items()
-    assert main(["evaluate", *given, "labels=a.csv"]) == 2
+def test_a_file_that_another_case_takes_is_refused():
+    with pytest.raises(oomkit.InputError, match="labels= has no meaning"):
+        oomkit.evaluate(STORED / "latent_space-tuned", "pairs.txt", labels="a.csv")

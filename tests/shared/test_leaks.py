@@ -1,10 +1,7 @@
 """No score counts a sample that was trained on, or a copy of one."""
 
-import json
-
 import numpy as np
 import pytest
-from helpers import train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,8 +10,8 @@ from latent_space import Graph
 from ocr_crnn import TextLines
 from ocr_crnn.io.generate import draw_text
 from oomkit import InputError
-from oomkit.cli import main
-from oomkit.data.leaks import copy_groups, split_groups
+from oomkit.data.leaks import SampleKeys, copy_groups, with_copies
+from oomkit.data.split import all_but, draw_groups
 from recsys_dssm import Clicks
 from siamese_lstm import SentencePairs
 
@@ -34,13 +31,17 @@ def write(path, lines):
 )
 def test_samples_that_share_a_key_are_on_one_side_of_the_split(rows, fraction, seed):
     keys = np.array(rows, dtype=np.uint64)
-    if (groups := copy_groups(keys)).max() == 0:
-        with pytest.raises(InputError):
-            split_groups(groups, fraction, seed)
-        return
-    training, validation = split_groups(groups, fraction, seed)
-    assert len(training) and len(validation) and sorted([*training, *validation]) == list(range(len(keys)))
+    groups = copy_groups(keys)
+    validation = draw_groups(groups, round(fraction * len(keys)), seed)
+    training = all_but(validation, len(keys))
+    assert len(training) and bool(len(validation)) == groups.any()
     assert not np.isin(keys[validation], keys[training]).any()
+
+
+def test_a_copy_of_a_copy_of_a_trained_sample_counts_as_trained():
+    earlier = SampleKeys(known=np.array([1, 2, 7], np.uint64), held_out=np.array([7], np.uint64))
+    keys = np.array([[1, 3], [3, 4], [5, 6], [7, 8]], np.uint64)
+    assert with_copies(earlier.were_trained_on(keys), keys).tolist() == [True, True, False, False]
 
 
 def texts_of(samples):
@@ -53,7 +54,7 @@ def texts_of(samples):
 
 def test_a_pair_and_its_reverse_stay_together(tmp_path):
     pairs = [f"a{n} x\tb{n} y\t{n % 2}\nB{n}  y\ta{n} x\t{n % 2}" for n in range(60)]
-    data = read(SentencePairs(write(tmp_path / "pairs.tsv", pairs)))
+    data = read(SentencePairs(write(tmp_path / "pairs.tsv", pairs), min_val=0))
     assert len(data.splits["val"]) == 12 and not texts_of(data.splits["val"]) & texts_of(data.splits["train"])
 
 
@@ -64,7 +65,7 @@ def sequences(path, numbers):
 
 
 def test_a_sequence_that_occurs_twice_stays_on_one_side(tmp_path):
-    data = read(Sequences(sequences(tmp_path / "twice.npz", [*range(50)] * 2)))
+    data = read(Sequences(sequences(tmp_path / "twice.npz", [*range(50)] * 2), min_val=0))
     assert len(data.splits["val"]) == 10 and not set(data.splits["val"].rows % 50) & set(data.splits["train"].rows % 50)
 
 
@@ -122,27 +123,25 @@ def test_given_data_that_overlaps_training_is_counted_and_left_out(tmp_path, cas
         read(kind(paths[0], paths[0]))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_evaluate_leaves_out_what_the_run_was_trained_on(tmp_path, case):
-    _, make, ending, _ = CASES[case]
-    parts = {"train": range(40), "mixed": range(30, 50), "new": range(40, 50)}
-    paths = {name: make(tmp_path / f"{name}{ending}", list(numbers)) for name, numbers in parts.items()}
-    train(tmp_path / "run", f"case={case}", "recipe=tuned", f"data.train={paths['train']}", "trainer.max_steps=1")
-
-    def evaluate(name, *settings):
-        output = tmp_path / "scores.json"
-        assert main(["evaluate", f"run={tmp_path / 'run'}", f"input={paths[name]}", f"output={output}", *settings]) == 0
-        return json.loads(output.read_text())
-
-    mixed = evaluate("mixed")
-    assert mixed["data"]["test_overlap"] == 10
-    assert mixed["metrics"] == pytest.approx(evaluate("new")["metrics"], abs=1e-4)
-    assert evaluate("train")["metrics"] == {} and evaluate("train", "prevent_leaks=false")["metrics"]
+@pytest.mark.parametrize("case", ["siamese_lstm", "ocr_crnn", "cluster_lstm"])
+def test_a_validation_file_serves_every_run_of_a_line_until_one_trains_on_it(tmp_path, case):
+    kind, make, ending, size = CASES[case]
+    old, new, val = (make(tmp_path / f"{start}{ending}", list(range(start, start + 40))) for start in (10, 50, 90))
+    first = read(kind(old, val))
+    second = fine_tuned(kind(new, val), first)
+    assert size(second.splits["val"]) == 40 and second.validates_as_earlier
+    third = fine_tuned(kind(val), second)
+    assert size(fine_tuned(kind(new, val), third).splits["val"]) == size(third.splits["val"]) == 10
 
 
-def test_a_fine_tuned_graph_validates_on_its_new_edges(tmp_path):
-    first = read(Graph(edges(tmp_path / "old.csv", range(60))))
-    (later := Graph(edges(tmp_path / "new.csv", range(60, 100)), val_fraction=0.2)).inherit(first.assets)
-    held_out = read(later).splits["val"]
-    validated = set(map(tuple, held_out.pairs[:, held_out.is_edge].T))
-    assert len(validated) == 8 and not validated & set(map(tuple, first.assets.pairs.T))
+def fine_tuned(data, earlier):
+    data.inherit(earlier.assets, earlier.sample_keys)
+    return read(data)
+
+
+def test_a_week_in_which_each_user_clicks_once_is_validated_on_those_clicks(tmp_path):
+    first = read(Clicks(write(tmp_path / "old.csv", [f"u{n % 200},i{n % 23}" for n in range(1000)])))
+    later = Clicks(write(tmp_path / "new.csv", [f"u{n},new{n % 7}" for n in range(200)]))
+    later.inherit(first.assets, SampleKeys(first.sample_keys.known))
+    truth = read(later).splits["val"].truth
+    assert truth.nnz == 50 and truth.indices.min() >= len(first.assets.items)

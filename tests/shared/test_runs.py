@@ -127,7 +127,7 @@ def test_a_moved_folder_predicts_the_same(run, copy):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("config.yaml", b"format: 2", b"format: 99", "Upgrade oomkit"),
+        ("config.yaml", b"format: 3", b"format: 99", "Upgrade oomkit"),
         ("config.yaml", b"recsys_dssm.CosineLogitLoss", b"builtins.print", "Refusing"),
         ("config.yaml", b"recsys_dssm.CosineLogitLoss", b"recsys_dssm.data.torch.load", "Refusing"),
         ("config.yaml", b"width: 8", b"width: 9", "does not fit"),
