@@ -33,6 +33,7 @@ class Sample(NamedTuple):
     groups: Tensor  # [groups, size]; one group of all the nodes makes the loss exact
     total_edges: int
     weights: Tensor | None = None  # [batch]: how many times each edge's own term counts
+    stand_ins: Tensor | None = None  # [2, batch]: the pairs that get those terms in place of the edges
 
 
 def draw_groups(nodes: int, count: int, size: int, choose: Callable[[int, int], Tensor] | None = None) -> Tensor:
@@ -63,10 +64,7 @@ class Bernoulli:
         return F.binary_cross_entropy_with_logits(logits, is_edge, reduction="none")
 
     def all_pairs(self, positions: Tensor, biases: Tensor) -> Tensor:
-        """Return the sum of `nll(logit, 0)` over the pairs i < j of each group.
-
-        The backward pass forms each tile again.
-        """
+        """Sum `nll(logit, 0)` over the pairs i < j of each group. The backward pass forms each tile again."""
         groups, size, dim = positions.shape
         height = max(_TILE // (groups * size * dim), 1)
         tiles = (
@@ -84,14 +82,16 @@ class Bernoulli:
 def negative_log_likelihood(
     look_up: Callable[[Tensor], tuple[Tensor, Tensor]], nodes: int, sample: Sample, likelihood: Bernoulli
 ) -> Tensor:
-    """Sum the loss of all ordered pairs.
-
-    `look_up` gives nodes' positions [..., dim], and their shares [...] of a bias.
-    """
+    """Sum the loss of all ordered pairs. `look_up` gives nodes' positions [..., dim] and shares [...] of a bias."""
     logits = pair_logits(*look_up(sample.edges))  # [batch]
-    as_edges = likelihood.nll(logits, torch.ones_like(logits))
+    pulled = logits if sample.stand_ins is None else pair_logits(*look_up(sample.stand_ins))  # [batch]
+    as_edges = likelihood.nll(pulled, torch.ones_like(pulled))
+    if sample.weights is not None:
+        as_edges = sample.weights * as_edges
+    # The sum over all pairs has each non-edge term once, so only the edge itself may take it back. A pair that stands
+    # in for many edges would take back more than there is, and the loss would fall without bound as its logit grows.
     as_non_edges = likelihood.nll(logits, torch.zeros_like(logits))
-    edge_sum = ((as_edges if sample.weights is None else sample.weights * as_edges) - as_non_edges).sum()
+    edge_sum = (as_edges - as_non_edges).sum()
     pair_sum = likelihood.all_pairs(*look_up(sample.groups))
     # Each sum stands for all that it was drawn from. Unweighted, the bias would learn the sample's density.
     groups, size = sample.groups.shape

@@ -26,11 +26,24 @@ class KnownEdges:
 
     @cached_property
     def shares(self) -> np.ndarray | None:
-        return relative(self.weights)
+        """Return how much each edge counts in training, with a mean of 1.
+
+        Each end rates the edge against its own heaviest edge, and the two ratings are added. So weights say which of a
+        node's edges matter, and not which nodes do. On one scale for the whole graph, the heavy edges among hubs would
+        outweigh all that ties the hubs to their communities.
+        """
+        if self.weights is None:
+            return None
+        heaviest = np.zeros(self.nodes)
+        for ends in self.pairs:
+            np.maximum.at(heaviest, ends, self.weights)
+        ratings = (self.weights / heaviest[self.pairs]).sum(axis=0)  # [edges]
+        return (ratings / ratings.mean()).astype(np.float32)
 
     @cached_property
     def graph(self) -> csr_array:
-        return adjacency(self.pairs, self.nodes, self.shares)
+        """Return the graph whose walks rank a node's next links."""
+        return adjacency(self.pairs, self.nodes, relative(self.weights))
 
     @cached_property
     def walks(self) -> Walks:
@@ -38,10 +51,12 @@ class KnownEdges:
 
     @cached_property
     def _running_sums(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self.graph.data, dtype=float)])
+        """Return the running sums of the shares, in the order of the graph's entries."""
+        shares = adjacency(self.pairs, self.nodes, self.shares).data
+        return np.concatenate([[0], np.cumsum(shares, dtype=float)])
 
     def step(self, nodes: np.ndarray, chances: np.ndarray) -> np.ndarray:
-        """Return a neighbour of each node, chosen by the edges' weights with a uniform number from `chances`."""
+        """Return a neighbour of each node, chosen by the edges' shares with a uniform number from `chances`."""
         first, last = self.graph.indptr[nodes], self.graph.indptr[nodes + 1]
         if self.weights is None:
             return self.graph.indices[first + (chances * (last - first)).astype(np.int64)]
@@ -70,7 +85,7 @@ class Edges(Samples):
         for _ in range(3):
             onward = self.known.step(moving, rng.random((count,)))
             moving = np.where((rng.random(count) < self.walk) & (onward != fixed), onward, moving)
-        return np.stack([fixed, moving])
+        return np.stack([fixed, moving], dtype=np.int64)
 
     def __len__(self) -> int:
         count = self.edges.shape[1]
@@ -81,14 +96,15 @@ class Edges(Samples):
     def collate(self, indices: np.ndarray, rng: np.random.Generator) -> Sample:
         count = self.edges.shape[1]
         chosen, shares = slice(None) if len(indices) >= count else np.sort(indices % count), self.known.shares
-        edges = self._walked(self.edges[:, chosen], rng) if self.walk else self.edges[:, chosen]
+        edges = self.edges[:, chosen]
+        stand_ins = torch.from_numpy(self._walked(edges, rng)) if self.walk else None
 
         def choose(nodes: int, members: int) -> Tensor:
             return torch.from_numpy(rng.choice(nodes, members, replace=False))
 
         groups = draw_groups(self.known.nodes, self.batch_size, self.group_size, choose)  # about as many nodes as edges
         weights = None if shares is None else torch.from_numpy(shares[chosen])
-        return Sample(torch.from_numpy(edges.astype(np.int64, order="C")), groups, count, weights)
+        return Sample(torch.from_numpy(edges.astype(np.int64, order="C")), groups, count, weights, stand_ins)
 
 
 class Links(Samples):

@@ -81,11 +81,25 @@ class LinkPredictor(ScoringPairs):
         return loss / (2 * sample.total_edges)
 
     def evaluate(self, batch: tuple[Tensor, np.ndarray]) -> dict[str, Any]:
-        return {"probability": self.probabilities(batch[0]), "is_edge": batch[1], "pair": batch[0].T}
+        """Record each pair's probability and distance.
+
+        A pair with an unknown node counts as a random pair, so it gets the root mean square distance of all pairs.
+        """
+        pairs, is_edge = batch
+        first, second = self.model.positions[pairs.clamp(min=0)]  # [batch, dim] each
+        typical = (2 * self.model.positions.var(dim=0).sum()).sqrt()
+        distances = (first - second).norm(dim=1).where((pairs >= 0).all(dim=0), typical)
+        return {"probability": self.probabilities(pairs), "distance": distances, "is_edge": is_edge, "pair": pairs.T}
 
     def score(self, records: Records) -> dict[str, float]:
+        """Score the probabilities, and the distances alone: node biases can earn a good AUC over a useless layout."""
         judged = records["probability"], records["is_edge"]
-        return {"auc": auc(*judged), "average_precision": average_precision(*judged)} | self._recalls(records)
+        scores = {
+            "auc": auc(*judged),
+            "distance_auc": auc(-records["distance"], records["is_edge"]),
+            "average_precision": average_precision(*judged),
+        }
+        return scores | self._recalls(records)
 
     def _recalls(self, records: Records) -> dict[str, float]:
         """Return the share of a node's held-out edges that are in its top 10, and the same for short walks."""

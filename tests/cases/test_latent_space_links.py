@@ -48,7 +48,7 @@ def test_a_walk_through_a_hub_reaches_a_bounded_number_of_nodes():
 
 
 def test_a_step_of_training_follows_the_weights():
-    known = KnownEdges(np.array([[0, 0], [1, 2]]), 3, np.array([1.0, 9.0]))
+    known = KnownEdges(np.array([[0, 0, 1], [1, 2, 2]]), 3, np.array([1.0, 9.0, 9.0]))
     assert np.mean(known.step(np.zeros(1000, int), np.arange(1000) / 1000) == 2) == pytest.approx(0.9, abs=0.002)
 
 
