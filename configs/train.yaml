@@ -105,7 +105,7 @@ limits:
   data.header: bool or null
   data.batch_size: int [1, inf)
   data.val_batch_size: int [1, inf) or null
-  data.val_fraction: float (0, 1)
+  data.val_fraction: float (0, 1) or null
   optimizer.lr: float (0, inf)
   optimizer.sparse.lr: float (0, inf)
   optimizer.dense.lr: float (0, inf)

@@ -59,6 +59,7 @@ class Graph(DataModule[EdgeRows]):
     """Reads an undirected graph, or generates one, and serves samples of its edges and pairs."""
 
     assets_type = Assets
+    usual_val_fraction, usual_min_val = 0.05, 100
     assets: Assets
     earlier: Assets | None
 
@@ -73,12 +74,9 @@ class Graph(DataModule[EdgeRows]):
         walk: float = 0.0,
         batch_size: int | None = None,
         val_batch_size: int = 65_536,
-        val_fraction: float = 0.05,
-        min_val: int = 100,
         **settings: Any,
     ) -> None:
-        settings |= {"batch_size": batch_size or 0, "val_batch_size": val_batch_size}
-        super().__init__(*args, val_fraction=val_fraction, min_val=min_val, **settings)
+        super().__init__(*args, batch_size=batch_size or 0, val_batch_size=val_batch_size, **settings)
         if test_negatives is not None and not self.test:
             raise InputError("data.test_negatives are the non-edges that go with data.test. Set that too.")
         self.test_negatives = self.path_of(test_negatives)

@@ -40,6 +40,7 @@ class TextLines(DataModule[pa.Table]):
     """Reads images of single lines with their texts, or draws them."""
 
     assets_type = Assets
+    usual_val_fraction, usual_min_val = 0.05, 10
     assets: Assets
     earlier: Assets | None
 
@@ -56,11 +57,9 @@ class TextLines(DataModule[pa.Table]):
         fonts: PathArgument = None,
         render_text: PathArgument = None,
         batch_size: int = 8,
-        val_fraction: float = 0.05,
-        min_val: int = 10,
         **settings: Any,
     ) -> None:
-        super().__init__(*args, batch_size=batch_size, val_fraction=val_fraction, min_val=min_val, **settings)
+        super().__init__(*args, batch_size=batch_size, **settings)
         self.labels, self.augment = self.path_of(labels), augment
         self.height, self.channels, self.bidi = height, channels, bidi
         self.epoch_lines, self.rendered_lines = epoch_lines, rendered_lines

@@ -60,6 +60,7 @@ class Clicks(DataModule[ClickRows]):
     """Reads a log of clicks, ratings or events, with any keywords of its items and users, or generates one."""
 
     assets_type = Assets
+    usual_val_fraction, usual_min_val = 0.05, 100
     assets: Assets
     earlier: Assets | None
 
@@ -80,12 +81,9 @@ class Clicks(DataModule[ClickRows]):
         max_bag: int = 32,
         batch_size: int = 512,
         val_batch_size: int = 2048,
-        val_fraction: float = 0.05,
-        min_val: int = 100,
         **settings: Any,
     ) -> None:
-        settings |= {"batch_size": batch_size, "val_batch_size": val_batch_size}
-        super().__init__(*args, val_fraction=val_fraction, min_val=min_val, **settings)
+        super().__init__(*args, batch_size=batch_size, val_batch_size=val_batch_size, **settings)
         if weights is not None and not self.train:
             raise InputError("data.weights names a column of data.train. Set that too.")
         if split == "time" and not self.train:

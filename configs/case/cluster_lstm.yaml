@@ -17,7 +17,7 @@ data:
   sanity_checks: true        # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false            # go on without the rows that cannot be read, after naming them
   prevent_leaks: true        # no sample that was trained on, or copy of one, counts in a score
-  min_val: 30                # a small set holds out this many samples, up to a quarter of it
+  val_fraction: null         # unset: 10% of the sequences, and of a small set 30, up to a quarter
   batch_size: 64
   usual_length: null         # samples of more steps get smaller batches; worked out if unset
   min_epoch: 1               # a smaller training set is repeated, up to this many sequences an epoch

@@ -24,10 +24,9 @@ data:
   sanity_checks: true # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false     # go on without the images that cannot be used, after naming them
   prevent_leaks: true # no sample that was trained on, or copy of one, counts in a score
-  min_val: 10         # a small set holds out this many samples, up to a quarter of it
+  val_fraction: null  # unset: 5% of the lines, and of a small set 10, up to a quarter
   batch_size: 8
   usual_length: null  # samples of more pixels of width get smaller batches; worked out if unset
-  val_fraction: 0.05
   generated: {width: null}  # unset: as wide as the text
 model: {_target_: ocr_crnn.CRNN, _partial_: true}
 loss: {_target_: ocr_crnn.CTCLoss}
@@ -36,7 +35,7 @@ schedule: {warmup: 0.03, decay: 0.6}
 trainer: {max_epochs: 30, gradient_clip_val: 5.0}
 patience: null
 inherits: {always: [data.bidi], with_recipe: [data.height, data.channels]}
-fine_tuning: {rate: 0.1, set: {task.easing: 0.0, trainer.max_epochs: 6}}
+fine_tuning: {rate: 0.3, set: {task.easing: 0.0, trainer.max_epochs: 6, data.epoch_lines: 256}}
 
 bugs:  # in the order in which they apply; bug/ocr_crnn/ has the parts that each swaps in
   val_keeps_graphs:

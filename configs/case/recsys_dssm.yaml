@@ -27,10 +27,9 @@ data:
   sanity_checks: true      # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false          # go on without the rows that cannot be read, after naming them
   prevent_leaks: true      # no sample that was trained on, or copy of one, counts in a score
-  min_val: 100             # a small set holds out this many samples, up to a quarter of it
+  val_fraction: null       # unset: 5% of a user's clicks, and more of a small log
   batch_size: 512
   val_batch_size: 2048
-  val_fraction: 0.05
 model:
   _target_: recsys_dssm.TwoTowers
   _partial_: true

@@ -18,7 +18,7 @@ data:
   sanity_checks: true     # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false         # go on without the rows that cannot be read, after naming them
   prevent_leaks: true     # no sample that was trained on, or copy of one, counts in a score
-  min_val: 30             # a small set holds out this many samples, up to a quarter of it
+  val_fraction: null      # unset: 10% of the pairs, and of a small set 30, up to a quarter
   batch_size: 32
   micro_batch_size: null  # encode so many pairs at a time, with the whole batch's gradient
   usual_length: null      # samples of more tokens get smaller batches; worked out if unset

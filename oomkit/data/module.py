@@ -41,6 +41,9 @@ class DataModule(LightningDataModule, Generic[R]):
     """
 
     assets_type: ClassVar[type] = dict  # or the case's own dataclass
+    # Unless `val_fraction` is given, this share is held out, and of a small set this many samples.
+    usual_val_fraction: ClassVar[float] = 0.1
+    usual_min_val: ClassVar[int] = 30
 
     def __init__(
         self,
@@ -53,8 +56,7 @@ class DataModule(LightningDataModule, Generic[R]):
         header: bool | None = None,
         batch_size: int = 256,
         val_batch_size: int | None = None,
-        val_fraction: float = 0.1,
-        min_val: int = 30,
+        val_fraction: float | None = None,
         workers: int = 0,
         seed: int = 0,
         generated: Mapping[str, Any] | None = None,
@@ -71,7 +73,8 @@ class DataModule(LightningDataModule, Generic[R]):
         self.train, self.val, self.test = map(self.path_of, (train, val, test))
         self.reading = ReadOptions(columns, encoding, header, "data.", skip_bad, layout, time_format, sanity_checks)
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
-        self.val_fraction, self.min_val = val_fraction, min_val
+        self.val_fraction = val_fraction or self.usual_val_fraction
+        self.min_val = 0 if val_fraction else self.usual_min_val
         self.workers, self.seed, self.generated = workers, seed, dict(generated or {})
         self.usual_length, self.prevent_leaks = usual_length, prevent_leaks
         self.splits: dict[str, Samples] = {}

@@ -45,13 +45,12 @@ def inherit(data: DataModule, earlier: RunFolder) -> None:
 def restore(data: DataModule, folder: RunFolder, init_from: str | None) -> None:
     """Prepare the data of a resumed run as it was when the run began."""
     data.resumed_assets = folder.assets
-    if not (folder.assets / _SAMPLES).exists():
-        if init_from:
-            inherit(data, RunFolder(migrate.earlier_run(folder.path, Path(init_from))))
-        migrate.keep_split(data)
-    elif (folder.assets / _EARLIER).exists():
+    if (folder.assets / _EARLIER).exists():
         entries = _folders(load_assets(folder.assets)) | load_assets(folder.assets / _EARLIER)
         data.inherit(as_type(data.assets_type, entries), sample_keys(folder.assets / _EARLIER))
+    elif init_from and not (folder.assets / _SAMPLES).exists():
+        inherit(data, RunFolder(migrate.earlier_run(folder.path, Path(init_from))))
+        migrate.keep_split(data)
 
 
 def _folders(assets: dict[str, object]) -> dict[str, object]:

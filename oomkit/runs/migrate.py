@@ -133,7 +133,7 @@ def earlier_run(folder: Path, init_from: Path) -> Path:
 
 
 def keep_split(data: Any) -> None:
-    """Make the data of a run of format 1 or 2 hold out what it held out then, as the run has trained on the rest."""
+    """Make a fine-tuned run of format 1 or 2 hold out what it held out then, as it has trained on the rest."""
     import numpy as np
 
     from oomkit.data.leaks import SampleKeys
@@ -146,9 +146,6 @@ def keep_split(data: Any) -> None:
         def were_trained_on(self, keys: np.ndarray) -> np.ndarray:
             return np.zeros(len(keys), dtype=bool)
 
-    data.min_val = 0
-    if data.earlier is None:
-        return
     earlier, hold_out = data.earlier_keys, data.hold_out
     data.earlier_keys = Unheeded(earlier.known)
 

@@ -73,7 +73,7 @@ def test_fine_tuning_trains_on_the_earlier_clicks_and_edges_too(tmp_path):
     (tmp_path / "new.txt").write_text("new n1\nnew n2\n")
     (graph := Graph(tmp_path / "new.txt")).inherit(first.assets, first.sample_keys)
     graph.setup()
-    assert graph.counts == {"nodes": 51, "edges": first.counts["edges"] + 2}
+    assert graph.counts == {"nodes": 51, "edges": first.counts["edges"] + 2, "known_nodes": 2, "known_samples": 0}
 
 
 def test_a_released_graph_run_says_that_it_lacks_its_edges(tmp_path, capsys):

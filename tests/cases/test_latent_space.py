@@ -131,8 +131,8 @@ def test_both_directions_are_merged_before_the_split_and_counted(tmp_path, notes
     lines = ["# FromNodeId\tToNodeId", *(f"n{a}\tn{b}\t1\nn{b}\tn{a}\t2" for a, b in pairs), "n3\tn3\t1", "x\tx\t1"]
     (tmp_path / "graph.txt.gz").write_bytes(gzip.compress("\r\n".join(lines).encode()))
     (data := Graph(tmp_path / "graph.txt.gz")).setup()
-    summary = f"31 nodes and {len(pairs)} edges, after dropping 2 self-loops and merging {len(pairs)} repeats"
-    assert any(note.startswith(summary) and "2 components" in note for note in notes)
+    assert any(note.startswith(f"Dropped 2 self-loops and merged {len(pairs)} repeats") for note in notes)
+    assert any(note.startswith(f"31 nodes and {len(pairs)} edges, in 2 components") for note in notes)
     assert not set(map(tuple, data.splits["val"].pairs.T)) & set(map(tuple, data.splits["train"].edges.T))
 
 
@@ -232,5 +232,5 @@ def test_a_tiny_matrix_that_declares_millions_of_nodes_is_refused(tmp_path, name
 def test_validation_edges_that_were_all_trained_on_are_refused(tmp_path):
     (tmp_path / "train.txt").write_text("1 2\n2 3\n3 1\n3 4\n4 5\n")
     (tmp_path / "val.txt").write_text("2 1\n4 4\n")
-    with pytest.raises(oomkit.InputError, match=r"val\.txt has no edge"):
+    with pytest.raises(oomkit.InputError, match=r"val\.txt has no sample"):
         Graph(tmp_path / "train.txt", tmp_path / "val.txt").setup()

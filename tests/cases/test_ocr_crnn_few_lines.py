@@ -48,7 +48,7 @@ def test_rendered_lines_come_before_and_beside_the_real_ones_and_validation_is_r
     labels = [f"{number}x{number * 7}" for number in range(10, 30)]
     (tmp_path / "more.txt").write_text("é猫\n")
     settings = {"epoch_lines": 200, "rendered_lines": 50, "render_text": tmp_path / "more.txt", "channels": 1}
-    (data := TextLines(write_lines(tmp_path / "scans", labels), **settings)).setup()
+    (data := TextLines(write_lines(tmp_path / "scans", labels), val_fraction=0.05, **settings)).setup()
     batches = list(data.train_dataloader())
     real = np.array([text in labels for batch in batches for text in batch.texts])
     assert len(real) == 190 and not real[:50].any() and 0.3 < real[56:].mean() < 0.7

@@ -168,7 +168,7 @@ def test_a_run_says_what_it_read_and_takes_no_items_for_users(tmp_path, notes):
         "trainer.max_steps=1",
         "model.width=8",
     )
-    assert result["data"] == {"users": 12, "items": 11, "clicks": 60, "keywords": 0}
+    assert result["data"] == {"users": 12, "items": 11, "clicks": 60, "keywords": 0, "val_samples": 12}
     assert any('user "1" clicked item "103"' in note for note in notes)
     for text in ("item\n1\n2\n", "item_id\nab\ncd\n"):
         (tmp_path / "items.csv").write_text(text)

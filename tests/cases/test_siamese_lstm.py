@@ -198,11 +198,11 @@ def test_predict_uses_the_curves_of_validation_and_the_test_split_does_not_move_
         settings.append(f"data.{split}={tmp_path / split}.csv")
     metrics = train(tmp_path / "run", *settings, "trainer.max_epochs=1")["metrics"]
     assert not np.allclose(weights(tmp_path / "run")["curves"], straight(2))
+    model, found = oomkit.load(tmp_path / "run"), {}
     for number, split in ((1, "val"), (2, "test")):
-        scores = oomkit.load(tmp_path / "run").predict(tmp_path / f"{split}.csv")["score"]
-        assert stats.pearsonr(scores, labels[number::3] ** 3).statistic == pytest.approx(
-            metrics[f"{split}_pearson"], abs=1e-5
-        )
+        found[split] = stats.pearsonr(model.predict(tmp_path / f"{split}.csv")["score"], labels[number::3] ** 3)[0]
+    assert metrics["test_pearson"] == pytest.approx(found["test"], abs=1e-5)
+    assert metrics["val_pearson"] < found["val"]  # the curves that it ships have seen all of those pairs
 
 
 def write_pairs(path, alike, unlike):

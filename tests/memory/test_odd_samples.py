@@ -110,7 +110,7 @@ class Watching(Callback):
 
 @pytest.mark.parametrize("bounded", [True, False], ids=["small batches for long samples", "full batches"])
 def test_a_run_resumes_mid_epoch_with_each_sample_once_and_at_its_own_weight(tmp_path, monkeypatch, bounded):
-    settings = cluster(sequences(tmp_path / "odd.npz", TRAINED), "trainer.max_epochs=1")
+    settings = cluster(sequences(tmp_path / "odd.npz", TRAINED), "trainer.max_epochs=1", "data.val_fraction=0.1")
     inject(monkeypatch, watching := Watching())
     train(run := tmp_path / "run", *settings, "trainer.max_steps=4", *["data.usual_length=1000000"] * (not bounded))
     for steps in (9, -1):

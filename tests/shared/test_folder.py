@@ -114,7 +114,7 @@ def test_a_truncated_file_is_named_in_one_line(tmp_path, capsys, name):
     assert str(file) in line
 
 
-@pytest.mark.parametrize(("room", "name"), matrix([(1000, "assets"), (300_000, "checkpoints")], (1000, "assets")))
+@pytest.mark.parametrize(("room", "name"), matrix([(3000, "assets"), (300_000, "checkpoints")], (3000, "assets")))
 def test_a_write_that_fails_is_named_in_one_line(tmp_path, room, name):
     resource = pytest.importorskip("resource")
 

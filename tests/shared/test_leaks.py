@@ -54,7 +54,7 @@ def texts_of(samples):
 
 def test_a_pair_and_its_reverse_stay_together(tmp_path):
     pairs = [f"a{n} x\tb{n} y\t{n % 2}\nB{n}  y\ta{n} x\t{n % 2}" for n in range(60)]
-    data = read(SentencePairs(write(tmp_path / "pairs.tsv", pairs), min_val=0))
+    data = read(SentencePairs(write(tmp_path / "pairs.tsv", pairs), val_fraction=0.1))
     assert len(data.splits["val"]) == 12 and not texts_of(data.splits["val"]) & texts_of(data.splits["train"])
 
 
@@ -65,7 +65,7 @@ def sequences(path, numbers):
 
 
 def test_a_sequence_that_occurs_twice_stays_on_one_side(tmp_path):
-    data = read(Sequences(sequences(tmp_path / "twice.npz", [*range(50)] * 2), min_val=0))
+    data = read(Sequences(sequences(tmp_path / "twice.npz", [*range(50)] * 2), val_fraction=0.1))
     assert len(data.splits["val"]) == 10 and not set(data.splits["val"].rows % 50) & set(data.splits["train"].rows % 50)
 
 
@@ -105,7 +105,12 @@ CASES = {
     "latent_space": (Graph, edges, ".csv", lambda samples: samples.is_edge.sum()),
     "siamese_lstm": (SentencePairs, pairs, ".tsv", len),
     "ocr_crnn": (TextLines, lines, "", len),
-    "cluster_lstm": (Sequences, sequences, ".npz", len),
+    "cluster_lstm": (
+        Sequences,
+        sequences,
+        ".npz",
+        lambda samples: sum(map(len, samples.batches)) if samples.are_batches else len(samples),
+    ),
 }
 
 

@@ -44,7 +44,7 @@ def test_the_weights_are_the_commands_and_the_checkpoint_rebuilds_the_model(tmp_
     loaded = make_task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     given = None if case == "recsys_dssm" else path
     assert loaded.predict(given) == task.predict(given)
-    assert len(next(iter(trainer.predict(loaded, data)[0].values()))) == len(data.splits["val"])
+    assert sum(len(next(iter(batch.values()))) for batch in trainer.predict(loaded, data)) == len(data.splits["val"])
     assert trainer.test(loaded, data, verbose=False) == []
     with pytest.raises(oomkit.InputError, match=r"oomkit\.load"):
         make_task.load_from_checkpoint(run / "checkpoints" / "last.ckpt")
@@ -73,7 +73,7 @@ def test_training_on_does_not_start_the_weights_afresh():
 def test_train_from_python_takes_a_frame_and_returns_the_result(tmp_path, notes):
     edges = pd.DataFrame({"source": [n % 13 for n in range(60)], "target": [13 + n % 11 for n in range(60)]})
     result = oomkit.train("case=latent_space", {"data.train": edges, "trainer.max_epochs": 1}, out=tmp_path)
-    assert result == result_of(tmp_path) and result["data"] == {"nodes": 24, "edges": 60}
+    assert result == result_of(tmp_path) and result["data"] == {"nodes": 24, "edges": 60, "val_samples": 15}
     assert sum("recipe=tuned ranks missing edges better" in note for note in notes) == 1
     with pytest.raises(oomkit.InputError, match="no setting"):
         oomkit.train("typo=1")

@@ -32,6 +32,8 @@ def test_a_stored_run_resumes(name, tmp_path, monkeypatch):
     monkeypatch.chdir(run)
     before = result_of(run)["metrics"]
     tested = {name: score for name, score in before.items() if name.startswith("test_")}
+    if "latent_space" in name and name.startswith("2"):  # their tests' non-edges are now drawn as `evaluate` draws them
+        tested = {name: score for name, score in tested.items() if "recall" in name}
     if tested:  # with nothing left to train
         after = train(run, f"resume={run}")["metrics"]
         assert {name: after[name] for name in tested} == pytest.approx(tested, rel=1e-3)
