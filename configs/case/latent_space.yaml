@@ -37,6 +37,7 @@ trainer: {max_epochs: 20}
 patience: null
 refit: 0.5
 inherits: {always: [data.weights], with_recipe: [task.rerank]}
+fine_tuning: {rate: 1.0}  # it trains on the earlier data too, so there is nothing to forget
 
 bugs:  # in the order in which they apply; bug/latent_space/ has the parts that each swaps in
   all_pairs:

@@ -48,6 +48,7 @@ optimizer:
 schedule: {decay: 0.8}
 trainer: {max_epochs: 10}
 inherits: {always: [data.weights, data.split, task.k], with_recipe: [task.shortlist]}
+fine_tuning: {rate: 1.0}  # it trains on the earlier data too, so there is nothing to forget
 
 bugs:  # in the order in which they apply; bug/recsys_dssm/ has the parts that each swaps in
   dense_optimizer:

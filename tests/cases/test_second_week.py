@@ -181,6 +181,9 @@ def test_what_is_given_overrules_the_earlier_run_and_the_defaults_for_fine_tunin
     shutil.unpack_archive(STORED / "2" / "ocr_crnn-finetuned.tar.xz", tmp_path)
     plain = train_config([f"init_from={tmp_path}", "data.train=more"])
     assert (plain["recipe"], plain["data"]["height"], plain["task"]["easing"]) == ("tuned", 16, 0)
+    assert plain["optimizer"]["lr"] == pytest.approx(
+        0.3 * train_config(["case=ocr_crnn", "recipe=tuned"])["optimizer"]["lr"]
+    )
     assert plain["data"]["test"] is None and plain["data"]["rendered_lines"] is None
     own = train_config([f"init_from={tmp_path}", "optimizer.lr=0.5", "trainer.max_epochs=40", "model.dropout=0"])
     assert (own["optimizer"]["lr"], own["trainer"]["max_epochs"], own["model"]["dropout"]) == (0.5, 40, 0)

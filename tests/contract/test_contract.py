@@ -2,7 +2,6 @@
 
 import errno
 import json
-import re
 import shutil
 import signal
 from functools import cached_property
@@ -92,17 +91,12 @@ def test_a_second_run_validates_only_on_what_no_ancestor_has_trained_on(story, t
     assert story.is_chance(third["start"], third["monitor"]) if third["start"] else "no validation" in third["headline"]
 
 
-def test_a_second_run_takes_its_case_recipe_and_model_from_the_first_and_learns_more_slowly(story):
+def test_a_second_run_takes_its_case_recipe_and_model_from_the_first_and_ends_no_worse_than_it_starts(story):
     first, second = (RunFolder(run).config() for run in (story.first, story.second))
     for key in ("case", "recipe", "model"):
         assert second[key] == first[key]
-    assert merit(story.second, result_of(story.second)["metrics"]) >= merit(
-        story.second, result_of(story.second)["start"]
-    )
-    shown = json.dumps(second["optimizer"])
-    assert max(map(float, re.findall(r'"lr": ([-\d.e]+)', shown))) < max(
-        map(float, re.findall(r'"lr": ([-\d.e]+)', json.dumps(first["optimizer"])))
-    )
+    result = result_of(story.second)
+    assert merit(story.second, result["metrics"]) >= merit(story.second, result["start"])
 
 
 def test_a_second_run_says_what_it_knew_where_it_trained_and_what_its_scores_rest_on(story):
