@@ -63,7 +63,7 @@ def test_a_threshold_and_curves_are_scored_on_pairs_that_they_were_not_fitted_to
             return np.mean([task.score({"opinions": opinions, "alike": alike})[name] for opinions in noise])
 
     assert mean_score([0, 1], "accuracy") == pytest.approx(0.5, abs=0.03)
-    assert abs(mean_score([0, 0.5, 1], "pearson", calibrate=True)) < 0.1
+    assert mean_score([0, 0.5, 1], "pearson", calibrate=True) < 0.02  # fitted to all pairs, noise would correlate
 
 
 @pytest.mark.parametrize(
