@@ -5,10 +5,11 @@ cures: [graph_growth, grad_in_eval]
 
 task:
   _target_: ocr_crnn.LineReader
-  easing: 0.3         # the share of training in which these two help it off CTC's early plateau:
+  easing: 0.3         # the share of training in which these three help it off CTC's early plateau:
   blank_penalty: 0.0  # taken off the blank's log-probability at first
   presence: true      # first learn which symbols a line holds, and bring CTC in gradually
-  overtime_at: 30     # a run of just this many epochs goes on as long again if it is still on that plateau
+  flat_start: false   # first learn each label spread evenly over its line's ink, so that no symbol settles in a margin
+  overtime_at: 30     # a run of just this many epochs goes on as long again if it still misreads over 15% of the characters
 data:
   _target_: ocr_crnn.TextLines
   labels: null        # a table of image and text, for a folder or a list of images

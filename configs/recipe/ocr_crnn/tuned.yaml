@@ -2,5 +2,5 @@
 data: {channels: 1, augment: 1.0, epoch_lines: 1024, rendered_lines: null}
 model: {_target_: ocr_crnn.ResidualCRNN, _partial_: true, width: 16, hidden: 96, dropout: 0.1}
 optimizer: {lr: 0.003, weight_decay: 0.05}
-task: {easing: 0.1, blank_penalty: 3.0, presence: false, overtime_at: 24}
+task: {easing: 0.1, presence: false, flat_start: true, overtime_at: 24}
 trainer: {max_epochs: 24}
