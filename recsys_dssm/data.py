@@ -94,6 +94,7 @@ class Clicks(DataModule[ClickRows]):
         self.split, self.keep_earlier = split, keep_earlier
         self.sampling = non_clicks, bag_dropout, max_bag
         self._keywords: dict[str, tuple[pa.Array, pa.Array]] = {}  # each side's ids and keywords, in pairs
+        self._earlier_weights: csr_array | None = None  # those that add to this run's
 
     def load_training(self) -> tuple[ClickRows, ClickRows | None]:
         """Read the logs and the keywords together, since they share one numbering of users and of items."""
@@ -173,6 +174,7 @@ class Clicks(DataModule[ClickRows]):
         table_rows = len(whole.users) + len(whole.items) + len(words)
         width = _affordable_width(table_rows, len(whole.items), parts.given_train.clicks.nnz)
         log_format = self._log_format(parts.given_train)
+        self._earlier_weights = earlier.weights if earlier and not self.repeats_earlier_log(parts) else None
         return Assets(
             users=whole.users,
             items=whole.items,
@@ -208,12 +210,19 @@ class Clicks(DataModule[ClickRows]):
             log_format["usual_weight"] = float(np.median(train.weights.data))
         return log_format
 
+    def repeats_earlier_log(self, parts: Parts[ClickRows]) -> bool:
+        """Tell whether the files have weights for all the earlier clicks, which must then not be counted twice."""
+        given = [rows.clicks for rows in (parts.given_train, parts.given_val) if rows and rows.weights is not None]
+        if not (self.earlier and given):
+            return False
+        return not (grown(self.earlier.clicks, given[0].shape) > sum(given[1:], given[0])).nnz
+
     def _weights(self, logs: list[ClickRows | None], log_format: dict[str, Any]) -> csr_array | None:
         """Return each pair's weight, summed over these logs and the earlier run's."""
         given = [rows.weights for rows in logs if rows and rows.weights is not None]
         parts = [in_units(sum(given[1:], given[0]), log_format["usual_weight"])] if given else []
-        if self.earlier and self.earlier.weights is not None and logs[0]:
-            parts.append(grown(self.earlier.weights, logs[0].clicks.shape))
+        if self._earlier_weights is not None and logs[0]:
+            parts.append(grown(self._earlier_weights, logs[0].clicks.shape))
         return sum(parts[1:], parts[0]) if parts else None
 
     def make_samples(self, rows: ClickRows, split: str) -> Interactions | HeldOut:

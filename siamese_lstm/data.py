@@ -178,7 +178,6 @@ class SentencePairs(DataModule[PairRows]):
 
     def hold_out(self, rows: PairRows, keys: np.ndarray, is_new: np.ndarray | None) -> np.ndarray:
         """Draw as any case does, and then see to it that both sides have two different labels."""
-        keys = keys[:, :1]  # many triplets may share a negative
         self._drawn = drawn = super().hold_out(rows, keys, is_new)
         if isinstance(rows, Ranked) or not len(drawn):
             return drawn
@@ -187,7 +186,9 @@ class SentencePairs(DataModule[PairRows]):
         first_rows = candidates[np.unique(groups, return_index=True)[1]]  # each stands for its group
         val = np.unique(groups[np.isin(candidates, drawn)])
         val = _with_two_labels(all_but(val, len(first_rows)), val, rows.labels[first_rows], self.train)
-        return candidates[np.isin(groups, val)]
+        chosen = candidates[np.isin(groups, val)]
+        can_score = self.earlier is None or is_new is None or len(np.unique(rows.labels[chosen])) > 1
+        return chosen if can_score else chosen[:0]  # the few new pairs are better spent on training
 
     def make_assets(self, parts: Parts[PairRows]) -> Assets:
         encoder = self._encoder_folder()

@@ -30,6 +30,7 @@ from siamese_lstm.tuned import AlignedSiamese
 
 _OPTIMIZER = partial(SplitOptimizer, sparse=SparseAdam, dense=partial(Adam, lr=5e-4, fused=True))
 _FOLDS = 5
+_FEWEST_TO_REFIT = 30  # pairs, from which a new threshold or new curves replace an earlier run's
 
 
 class Similarity(Comparing):
@@ -98,7 +99,8 @@ class Similarity(Comparing):
 
     def score(self, records: Records) -> dict[str, float]:
         opinions, alike = records["opinions"], records["alike"]
-        if self.is_fitting:
+        keeps_inherited = self.starts_trained and not self.fits_at_start and not _can_refit(alike)
+        if self.is_fitting and not keeps_inherited:
             scores, guess = self._cross_fitted(opinions, alike)
             self._keep(self.decision.fitted(opinions, alike))
         else:
@@ -136,3 +138,7 @@ class Similarity(Comparing):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # constant labels give NaN
             theirs = np.corrcoef(overlap, alike)[0, 1]
         return f"Pearson's correlation with the labels is {self.scores['pearson']:.3f}, against {theirs:.3f} {rival}"
+
+
+def _can_refit(alike: np.ndarray) -> bool:
+    return len(alike) >= _FEWEST_TO_REFIT and len(np.unique(alike)) > 1

@@ -48,9 +48,7 @@ class Classifying(Task):
         if isinstance(input, str | PathLike):
             reading = self.reading(columns, encoding, header, skip_bad)
             reading = reading._replace(layout=self.assets.layout, time_format=self.assets.time_format)
-            # Training named the label second, or in a wide table first. The assets know the columns after it.
-            sequence = None if self.assets.wide else reading.trained_columns
-            reading = reading._replace(trained_columns=sequence and sequence[:1])
+            reading = reading._replace(trained_columns=self._id_column(reading.trained_columns))
             series = read_series(Path(input), reading, self.assets.known)
         else:
             series = from_arrays({"x": np.asarray(input)}, "the input", self.assets.missing, self.assets.layout)
@@ -63,6 +61,10 @@ class Classifying(Task):
             probabilities[rows], classes[rows] = (best.cpu().numpy() for best in logits.softmax(dim=1).max(dim=1))
         index = np.arange(count) if series.ids is None else series.ids
         yield pa.table({"index": index, "label": self.classes.take(classes), "probability": probabilities})
+
+    def _id_column(self, trained: Columns | None) -> Columns | None:
+        """Return the name that a long table's ids had. Positions would not hold, as an input may lack the label."""
+        return trained[:1] if trained and isinstance(trained[0], str) and not self.assets.wide else None
 
     def portable(self) -> Portable:
         return portable(self.model, self.assets)

@@ -46,18 +46,20 @@ def headline_of(fit: Fit) -> str | None:
     if fit.task.records:
         split = "test" if fit.test_scores else "validation"
         sentences.append(f"On the {split} data, {fit.task.headline(fit.data)}.")
-    if fit.history.start and fit.best.row:
+    scores = fit.best.row.scores if fit.best.row else {}
+    is_scored = math.isfinite(scores.get(fit.task.monitor, math.nan))
+    if fit.history.start and fit.best.row and is_scored:
         sentences.append(_against_start(fit.task.monitor, fit.history.start, fit.best.row))
     for split, word in (("val", "validation"), ("test", "test")):
         count = fit.scored_samples.get(f"{split}_samples", _FEWEST_TRUSTED)
         if count < _FEWEST_TRUSTED:
             sentences.append(f"The {word} scores rest on {count} sample{'s' if count != 1 else ''}, too few to trust.")
-    if fit.data.earlier is not None and "val" not in fit.data.splits:
+    if fit.data.earlier is not None and not is_scored:
         sentences.append(
-            "Nothing could be held out that the earlier weights have not seen, so there is no validation, and the "
-            "last weights are kept unchecked. To check them, give new samples in data.val."
+            "There is no validation score to hold against the start, so the last weights are kept unchecked. "
+            "That takes samples which the earlier weights have not seen: give more, or some in data.val."
         )
-    elif fit.data.earlier is not None and not fit.data.earlier_keys.guard_validation:
+    elif fit.data.earlier is not None and not fit.data.earlier_keys.are_complete:
         sentences.append("Validation may hold samples that the earlier run trained on, and so be too good.")
     return " ".join(sentences) or None
 

@@ -34,6 +34,10 @@ def _steps(config: Config, run: Run) -> Report:
         options, callbacks = run.trainer_settings()
         torch.manual_seed(config["seed"])
         task = build_task(config, data.assets)
+        if data.earlier is not None:
+            task.starts_trained = True
+            # What the earlier run fitted to its validation data stands, unless it would now be scored on that data.
+            task.fits_at_start = data.validates_as_earlier
         if not run.folder.last.exists():  # otherwise the weights come from there
             _give_first_weights(task, data, run)
         stages = config["refit"], config["patience"], config["save_every"]
@@ -48,9 +52,6 @@ def _give_first_weights(task: Task, data: DataModule, run: Run) -> None:
     task.initialise(data)
     if data.earlier is None:
         return
-    task.starts_trained = True
-    # What the earlier run fitted to its validation data stands, unless it would now be scored on that same data.
-    task.fits_at_start = data.validates_as_earlier
     if run.config["resume"] and run.folder.start.exists():
         checkpoint.load_weights(task, run.folder.start)
         return

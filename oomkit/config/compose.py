@@ -121,13 +121,14 @@ class Composer:
         if any("${" in word for word in deciding):
             deciding += [word for word in values if key_of(word) == "seed"]
         named = {key_of(word) for word in values if "={" not in word} - {"out"}  # a mapping is merged into a stored one
-        key, known = (*groups, *deciding, *sorted(named)), self._selections
+        mappings = {key_of(word) for word in values if "={" in word}
+        key, known = (*groups, *deciding, *sorted(named | mappings)), self._selections
         reads_a_run = named & {"resume", "init_from"}
         if self.is_shipped(groups) and not reads_a_run:  # these files do not change while a process runs
             key, known = (*groups, *(word if word.endswith(("=", "null")) else "=" for word in deciding)), _SHIPPED
         if key not in known:
             with explained():
-                selection = self._select(groups, deciding, named)
+                selection = self._select(groups, deciding, named, mappings)
                 known[key] = selection, plain(compose("train", selection.overrides), selection.chosen)
         return known[key]
 
@@ -135,7 +136,7 @@ class Composer:
         """Tell whether these choices take only a case, a recipe, a size and flags from oomkit's own files."""
         return (self.name, self.config_dir) == ("train", None) and all(key_of(word) in _SELECTORS for word in groups)
 
-    def _select(self, groups: list[str], deciding: list[str], named: set[str]) -> _Selection:
+    def _select(self, groups: list[str], deciding: list[str], named: set[str], mappings: set[str]) -> _Selection:
         first = compose(self.name, groups + deciding)
         if "paths" not in first:
             raise InputError(f"{self.name} must build on oomkit's settings: put train in its defaults list.")
@@ -156,7 +157,7 @@ class Composer:
             is_generated = not (has_data or (earlier and earlier["data"].get("train")))
             overrides = self._files(chosen, file, is_generated, asked.get("optimizer"))
             if earlier:
-                overrides += _from_earlier(earlier, chosen, overrides, has_data)
+                overrides += _from_earlier(earlier, chosen, overrides, has_data, mappings)
             return _Selection(chosen, overrides)
         if asked.get("optimizer"):
             raise InputError("A resumed run keeps its optimizer. Use init_from= to start a new run from its weights.")
@@ -200,10 +201,10 @@ def _choices_of(earlier: Config, case: str | None) -> Config:
     return {key: earlier[key] for key in ("case", *_VARIANTS) if key in earlier}
 
 
-def _from_earlier(earlier: Config, chosen: Config, files: list[str], has_data: bool) -> list[str]:
+def _from_earlier(earlier: Config, chosen: Config, files: list[str], has_data: bool, given: set[str]) -> list[str]:
     """Return the override that puts what `init_from` brings above these files, and below all that the user sets."""
     own: Any = OmegaConf.to_container(compose("train", [word for word in files if key_of(word) != "optimizer"]))
-    settings = overlay(for_fine_tuning(own), inherited(earlier, chosen, own, has_data))
+    settings = overlay(for_fine_tuning(own), inherited(earlier, chosen, own, has_data, given))
     cleared = {}
     if "_target_" in settings.get("model", ()):  # another class would not take the recipe's arguments
         settings["model"], cleared = overlay(own["model"], settings["model"]), {"model": None}

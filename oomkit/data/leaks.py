@@ -21,11 +21,7 @@ class SampleKeys:
 
     known: np.ndarray = field(default_factory=_no_keys)  # in training or in validation
     held_out: np.ndarray = field(default_factory=_no_keys)  # those of them that the weights were never trained on
-
-    @property
-    def guard_validation(self) -> bool:
-        """Tell whether there are keys to go by. A case that overrides `read` records none."""
-        return bool(len(self.known))
+    are_complete: bool = False  # not so if any run of the line kept no record, as one that overrides `read` does
 
     def were_trained_on(self, keys: np.ndarray) -> np.ndarray:
         """Mark the samples of [samples, keys] that the weights have seen, themselves or in a copy."""

@@ -104,10 +104,11 @@ class DataModule(LightningDataModule, Generic[R]):
         given_train, given_val = self.load_training()
         merged = self.with_earlier(given_train)
         keys = self.row_keys(merged)
-        val = None if given_val is None else self._unseen_validation(given_val, keys)
-        train = merged
+        val = None if given_val is None else self._unseen_validation(given_val, given_train)
         if val is None:
-            train, val = self._split(merged, keys)
+            train, val = self._split(merged, keys, given_train)
+        else:
+            train = self._less_validation(merged, keys, val)
         parts = Parts(given_train, given_val, merged, train, val)
 
         self.sample_keys = self._keys_so_far(parts, keys)
@@ -129,24 +130,24 @@ class DataModule(LightningDataModule, Generic[R]):
         self.counts = self.count_test(rows, samples)
         return samples
 
-    def _split(self, rows: R, keys: np.ndarray) -> tuple[R, R | None]:
+    def _split(self, rows: R, keys: np.ndarray, given: R) -> tuple[R, R | None]:
         """Hold out a share of the new rows, and again those that the earlier run held out and never trained on."""
         if self.earlier is None or not self.prevent_leaks:
             held_out = self.hold_out(rows, keys, None)
         else:
             is_trained = with_copies(self.earlier_keys.were_trained_on(keys), keys)
             is_kept = with_copies(shares_a_key(keys, self.earlier_keys.held_out), keys) & ~is_trained
-            if is_kept.mean() > 0.5:  # they are the data to train on now
-                is_kept[:] = False
+            if shares_a_key(self.row_keys(given), self.earlier_keys.held_out).mean() > 0.5:
+                is_kept[:] = False  # they are what the user has given to train on
             held_out = np.union1d(np.flatnonzero(is_kept), self.hold_out(rows, keys, ~is_trained & ~is_kept))
         if not len(held_out):
             return rows, None
         return rows.take(all_but(held_out, len(keys))), rows.take(held_out)
 
-    def _unseen_validation(self, rows: R, train_keys: np.ndarray) -> R | None:
+    def _unseen_validation(self, rows: R, train: R) -> R | None:
         """Return the given validation rows that neither this run nor an ancestor trains on, or None if none is left."""
         keys, source = self.row_keys(rows), self.val or "The validation data"
-        overlaps = shares_a_key(keys, distinct(train_keys)) | self.earlier_keys.were_trained_on(keys)
+        overlaps = shares_a_key(keys, distinct(self.row_keys(train))) | self.earlier_keys.were_trained_on(keys)
         if not (self.prevent_leaks and overlaps.all()):
             return self._without(overlaps, rows, source, "val")
         if self.earlier is None:
@@ -156,6 +157,12 @@ class DataModule(LightningDataModule, Generic[R]):
             )
         log.warning("%s has no sample that is new to the weights, so validation comes out of data.train.", source)
         return None
+
+    def _less_validation(self, rows: R, keys: np.ndarray, val: R) -> R:
+        """Take out the rows that came with the earlier run, which validated on them as this one does."""
+        if self.earlier is None or not self.prevent_leaks:
+            return rows
+        return rows.take(np.flatnonzero(~shares_a_key(keys, distinct(self.row_keys(val)))))
 
     def _unseen_test(self, path: Path) -> R:
         rows = self.load_rows(path, "test")
@@ -181,7 +188,7 @@ class DataModule(LightningDataModule, Generic[R]):
             keys = self.row_keys(parts.val)
             held_out = np.union1d(held_out, keys[~self.earlier_keys.were_trained_on(keys)])
         is_trained = among(held_out, distinct(self.row_keys(parts.train)))
-        return SampleKeys(known, held_out[~is_trained])
+        return SampleKeys(known, held_out[~is_trained], self.earlier is None or self.earlier_keys.are_complete)
 
     def _compare_with_earlier(self, parts: Parts[R]) -> None:
         """Say how much of `data.train` the earlier run knew. Few known ids may mean that they are spelled otherwise."""

@@ -31,7 +31,7 @@ def sample_keys(assets: Path) -> SampleKeys:
     """Return the keys of the samples that the run with this folder of assets has had."""
     if (assets / _SAMPLES).exists():
         return load_assets(assets / _SAMPLES, SampleKeys)
-    return migrate.sample_keys(load_assets(assets))
+    return migrate.sample_keys(load_assets(assets), RunFolder(assets.parent).config())
 
 
 def inherit(data: DataModule, earlier: RunFolder) -> None:
@@ -48,8 +48,9 @@ def restore(data: DataModule, folder: RunFolder, init_from: str | None) -> None:
     if (folder.assets / _EARLIER).exists():
         entries = _folders(load_assets(folder.assets)) | load_assets(folder.assets / _EARLIER)
         data.inherit(as_type(data.assets_type, entries), sample_keys(folder.assets / _EARLIER))
-    elif init_from and not (folder.assets / _SAMPLES).exists():
-        inherit(data, RunFolder(migrate.earlier_run(folder.path, Path(init_from))))
+    elif not (folder.assets / _SAMPLES).exists():
+        if init_from:
+            inherit(data, RunFolder(migrate.earlier_run(folder.path, Path(init_from))))
         migrate.keep_split(data)
 
 

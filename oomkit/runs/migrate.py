@@ -108,18 +108,22 @@ def assets(stored: dict[str, Any], version: int) -> dict[str, Any]:
     return stored
 
 
-def sample_keys(assets: dict[str, Any]) -> "SampleKeys":
+def sample_keys(assets: dict[str, Any], config: dict[str, Any]) -> "SampleKeys":
     """Return the keys of a run's samples, which formats 1 and 2 kept among the assets, if at all."""
     import numpy as np
 
     from oomkit.data.leaks import SampleKeys, keys_of_pairs
 
     if {"users", "item_keywords"} <= assets.keys():
-        return SampleKeys(np.sort(keys_of_pairs(*assets["clicks"].nonzero())))
+        return SampleKeys(np.sort(keys_of_pairs(*assets["clicks"].nonzero())), are_complete=True)
     if {"nodes", "edges"} <= assets.keys():
-        return SampleKeys(np.sort(keys_of_pairs(*assets["pairs"])))
+        keys = np.sort(keys_of_pairs(*assets["pairs"]))
+        has_dropped_edges = bool(config.get("init_from")) and not config["data"].get("keep_earlier")
+        return SampleKeys(keys, are_complete=len(keys) == assets["edges"] and not has_dropped_edges)
     stored = assets.get("trained_on")
-    return SampleKeys(stored) if isinstance(stored, np.ndarray) and stored.dtype == np.uint64 else SampleKeys()
+    if isinstance(stored, np.ndarray) and stored.dtype == np.uint64:
+        return SampleKeys(stored, are_complete=True)
+    return SampleKeys()
 
 
 def earlier_run(folder: Path, init_from: Path) -> Path:
@@ -133,7 +137,7 @@ def earlier_run(folder: Path, init_from: Path) -> Path:
 
 
 def keep_split(data: Any) -> None:
-    """Make a fine-tuned run of format 1 or 2 hold out what it held out then, as it has trained on the rest."""
+    """Make a run of format 1 or 2 hold out what it held out then, as it has trained on the rest."""
     import numpy as np
 
     from oomkit.data.leaks import SampleKeys
@@ -141,17 +145,15 @@ def keep_split(data: Any) -> None:
     class Unheeded(SampleKeys):
         """Keys that count for a test, and not for validation."""
 
-        guard_validation = False
-
         def were_trained_on(self, keys: np.ndarray) -> np.ndarray:
             return np.zeros(len(keys), dtype=bool)
 
     earlier, hold_out = data.earlier_keys, data.hold_out
-    data.earlier_keys = Unheeded(earlier.known)
+
+    def pairs(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
+        return hold_out(rows, keys[:, :1], None)  # a triplet was known by its positive alone
 
     def clicks(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
-        if data.val or data.split == "time":  # its validation clicks were all the earlier run's too
-            return np.zeros(0, dtype=np.int64)
         if data.keep_earlier and len(new := hold_out(rows, keys, ~earlier.were_trained_on(keys))):
             return new
         return hold_out(rows, keys, None)
@@ -169,10 +171,18 @@ def keep_split(data: Any) -> None:
         return hold_out(rows, keys, None)
 
     packages = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    if "siamese_lstm" in packages:
+        data.hold_out = pairs
+    if data.earlier is None:
+        return
+    data.earlier_keys = Unheeded(earlier.known)
     if "recsys_dssm" in packages:
         data.hold_out = clicks
+        data.repeats_earlier_log = lambda parts: False  # its weights added up even then
     elif "latent_space" in packages:
         data.hold_out = edges
+        if data.keep_earlier:  # `data.val` lost the earlier edges
+            data.earlier_keys = SampleKeys(earlier.known)
 
 
 def checkpoint(stored: dict[str, Any], path: Path) -> dict[str, Any]:

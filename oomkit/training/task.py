@@ -139,11 +139,9 @@ class Task(LightningModule):
     def reading(
         self, columns: Columns | None, encoding: str | None, header: bool | None, skip_bad: bool
     ) -> ReadOptions:
-        """Return how to read an input of `predict`. The training file's encoding and named columns fill in."""
-        trained = self.data_settings.get("columns") or []
-        named = trained if all(isinstance(column, str) for column in trained) else None
+        """Return how to read an input of `predict`. The training file's encoding and columns fill in."""
         encoding = encoding or self.data_settings.get("encoding")
-        return ReadOptions(columns, encoding, header, "", skip_bad, trained_columns=named)
+        return ReadOptions(columns, encoding, header, "", skip_bad, trained_columns=self.data_settings.get("columns"))
 
     def predict(self, input: Any = None, **options: Any) -> pa.Table:
         """Predict for a file or a list of rows. The options are those of the `predict` command."""

@@ -177,7 +177,7 @@ def test_a_stored_run_with_float_ids_serves_their_whole_numbers_in_its_export_to
     assert model.predict(["nobody"])["item"].to_pylist() != expected
 
 
-def test_what_is_given_overrules_the_earlier_run_and_the_defaults_for_fine_tuning(tmp_path):
+def test_what_is_given_overrules_the_earlier_run_and_the_defaults_for_fine_tuning(tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / "2" / "ocr_crnn-finetuned.tar.xz", tmp_path)
     plain = train_config([f"init_from={tmp_path}", "data.train=more"])
     assert (plain["recipe"], plain["data"]["height"], plain["task"]["easing"]) == ("tuned", 16, 0)
@@ -185,11 +185,50 @@ def test_what_is_given_overrules_the_earlier_run_and_the_defaults_for_fine_tunin
         0.3 * train_config(["case=ocr_crnn", "recipe=tuned"])["optimizer"]["lr"]
     )
     assert plain["data"]["test"] is None and plain["data"]["rendered_lines"] is None
+    with pytest.raises(InputError, match="data is gone"):
+        train_config([f"init_from={tmp_path}"])
+    monkeypatch.chdir(tmp_path)  # the stored paths are relative
     own = train_config([f"init_from={tmp_path}", "optimizer.lr=0.5", "trainer.max_epochs=40", "model.dropout=0"])
     assert (own["optimizer"]["lr"], own["trainer"]["max_epochs"], own["model"]["dropout"]) == (0.5, 40, 0)
     assert own["model"]["hidden"] == 2 and own["data"]["train"].endswith("data/train")
     assert train_config([f"init_from={tmp_path}", "optimizer=sgd"])["optimizer"]["_target_"] == "torch.optim.SGD"
     assert "hidden" not in train_config([f"init_from={tmp_path}", "recipe=reference"])["model"]
+
+
+def test_three_new_pairs_keep_the_threshold_and_may_bring_labels_of_their_own(tmp_path):
+    def pairs(name, numbers, labels):
+        rows = (f"w{n} w{n + 1},w{n + 50 * (n % 2)} w{n + 1},{labels[n % 2]}\n" for n in numbers)
+        (tmp_path / name).write_text("text_a,text_b,label\n" + "".join(rows))
+        return f"data.train={tmp_path / name}"
+
+    small = "case=siamese_lstm", "model.hidden=4", "task.subword_buckets=64", "trainer.max_epochs=1"
+    train(tmp_path / "a", *small, pairs("a.csv", range(80), ["like", "not"]), "data.label_scores={like:1,not:0}")
+    threshold = oomkit.load(tmp_path / "a").threshold
+    later = f"init_from={tmp_path / 'a'}", "data.label_scores={same:1,other:0}", "trainer.max_epochs=1"
+    for count, verdict in ((3, "kept unchecked"), (12, "too few to trust")):
+        new = pairs("b.csv", range(100, 100 + count), ["same", "other"])
+        assert verdict in train(tmp_path / str(count), *later, new)["headline"]
+        assert oomkit.load(tmp_path / str(count)).threshold == threshold != 0.5
+
+
+def test_a_second_run_that_is_told_not_to_validate_says_that_it_is_unchecked(tmp_path):
+    first = f"init_from={STORED / '1' / 'cluster_lstm-reference'}"
+    assert "kept unchecked" in train(tmp_path, first, "trainer.limit_val_batches=0", "trainer.max_steps=1")["headline"]
+
+
+def test_predict_takes_the_positions_that_training_had(tmp_path):
+    (path := tmp_path / "edges.csv").write_text("".join(f"{n},{n % 13},{13 + n % 11}\n" for n in range(60)))
+    train(tmp_path / "run", "case=latent_space", f"data.train={path}", "data.columns=[1,2]", "trainer.max_steps=1")
+    model = oomkit.load(tmp_path / "run")
+    assert model.predict(path) == model.predict([(n % 13, 13 + n % 11) for n in range(60)])
+
+
+def test_a_log_that_has_all_the_earlier_clicks_does_not_count_their_weights_again():
+    log = pd.DataFrame({"user": np.arange(90) % 9, "item": np.arange(90), "plays": 4})
+    first = read(Clicks(log[:60], weights="plays"))
+    for new, counts in ((log, {1}), (log[30:], {1, 2})):
+        (later := Clicks(new, weights="plays")).inherit(first.assets, first.sample_keys)
+        assert set(read(later).assets.weights.data) == counts
 
 
 def test_grades_that_lack_the_ends_of_the_earlier_scale_keep_that_scale():

@@ -136,7 +136,7 @@ GRAPH = Subject(
 PAIRS = Subject("case=siamese_lstm trainer.max_epochs=4 patience=null", pairs, (0.25, 0.75), BOTH, exported_vectors)
 WORDS = "model.hidden=16 task.subword_dim=16 task.subword_buckets=8192 optimizer.sparse.lr=0.02"
 LINES = Subject(
-    "case=ocr_crnn data.height=16 data.batch_size=32 data.val_fraction=0.15",
+    "case=ocr_crnn data.height=16 data.batch_size=32",
     lines,
     (0.5, 1.5),
     "optimizer.lr=3",
@@ -159,7 +159,9 @@ SUBJECTS = {
     "latent_space-tuned": GRAPH.but("recipe=tuned"),
     "siamese_lstm-reference": PAIRS.but(WORDS),
     "siamese_lstm-tuned": PAIRS.but(f"recipe=tuned {WORDS}"),
-    "siamese_lstm-pretrained": PAIRS.but("recipe=pretrained model.encoder=ENCODER optimizer.dense.lr=0.005"),
+    "siamese_lstm-pretrained": PAIRS.but(
+        "recipe=pretrained model.encoder=ENCODER optimizer.dense.lr=0.01 trainer.max_epochs=12"
+    ),
     "ocr_crnn-reference": LINES.but("trainer.max_epochs=20"),
     "ocr_crnn-tuned": LINES.but(
         "recipe=tuned data.augment=0 data.epoch_lines=0 data.rendered_lines=0 trainer.max_epochs=10"

@@ -88,7 +88,9 @@ def test_a_second_run_validates_only_on_what_no_ancestor_has_trained_on(story, t
     settings = f"init_from={story.second}", f"data.train={story.file(OLD)}", "trainer.max_steps=1"
     third = story.train(tmp_path / "third", *settings)
     assert not np.isin(lineage.sample_keys(tmp_path / "third" / "assets").held_out, trained).any()
-    assert story.is_chance(third["start"], third["monitor"]) if third["start"] else "no validation" in third["headline"]
+    assert (
+        story.is_chance(third["start"], third["monitor"]) if third["start"] else "kept unchecked" in third["headline"]
+    )
 
 
 def test_a_second_run_takes_its_case_recipe_and_model_from_the_first_and_ends_no_worse_than_it_starts(story):

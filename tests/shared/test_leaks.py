@@ -128,15 +128,25 @@ def test_given_data_that_overlaps_training_is_counted_and_left_out(tmp_path, cas
         read(kind(paths[0], paths[0]))
 
 
-@pytest.mark.parametrize("case", ["siamese_lstm", "ocr_crnn", "cluster_lstm"])
+@pytest.mark.parametrize("case", CASES)
 def test_a_validation_file_serves_every_run_of_a_line_until_one_trains_on_it(tmp_path, case):
     kind, make, ending, size = CASES[case]
     old, new, val = (make(tmp_path / f"{start}{ending}", list(range(start, start + 40))) for start in (10, 50, 90))
     first = read(kind(old, val))
     second = fine_tuned(kind(new, val), first)
     assert size(second.splits["val"]) == 40 and second.validates_as_earlier
+    trained = second.splits["train"]
+    assert case != "latent_space" or trained.edges.shape[1] == 80
+    assert case != "recsys_dssm" or len(trained) == 80
     third = fine_tuned(kind(val), second)
-    assert size(fine_tuned(kind(new, val), third).splits["val"]) == size(third.splits["val"]) == 10
+    assert 0 < size(third.splits["val"]) <= 13
+    assert size(fine_tuned(kind(new, val), third).splits["val"]) == size(third.splits["val"])
+
+
+def test_triplets_that_share_an_anchor_and_a_negative_stay_together(tmp_path):
+    rows = [f"a{n // 4} x\tp{n} y\tn{n // 4} z" for n in range(200)]
+    data = read(SentencePairs(write(tmp_path / "triplets.tsv", ["anchor\tpositive\tnegative", *rows])))
+    assert len(data.splits["val"]) == 2 * 32 and len(data.sample_keys.held_out) == 32 + 8
 
 
 def fine_tuned(data, earlier):
