@@ -271,6 +271,9 @@ def uses(results: Any) -> Rows:
     yield "citeulike-a: a tenth of the items from `item_keywords=` alone, ranked among themselves", cold, rival
     before = f"{score(graph['first'])} before"
     yield "ca-grqc, fine-tuned on three edges to a new node", f"AUC {score(graph['second'])}", before
+    book = results["after"]["fraktur-lines"]
+    rates = f"character error rate {score(book['second'])}", f"{score(book['first'])} before"
+    yield "fraktur-lines: five epochs on one book, fine-tuned on 20 lines of the other, on its further lines", *rates
     for form, pearson in sick.items():
         yield f"SICK, from {form} without labels", f"Pearson {score(pearson)}", "mean word vector .669"
     yield "1,000 texts sought among 100,000", f"{format_bytes(results['after']['search']['rss'])} of RSS", ""

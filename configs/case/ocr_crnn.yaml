@@ -36,7 +36,9 @@ schedule: {warmup: 0.03, decay: 0.6}
 trainer: {max_epochs: 30, gradient_clip_val: 5.0}
 patience: null
 inherits: {always: [data.bidi], with_recipe: [data.height, data.channels]}
-fine_tuning: {rate: 0.3, set: {task.easing: 0.0, trainer.max_epochs: 6, data.epoch_lines: 256}}
+fine_tuning:  # short epochs and a slow rise, so that validation sees a few lines' gain before they are learnt by heart
+  rate: 0.2
+  set: {task.easing: 0.0, data.epoch_lines: 96, trainer.max_epochs: 16, schedule.warmup: 0.5, schedule.decay: 0.5}
 
 bugs:  # in the order in which they apply; bug/ocr_crnn/ has the parts that each swaps in
   val_keeps_graphs:

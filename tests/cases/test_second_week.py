@@ -182,7 +182,7 @@ def test_what_is_given_overrules_the_earlier_run_and_the_defaults_for_fine_tunin
     plain = train_config([f"init_from={tmp_path}", "data.train=more"])
     assert (plain["recipe"], plain["data"]["height"], plain["task"]["easing"]) == ("tuned", 16, 0)
     assert plain["optimizer"]["lr"] == pytest.approx(
-        0.3 * train_config(["case=ocr_crnn", "recipe=tuned"])["optimizer"]["lr"]
+        0.2 * train_config(["case=ocr_crnn", "recipe=tuned"])["optimizer"]["lr"]
     )
     assert plain["data"]["test"] is None and plain["data"]["rendered_lines"] is None
     with pytest.raises(InputError, match="data is gone"):
