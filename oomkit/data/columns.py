@@ -165,7 +165,10 @@ def columns_as_trained(trained: Columns, roles: Sequence[Role], top_rows: list[l
     required = [role for role in roles if not role.optional]
     named = [role.find(top_rows[0]) for role in required]
     if len(columns) < len(required):
-        return None
+        needed = trained[: len(required)]
+        # A file with some of them is of that form and lacks the rest. It is to be refused, and not read by order.
+        is_incomplete = None in named and any(isinstance(column, str) and is_there(column) for column in needed)
+        return needed if is_incomplete else None
     if None not in named and all(isinstance(column, int) for column in columns) and named != columns[: len(named)]:
         return None
     return columns

@@ -61,7 +61,7 @@ class RunFolder:
         self.last = self.path / "checkpoints" / "last.ckpt"  # all that `resume` needs
         self.refit = self.path / "checkpoints" / "refit.pt"  # the best weights, trained on with the validation data
         self.refit_last = self.path / "checkpoints" / "refit.ckpt"  # only while that is under way
-        self.start = self.path / "checkpoints" / "start.pt"  # the weights from `init_from`, until there is a last.ckpt
+        self.start = self.path / "checkpoints" / "start.pt"  # the weights from `init_from`, until training ends
         self.report = self.path / "report.html"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"

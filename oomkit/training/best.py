@@ -54,7 +54,7 @@ class BestWeights(Callback):
 
 
 class StartWeights(Callback):
-    """Keeps the weights from `init_from` until the first whole checkpoint, so that a run never needs its parent."""
+    """Keeps the weights from `init_from` so that a run which is stopped before its first save needs no parent."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -86,6 +86,9 @@ def test_a_test_evaluates_input_and_a_history_may_have_the_times_that_training_h
     assert oomkit.evaluate(run, plain) == evaluated
     expected = model.predict(history=list(plain.itertuples(index=False)))
     assert model.predict(history=tmp_path / "test.csv") == model.predict(history=plain) == expected
+    if header:
+        with pytest.raises(InputError, match='no column named "who"'):
+            model.predict(history=log[["when", "what"]])
     with pytest.raises(InputError, match="empty"):
         model.predict(history=tmp_path / "test.csv", skip_bad=False)
 
