@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from zipfile import BadZipFile
 
@@ -53,7 +54,8 @@ def _save(asset: Any, name: str, folder: Path) -> Path | None:
             pq.write_table(pa.table({name: asset}), file)
     elif isinstance(asset, np.ndarray):
         with atomic_write(path := folder / f"{name}.npy") as file:
-            np.save(file, asset, allow_pickle=False)
+            # Given a real file, NumPy writes past Python, and its error would not say that the disk is full.
+            np.save(SimpleNamespace(write=file.write), asset, allow_pickle=False)
     elif sparse.issparse(asset):
         with atomic_write(path := folder / f"{name}.npz") as file:
             sparse.save_npz(file, asset, compressed=False)

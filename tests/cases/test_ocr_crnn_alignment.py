@@ -76,7 +76,7 @@ def test_the_flat_start_acts_only_while_easing(tmp_path, easing, is_used):
 
 
 def test_a_run_that_reads_only_a_part_of_each_line_gets_advice():
-    task = LineReader(Assets(["a"], 32, 1, False, np.zeros(0)))
+    task = LineReader(Assets(["a"], 32, 1, False))
     assert "plateau" in task.why_unfinished({"cer": 0.9})
     assert "task.flat_start=true" in task.why_unfinished({"cer": 0.24})
     assert task.why_unfinished({"cer": 0.05}) is None
