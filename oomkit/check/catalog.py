@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     price: str
 
 
-_GRAPH = Saving("saved activations"), Saving("temporaries", ("forward", "backward", "validation"))
+_GRAPH = Saving("saved activations"), Saving("temporaries", ("forward", "backward", "validation", "inference"))
 _STEP = Saving("temporaries", ("optimizer",))
 
 CHANGES = {
@@ -32,12 +32,7 @@ CHANGES = {
     "single_tensor_step": Kind(True, 1, (_STEP,), "more kernel launches in the optimizer's step"),
     "chunked_loss": Kind(True, 2, _GRAPH, "the last layer runs forward twice"),
     "checkpointing": Kind(True, 3, _GRAPH, "up to a third more arithmetic, as the blocks run forward twice"),
-    "micro_batches": Kind(
-        True,
-        4,
-        (*_GRAPH, Saving("inputs")),
-        "smaller kernels, or a second forward pass. It is exact unless the samples of a batch meet inside the model",
-    ),
+    "micro_batches": Kind(True, 4, _GRAPH, "smaller kernels, and a second forward pass"),
     "offload": Kind(True, 8, _GRAPH, "transfers: the activations go to the host's RAM and back in every step"),
     "bf16": Kind(
         False,

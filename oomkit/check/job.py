@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+DEFAULT_SECONDS = 300.0
+
 
 @dataclass(frozen=True)
 class Job:
@@ -11,15 +13,23 @@ class Job:
     script: str  # the path of a script or a notebook; with `module`, a module's name
     arguments: Sequence[str] = ()
     budget: int | None = None
-    html: bool = False
+    ram: int | None = None  # a limit for the host's tensors
+    max_seconds: float = DEFAULT_SECONDS  # for each plan
     module: bool = False  # as `python -m`
     gpu: str | None = None
-    nproc: int = 1  # the processes of a torchrun job
+    nproc: int | None = None  # the processes of a torchrun job
     changes: Sequence[str] = ()  # by name, applied from outside
-    unused_graphs: Mapping[str, tuple[str, int]] = field(
-        default_factory=dict
-    )  # where `no_grad` goes, as a survey found
-    survey: bool = False  # whether to look for the places of all the other changes too
-    lowest: bool = False  # whether what a plan has to guess takes the extreme of least memory, and not of most
     allow_side_effects: bool = False
+
+    # What to hand back
+    html: bool = False
+    snapshot: bool = False
+    show_output: bool = False  # whether the script's own output goes to the terminal
+    survey: bool = False  # whether to look for the places of all the other changes too
     replaced: Sequence[str] = ()  # the existing files that the reports would replace, unless the script reads them
+
+    # What earlier plans of the same script have found out
+    unused_graphs: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # where `no_grad` goes
+    followed: Sequence[str] = ()  # the libraries' modules whose loops are cut as the script's are
+    whole: Sequence[tuple[str, int]] = ()  # the loops whose every result the script needs
+    lowest: bool = False  # whether what a plan has to guess takes the extreme of least memory, and not of most

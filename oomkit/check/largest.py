@@ -26,14 +26,14 @@ def at_value(job: Job, value: int) -> Job:
 def find_largest(job: Job, values: range, plan: Planner) -> tuple[int | None, Trial]:
     """Return a value that fits while the next does not, with its plan.
 
-    Or None, with the plan that failed or the smallest.
+    Or None, with the plan that has no verdict, or the smallest.
     """
     trials: dict[int, Trial] = {}
     fits, too_large = values.start - 1, values.stop  # the answer lies between them
     value = values[-1]
     while too_large - fits > 1:
         trial = trials[value] = plan(at_value(job, value), f"at {value}")
-        if trial.status == "failed":
+        if trial.status == "failed" or (trial.outcome.unfinished and trial.status == "incomplete"):
             return None, trial
         fits, too_large = (value, too_large) if trial.within else (fits, value)
         if len(trials) >= _PLANS_BY_SECANT and len(trials) % 2:

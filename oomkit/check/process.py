@@ -1,116 +1,168 @@
-"""The parent's side. A mount namespace and Landlock cannot be left again, so a plan gets a process of its own."""
+"""The parent's side. A mount namespace and Landlock cannot be left again, so a plan gets a process of its own.
+
+That process writes what it has seen as it goes. So there is an answer even if it has to be ended, or dies.
+"""
 
 import json
-import os
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
 
+from markupsafe import escape
+
+from oomkit.check import environment
+from oomkit.check.child.interim import INTERIM, REPORT_NOW, RESULT
 from oomkit.check.child.sandbox import landlock, seccomp
 from oomkit.check.child.sandbox.guards import Guards
 from oomkit.check.job import Job
-from oomkit.check.outcome import Outcome
-from oomkit.support.signals import interrupt_now, on_signals
+from oomkit.check.outcome import UNFINISHED, Outcome
+from oomkit.support.signals import Interrupted, interrupt_now, on_signals
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from oomkit.check.child.main import main; main(sys.argv[1])"
 _NO_BARRIER = "Warning: this system has no {}. What goes through Python is held back, but native code{} may still {}."
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "offline",
-    "COMET_START_ONLINE": "0",
-    "COMET_AUTO_LOG_DISABLE": "1",  # which `comet_ml.Experiment()` reads instead
-    "CLEARML_OFFLINE_MODE": "1",
-}
-# A plan gives the same answer wherever it runs: it sees no real GPU, and takes no kernel from the Hub for one.
-_ANY_HOST = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "CUDA_VISIBLE_DEVICES": "", "USE_HUB_KERNELS": "0"}
-_NO_NATIVE_DOWNLOADS = {"HF_HUB_DISABLE_XET": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0"}  # the barriers would stop them
-_TRACKER_SERVERS = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
-_CACHE_SETTINGS = (
-    "HF_HOME HF_HUB_CACHE HF_XET_CACHE HF_ASSETS_CACHE HF_DATASETS_CACHE HF_MODULES_CACHE TORCH_HOME "
-    "TORCH_EXTENSIONS_DIR SENTENCE_TRANSFORMERS_HOME"
-)
+_SECONDS_TO_REPORT = 5  # for a process that is asked to end
+_LINES_SHOWN = 100  # of the output of a script that has failed
 
 
-def run_confined(job: Job, folders: Iterable[Path], quiet: bool) -> Outcome:
-    """Plan the job in a sandbox. `folders` are where it is likely to write. If `quiet`, what it prints is dropped."""
-    allow_side_effects = job.allow_side_effects
-    folders = {folder.resolve() for folder in folders}
-    barrier, caches = landlock.version(), _caches(folders)
-    watched, may_gain = seccomp.is_available(), [*caches, "/dev/shm"]  # semaphores live there
-    children = " and child processes" if allow_side_effects else ""
-    if not barrier and not quiet:
+class PlanInterrupted(Interrupted):
+    """A signal has ended a plan. `outcome` is what that had seen."""
+
+    def __init__(self, signal_number: int, outcome: Outcome) -> None:
+        super().__init__(signal_number)
+        self.outcome = outcome
+
+
+def warn_of_missing_barriers(job: Job) -> None:
+    children = " and child processes" if job.allow_side_effects else ""
+    if not landlock.version():
         print(_NO_BARRIER.format("write barrier (Linux's Landlock)", children, "change your files"), file=sys.stderr)
-    if not watched and not quiet:
-        print(
-            _NO_BARRIER.format("network barrier (Linux's seccomp)", children, "send data, or change a cache"),
-            file=sys.stderr,
-        )
+    if not seccomp.is_available():
+        harm = "send data, or change a cache"
+        print(_NO_BARRIER.format("network barrier (Linux's seccomp)", children, harm), file=sys.stderr)
+
+
+def run_confined(job: Job, folders: Iterable[Path], seconds: float) -> Outcome:
+    """Plan the job in a sandbox, and end the script after so many seconds. It may well write in `folders`."""
+    folders = {folder.resolve() for folder in folders}
+    caches = environment.download_caches(folders)
+    barrier, watched = landlock.version(), seccomp.is_available()
+    settings = {
+        "job": asdict(job),
+        "overlays": environment.overlays(folders, caches),
+        "caches": caches,
+        "barrier": barrier,
+        "hold_network": not job.allow_side_effects,
+        "hold_processes": not job.allow_side_effects and not (barrier and watched),
+    }
     with on_signals(interrupt_now), TemporaryDirectory(prefix="oomkit-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
-        settings = {
-            "job": asdict(job),
-            "overlays": _overlays(folders, caches),
-            "caches": caches,
-            "may_gain": may_gain,
-            "barrier": barrier,
-            "hold_network": not allow_side_effects,
-            "hold_processes": not allow_side_effects and not (barrier and watched),
-        }
         (scratch / "job.json").write_text(json.dumps(settings))
         (scratch / "tmp").mkdir()
-        status = _run(scratch, Guards(scratch, may_gain, not allow_side_effects) if watched else None, quiet)
-        if not (scratch / "result.json").exists():
-            raise OSError(f"The plan's process ended with status {status} before it had a report.")
-        return Outcome.from_dict(json.loads((scratch / "result.json").read_text()))
+        guards = Guards(scratch, caches, not job.allow_side_effects) if watched else None
+        with (scratch / "output").open("ab") as sink, (scratch / "output").open(errors="replace", newline="") as output:
+            child = _Child(job, scratch, _start(job, scratch, sink, guards), output)
+            try:
+                return child.outcome(seconds)
+            finally:
+                child.kill()
+                if guards:
+                    guards.clear_shared_memory()
 
 
-def _run(scratch: Path, guards: Guards | None, quiet: bool) -> int:
-    """Run the child. Its stderr goes through a file, in which it can look for what its own children were refused."""
-    environment = {name: value for name, value in os.environ.items() if name not in _TRACKER_SERVERS} | _TRACKERS_OFF
-    environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "tmp")) | _ANY_HOST | _NO_NATIVE_DOWNLOADS
+def _start(job: Job, scratch: Path, sink: IO[bytes], guards: Guards | None) -> subprocess.Popen[bytes]:
+    """Start the process. Its output goes through a file, in which it can look for what its children were refused."""
     command = [sys.executable, "-P", "-c", _START, str(scratch), *(str(Path(entry).absolute()) for entry in sys.path)]
     sys.stdout.flush()
-    with (scratch / "stderr").open("ab") as sink, (scratch / "stderr").open(errors="replace", newline="") as errors:
-        start: Any = partial(
-            subprocess.Popen, command, env=environment, stdout=subprocess.DEVNULL if quiet else None, stderr=sink
-        )
-        child = seccomp.start_watched(start, guards) if guards else start()
+    prompts_unseen = not job.show_output and sys.stdin is not None and sys.stdin.isatty()
+    start: Any = partial(
+        subprocess.Popen,
+        command,
+        env=environment.variables(scratch),
+        stdin=subprocess.DEVNULL if prompts_unseen else None,
+        stdout=None if job.show_output else sink,
+        stderr=sink,
+    )
+    return seccomp.start_watched(start, guards) if guards else start()
+
+
+class _Child:
+    """A plan's process, from its start until it has given an outcome."""
+
+    def __init__(self, job: Job, scratch: Path, process: subprocess.Popen[bytes], output: IO[str]) -> None:
+        self._job, self._scratch, self._process, self._output = job, scratch, process, output
+
+    def outcome(self, seconds: float) -> Outcome:
         try:
-            while child.poll() is None:
-                with suppress(subprocess.TimeoutExpired):
-                    child.wait(0.05)
-                _relay(errors, quiet)
-        finally:
-            child.kill()
-            child.wait()
-        _relay(errors, quiet)
-    return child.returncode
+            in_time = self._wait(seconds)
+        except Interrupted as interrupt:
+            self._end()
+            if not (self._scratch / INTERIM).exists():
+                raise
+            raise PlanInterrupted(interrupt.signal_number, self._seen("where it was interrupted")) from None
+        if not in_time:
+            self._end()
+        if (self._scratch / RESULT).exists():
+            return self._with_output(self._read(RESULT))
+        if not in_time:
+            return self._seen(f"where the limit of {self._job.max_seconds:g} s ended it (--max-seconds)")
+        death = f"the plan's process {_ending(self._process.returncode)}"
+        if not (self._scratch / INTERIM).exists():
+            raise OSError(f"Before the script began, {death}.\n{self._output.read()}")
+        return self._with_output(replace(self._seen(f"where {death}"), errors=f"At that point {death}.\n"))
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _wait(self, seconds: float) -> bool:
+        """Wait until the process ends, or its script has run for so long. Tell whether it has ended."""
+        deadline = None
+        while self._process.poll() is None:
+            if deadline is None and (self._scratch / INTERIM).exists():
+                deadline = time.monotonic() + seconds
+            if deadline is not None and time.monotonic() > deadline:
+                return False
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.05)
+            if self._job.show_output:
+                print(self._output.read(), end="", file=sys.stderr, flush=True)
+        return True
+
+    def _end(self) -> None:
+        """Ask for a last report. A process that is deep in native code gives none, and its latest one has to do."""
+        if REPORT_NOW:
+            self._process.send_signal(REPORT_NOW)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_REPORT)
+        self.kill()
+
+    def _read(self, name: str) -> Outcome:
+        return Outcome.from_dict(json.loads((self._scratch / name).read_text()))
+
+    def _seen(self, reason: str) -> Outcome:
+        outcome = self._read(INTERIM).reworded(UNFINISHED, reason)
+        if self._job.html and not outcome.html:
+            return replace(outcome, html=f'<!doctype html><meta charset="utf-8"><pre>{escape(outcome.text)}</pre>')
+        return outcome
+
+    def _with_output(self, outcome: Outcome) -> Outcome:
+        """Put the end of the script's output before an error, which it may explain."""
+        if not outcome.errors:
+            return outcome
+        lines = self._output.read().splitlines(keepends=True)[-_LINES_SHOWN:]
+        return replace(outcome, errors="".join(lines) + outcome.errors)
 
 
-def _relay(errors: IO[str], quiet: bool) -> None:
-    if not quiet:
-        print(errors.read(), end="", file=sys.stderr, flush=True)
-
-
-def _overlays(folders: set[Path], caches: list[str]) -> list[str]:
-    """Choose the folders to cover. One that holds a cache is left out, as its overlay would swallow the downloads."""
-    return _outermost({path for path in folders if not any(Path(cache).is_relative_to(path) for cache in caches)})
-
-
-def _outermost(folders: set[Path]) -> list[str]:
-    return sorted(str(folder) for folder in folders if folders.isdisjoint(folder.parents))
-
-
-def _caches(folders: set[Path]) -> list[str]:
-    """Return the download caches. A folder that holds the script or its files is none, whatever the settings say."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    named = {Path(os.environ[name]).expanduser() for name in _CACHE_SETTINGS.split() if os.environ.get(name)}
-    caches = {path.resolve() for path in (home, home / "huggingface", home / "torch", *named)}  # some are links
-    return _outermost({cache for cache in caches if not any(folder.is_relative_to(cache) for folder in folders)})
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"left with status {status}"
+    name = signal.Signals(-status).name
+    return "was killed, as one is when the machine runs out of RAM" if name == "SIGKILL" else f"died of {name}"

@@ -18,18 +18,31 @@ _MAX_PLANS = 10
 _MIN_SAVING = 0.01  # of the peak; a change that can save less is not worth its edit
 
 
-def find_remedies(first: Trial, plan: Planner) -> list[Trial]:
-    """Return the plans that fit, best first, or else the nearest miss. `first` is over its budget, and has a survey."""
+def find_remedies(first: Trial, plan: Planner) -> tuple[list[Trial], dict[str, str]]:
+    """Return the plans that fit, best first, or else the nearest miss; and why a change that was tried is not offered.
+
+    `first` is over its budget, and has a survey.
+    """
     search = _Search(first, plan)
     search.run()
-    trials = [trial for trial in search.trials.values() if trial.status != "failed"]
+    trials = [first, *(trial for trial in search.trials.values() if trial is not first and _is_usable(trial))]
     if within := [trial for trial in trials if trial.within]:
         minimal = [
             trial for trial in within if not any({*other.job.changes} < {*trial.job.changes} for other in within)
         ]
-        return sorted(minimal, key=lambda trial: (trial.status != "ok", rank(trial.job.changes)))
+        return sorted(minimal, key=lambda trial: (trial.status != "ok", rank(trial.job.changes))), search.refused
     nearest = min(trials, key=lambda trial: (trial.total, trial.tensors, rank(trial.job.changes)))
-    return [] if nearest is first else [nearest]
+    return ([] if nearest is first else [nearest]), search.refused
+
+
+def _refusals(trial: Trial) -> dict[str, str]:
+    """Return the changes that have found no place where they are exact, each with the reason."""
+    return {name: why for name, why in trial.survey.refusals.items() if name not in trial.survey.how}
+
+
+def _is_usable(trial: Trial) -> bool:
+    is_cut_short = trial.outcome.unfinished and trial.status != "over_budget"
+    return trial.status != "failed" and not is_cut_short and not _refusals(trial)
 
 
 def rank(changes: Collection[str]) -> tuple[bool, int, int]:
@@ -41,6 +54,7 @@ class _Search:
     def __init__(self, first: Trial, plan: Planner) -> None:
         self.first, self.plan = first, plan
         self.trials: dict[frozenset[str], Trial] = {frozenset(): first}  # by the changes added to the job's own
+        self.refused: dict[str, str] = {}
         self.useful = [name for name in in_order(first.survey.how) if self._is_useful(name)]
 
     def run(self) -> None:
@@ -49,13 +63,18 @@ class _Search:
             plans = len(self.trials) - 1
             if plans >= (_PLANS_FOR_ALTERNATIVES if found else _MAX_PLANS):
                 break
-            if not self._is_open(changes):
+            if not changes.isdisjoint(self.refused) or not self._is_open(changes):
                 continue
-            if plans >= _MISSES_BEFORE_DOUBT and self._try(self._everything()).status == "over_budget":
+            if plans >= _MISSES_BEFORE_DOUBT and self._try_everything().status == "over_budget":
                 return
-            found |= self._try(changes).within
+            trial = self._try(changes)
+            found |= trial.within and _is_usable(trial)
         if not found:
-            self._try(self._everything())
+            self._try_everything()
+
+    def _try_everything(self) -> Trial:
+        self._try(self._everything())
+        return self._try(self._everything())  # less what that has refused
 
     def _is_useful(self, name: str) -> bool:
         first = self.first
@@ -78,11 +97,11 @@ class _Search:
         return not any(
             trial.within or trial.status == "failed" or _least_needed(trial, changes - planned) > trial.room
             for planned, trial in self.trials.items()
-            if planned < changes
+            if planned < changes and not _refusals(trial)
         )
 
     def _everything(self) -> frozenset[str]:
-        names = set(self.useful)
+        names = set(self.useful) - self.refused.keys()
         if "adafactor" in names:
             names -= {"single_tensor_step", "adam_8bit"}  # Adafactor steps that way already, and has less state
         for changes, trial in self.trials.items():
@@ -94,8 +113,10 @@ class _Search:
         if changes not in self.trials:
             names = in_order([*self.first.job.changes, *changes])
             unused = self.first.job.unused_graphs or self.first.survey.unused_graphs
-            job = replace(self.first.job, changes=names, unused_graphs=unused, survey=False, html=False)
+            job = replace(self.first.job, changes=names, unused_graphs=unused)
+            job = replace(job, survey=False, html=False, snapshot=False)
             self.trials[changes] = self.plan(job, f"with {', '.join(names)}")
+            self.refused |= _refusals(self.trials[changes])
         return self.trials[changes]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from oomkit.check.catalog import CHANGES, is_exact
 from oomkit.check.largest import PLACEHOLDER, accumulation
 from oomkit.check.trial import Trial
+from oomkit.support import system
 from oomkit.support.resources import fixes_by_kind
 from oomkit.support.units import format_bytes
 
@@ -17,7 +18,7 @@ class Remedy:
     """A set of changes, with the plan that was made of it."""
 
     trial: Trial
-    how: dict[str, list[str]]  # the edits, for each of its changes
+    host_before: int  # the bytes on the host without them
 
     @property
     def changes(self) -> list[str]:
@@ -30,20 +31,29 @@ class Remedy:
 
     @property
     def edits(self) -> list[str]:
-        return [edit for name in self.changes for edit in self.how.get(name, ())]
+        return [edit for name in self.changes for edit in self.trial.survey.how.get(name, ())]
 
     @property
     def price(self) -> str:
-        prices = [CHANGES[name].price for name in self.changes]
+        prices = [self._price_of(name) for name in self.changes]
         if len(prices) == 1:
             return f"{prices[0]}."
         return " ".join(f"For {name}, {price}." for name, price in zip(self.changes, prices, strict=True))
+
+    def _price_of(self, change: str) -> str:
+        if change != "offload":
+            return CHANGES[change].price
+        price = f"{CHANGES[change].price}, and take {format_bytes(max(self.trial.host - self.host_before, 0))} there"
+        if self.trial.job.ram is None and self.trial.host > system.total_memory():
+            return f"{price}, which this machine does not have"
+        return price
 
     def to_dict(self) -> dict[str, Any]:
         on_card = {name: self.trial.memory[name] for name in ("device_bytes", "margin_bytes") if self.trial.job.gpu}
         return {
             "changes": self.changes,
             "peak_tensor_bytes": self.trial.tensors,
+            "peak_host_bytes": self.trial.host,
             **on_card,
             "fits": self.trial.status == "ok",
             "exact": is_exact(self.changes),
@@ -58,11 +68,14 @@ class Summary:
 
     first: Trial  # the job as it was given
     remedies: list[Remedy]
+    refused: dict[str, str]  # why each of these changes is not offered
 
     @property
     def lead(self) -> str:
         if self.first.within:
             return "Nothing to fix: all that the plan saw fits."
+        if self.first.outcome.unfinished and self.first.status == "incomplete":
+            return "No change was tried, as the plan was ended before it passed the limit."
         if self.remedies and self.remedies[0].trial.within:
             return "What makes it fit, best first. Each figure is a plan of its own."
         if self.remedies:
@@ -71,12 +84,13 @@ class Summary:
 
     @property
     def notes(self) -> list[str]:
-        best = self.remedies[0].trial if self.remedies else self.first
-        if self.first.within:
+        if self.first.status != "over_budget" and "least_bytes" not in self.first.memory:
             return []
+        best = self.remedies[0].trial if self.remedies else self.first
+        notes = [f"{name} is not offered, as it would not be exact: {why}." for name, why in self.refused.items()]
         if best.status == "incomplete":
-            return [f"That is not proven. Not seen: {'; '.join(best.outcome.not_seen)}."]
-        return [] if best.within else _what_is_left(best)
+            return [f"That is not proven. Not seen: {'; '.join(best.outcome.not_seen)}.", *notes]
+        return notes if best.within else [*_what_is_left(best), *notes]
 
     @property
     def worked_fix(self) -> tuple[str, Path] | None:
@@ -100,8 +114,8 @@ class Summary:
         return "\n".join(lines)
 
 
-def summarise(first: Trial, trials: list[Trial]) -> Summary:
-    return Summary(first, [Remedy(trial, first.survey.how) for trial in trials])
+def summarise(first: Trial, trials: list[Trial], refused: dict[str, str]) -> Summary:
+    return Summary(first, [Remedy(trial, first.host) for trial in trials], refused)
 
 
 def _what_is_left(trial: Trial) -> list[str]:
@@ -121,20 +135,29 @@ def _what_is_left(trial: Trial) -> list[str]:
 def describe_largest(largest: int | None, values: range, trial: Trial) -> str:
     if trial.status == "failed":
         return f"The search ended, as the script fails with the arguments {' '.join(trial.job.arguments)}."
+    if largest is None and trial.status == "incomplete" and trial.outcome.unfinished:
+        return f"The search ended, as the plan with the arguments {' '.join(trial.job.arguments)} has no verdict."
     if largest is None:
         return f"No value of {PLACEHOLDER} fits: even {values.start} needs {format_bytes(trial.total)}."
     text = f"The largest value of {PLACEHOLDER} that fits{', as far as seen,' if trial.status != 'ok' else ''} is "
     if largest == values[-1]:
         return f"{text}{largest}, the end of the range."
+    text += f"{largest}, and {largest + 1} does not."
+    if trial.survey.samples_meet:
+        return _wrapped(
+            f"{text} The samples of a batch are compared with each other, so a smaller one has another loss."
+        )
     steps, size = accumulation(largest, values[-1])
     if setting := trial.survey.accumulation:
         edit = f"multiply {setting} by {steps}"
     else:
-        edit = f"divide each loss by {steps}, and step the optimizer once in {steps} batches"
+        edit = (
+            "weight each loss by its share of all the samples or tokens that count, "
+            f"and step the optimizer once in {steps} batches"
+        )
     return _wrapped(
-        f"{text}{largest}, and {largest + 1} does not. If it is the batch size, accumulate {steps} steps of {size} "
-        f"for an effective batch of {steps * size}: {edit}. "
-        "The gradients then stay through each forward pass, so check the script again."
+        f"{text} If it is the batch size, accumulate {steps} steps of {size} for an effective batch of {steps * size}: "
+        f"{edit}. The gradients then stay through each forward pass, so check the script again."
     )
 
 

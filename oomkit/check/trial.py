@@ -2,18 +2,19 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from markupsafe import escape
 
 from oomkit.check import process
 from oomkit.check.child.entry import find_program
 from oomkit.check.job import Job
 from oomkit.check.outcome import Outcome, Survey
 from oomkit.support.units import format_bytes
+
+_MAX_STARTS = 6
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,12 @@ class Trial:
     @property
     def within(self) -> bool:
         """Tell whether all that the plan saw fits. An incomplete plan has not seen everything."""
-        return self.status in ("ok", "incomplete") and "least_bytes" not in self.memory
+        is_in_doubt = "least_bytes" in self.memory or self.outcome.unfinished
+        return self.status in ("ok", "incomplete") and not is_in_doubt
+
+    @property
+    def host(self) -> int:
+        return self.memory.get("peak_host_bytes", 0)
 
     @property
     def tensors(self) -> int:
@@ -66,6 +72,10 @@ class Trial:
             return str(self.outcome.message).splitlines()[0]
         if "least_bytes" in self.memory:
             return f"{format_bytes(self.memory['least_bytes'])} to {format_bytes(self.total)}, may not fit"
+        if self.status == "incomplete" and self.outcome.unfinished:
+            return f"{format_bytes(self.total)} as it was ended, may not fit"
+        if self.job.ram is not None and self.host > self.job.ram:
+            return f"{format_bytes(self.total)}, and {format_bytes(self.host)} on the host, does not fit"
         verdicts = {"ok": "fits", "incomplete": "fits as far as it was seen"}
         too_much = "too tight" if self.total <= self.room else "does not fit"
         return f"{format_bytes(self.total)}, {verdicts.get(self.status, too_much)}"
@@ -75,16 +85,38 @@ Planner = Callable[[Job, str], Trial]
 
 
 def plan(job: Job, label: str | None = None) -> Trial:
-    """Plan a job. With a `label`, one line of progress takes the place of what the script prints."""
+    """Plan a job. One with a `label` is part of a search, and gets a line of progress."""
     if label:
         print(f"Planning {label}: ", end="", file=sys.stderr, flush=True)
-    folders = _folders_at_stake(job)
-    trial = Trial(job, process.run_confined(job, folders, quiet=bool(label)))
-    if trial.status == "over_budget" and trial.outcome.rests_on_a_guess:
-        lowest = replace(job, lowest=True, survey=False, html=False)
-        trial = _between(trial, Trial(lowest, process.run_confined(lowest, folders, quiet=True)))
+    deadline = time.monotonic() + job.max_seconds
+    trial = _with_loops_cut(replace(job, show_output=job.show_output and not label), deadline)
+    if trial.status == "over_budget" and trial.outcome.guesses:
+        lowest = replace(trial.job, lowest=True, survey=False, html=False, snapshot=False, show_output=False)
+        trial = _between(trial, _once(lowest, deadline))
     if label:
         print(trial.in_brief(), file=sys.stderr)
+    return trial
+
+
+def _once(job: Job, deadline: float) -> Trial:
+    return Trial(job, process.run_confined(job, _folders_at_stake(job), deadline - time.monotonic()))
+
+
+def _with_loops_cut(job: Job, deadline: float) -> Trial:
+    """Plan the job, and again while a plan finds a library's loop to cut, or a loop that must not be cut."""
+    trial = _once(job, deadline)
+    for _ in range(_MAX_STARTS - 1):
+        job, outcome = trial.job, trial.outcome
+        if outcome.to_follow and not set(outcome.to_follow) <= set(job.followed):
+            job = replace(job, followed=[*job.followed, *outcome.to_follow])
+        elif outcome.to_run_whole and outcome.status == "incomplete":
+            job = replace(job, whole=[*job.whole, outcome.to_run_whole])
+        else:
+            break
+        again = _once(job, deadline)
+        if again.outcome.unfinished and again.tensors < trial.tensors:
+            break
+        trial = again
     return trial
 
 
@@ -93,14 +125,13 @@ def _between(highest: Trial, lowest: Trial) -> Trial:
     if lowest.status == "over_budget":
         return highest
     most, least = format_bytes(highest.total), format_bytes(lowest.total)
-    unseen = "how much of a mask is set, or what torch.compile fuses"
+    unseen = ", or ".join(highest.outcome.guesses)
     verdict = f"Incomplete: it needs from {least} to {most}, by {unseen}. At the most, it does not fit."
-    outcome, old = highest.outcome, highest.outcome.text.strip().partition("\n")[0]
+    outcome = highest.outcome.reworded(highest.outcome.text.partition("\n")[0], verdict)
     report = outcome.report | {"status": "incomplete", "memory": highest.memory | {"least_bytes": lowest.total}}
-    page = outcome.html.replace(escape(old), verdict, 1)
-    text, not_seen = outcome.text.replace(old, verdict, 1), [*outcome.not_seen, unseen]
-    outcome = replace(outcome, status="incomplete", report=report, text=text, html=page, not_seen=not_seen)
-    return Trial(highest.job, outcome)
+    return Trial(
+        highest.job, replace(outcome, status="incomplete", report=report, not_seen=[*outcome.not_seen, unseen])
+    )
 
 
 def _folders_at_stake(job: Job) -> list[Path]:
@@ -113,5 +144,5 @@ def with_unused_graphs(job: Job) -> Job:
     """Return the job, ready for its `no_grad`. That takes a plan without it."""
     if "no_grad" not in job.changes:
         return job
-    watching = replace(job, changes=[], survey=True, html=False)
+    watching = replace(job, changes=[], survey=True, html=False, snapshot=False)
     return replace(job, unused_graphs=plan(watching, "once without no_grad, to find its places").survey.unused_graphs)

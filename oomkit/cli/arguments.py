@@ -10,17 +10,14 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from oomkit.check.catalog import CHANGES, parse_changes
-from oomkit.check.job import Job
+from oomkit.cli.check_arguments import check_command
 from oomkit.config.catalog import describe_cases
 from oomkit.config.tree import Config
 from oomkit.runs.trust import add_trusted_dir
-from oomkit.support.cards import find_card
 from oomkit.support.console import show_notes
 from oomkit.support.messages import InputError
 from oomkit.support.resources import CONFIGS, read_yaml
 from oomkit.support.signals import Interrupted
-from oomkit.support.units import parse_bytes
 
 _EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss not finite, 130 or 143 interrupted."
 _ON_A_RUN = {
@@ -31,7 +28,7 @@ _ON_A_RUN = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = {"train": _train, "check": _check} | {name: partial(_use_run, name) for name in _ON_A_RUN}
+    commands = {"train": _train, "check": check_command} | {name: partial(_use_run, name) for name in _ON_A_RUN}
     parser = argparse.ArgumentParser("oomkit", description="Try oomkit COMMAND --help.", epilog=_EXIT_HELP)
     parser.add_argument("command", choices=commands)
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -101,53 +98,3 @@ def _use_run(name: str, argv: list[str]) -> int:
     from oomkit.config.compose import command_config
 
     return _execute(name, command_config(name, options.settings))
-
-
-def _check(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "oomkit check",
-        description="Say whether a PyTorch script fits a memory budget, which line is to blame, and what to change.",
-        epilog="Exit status: 0 it fits, 3 it does not, 5 incomplete, 2 the script failed for a reason of its own.",
-    )
-    parser.add_argument("--gpu", metavar="NAME", help="the card, such as t4 or a100-80")
-    parser.add_argument("--budget", help="the memory, such as 11GiB: for tensors, or with --gpu the card's size")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--measure", action="store_true", help="run the whole script for real, and not as a plan")
-    mode.add_argument("--fix", action="store_true", help="find the changes that make it fit, and plan them")
-    mode.add_argument("--largest", metavar="LOW..HIGH", help="find the largest value of {} in its arguments that fits")
-    parser.add_argument("--with", dest="changes", metavar="A,B", help=f"apply these changes: {', '.join(CHANGES)}")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the status, memory and findings here")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write the report here")
-    parser.add_argument(
-        "--allow-side-effects",
-        action="store_true",
-        help="let a plan write to the network, and start child processes where there is no barrier",
-    )
-    parser.add_argument("--nproc", type=int, default=1, metavar="N", help="check one rank of a torchrun job of N")
-    parser.add_argument("-m", dest="module", action="store_true", help="the script is a module, as for python -m")
-    parser.add_argument("script", help="a script, a notebook, or after -m a module")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
-    options = parser.parse_args(argv)
-    if options.budget is None and options.gpu is None:
-        parser.error("name the card with --gpu, such as --gpu t4, or its memory with --budget, such as --budget 11GiB")
-    if options.nproc < 1:
-        parser.error(f"--nproc is {options.nproc}, but must be 1 or more")
-    budget = None if options.budget is None else parse_bytes(options.budget)
-    if options.gpu is not None:
-        find_card(options.gpu)
-    changes = [] if options.changes is None else parse_changes(options.changes)
-
-    from oomkit.cli.check import check
-
-    job = Job(
-        options.script if options.module else str(Path(options.script).absolute()),
-        options.arguments,
-        budget,
-        html=bool(options.html),
-        module=options.module,
-        gpu=options.gpu,
-        nproc=options.nproc,
-        changes=changes,
-        allow_side_effects=options.allow_side_effects,
-    )
-    return check(job, options.measure, options.fix, options.largest, options.json, options.html)

@@ -33,6 +33,7 @@ __all__ = [
 parse_to = torch._C._nn._parse_to  # how `Module.to` reads its arguments
 in_function_transform = torch._C._are_functorch_transforms_active
 swap_contents = torch._C._swap_tensor_impl  # of two tensors, on any devices, with their gradients
+HUB_DOWNLOADS = torch.hub.download_url_to_file.__name__, torch.hub._get_cache_or_reload.__name__  # files, and code
 _CUDA_AUTOCAST = DispatchKey.AutocastCUDA
 
 
@@ -116,8 +117,25 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def function_of(node: Any) -> type | None:
+    """Return the `autograd.Function` that has made this node of a graph, or None if an operator has."""
+    return getattr(node, "_forward_cls", None)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a number that rises with each write to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def schema_of(call: OpOverload) -> Any:
     return call._schema
+
+
+def arguments_by_name(call: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return all the arguments of an operator's call in order, with the defaults of those that were left out."""
+    declared = call._schema.arguments
+    given = {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
 
 
 def has_kernel(call: OpOverload, key: str) -> bool:

@@ -135,4 +135,4 @@ class Trace:
     @property
     def report(self) -> Report:
         self.storages.ledger.close_segment()
-        return summarise(self.iterations, self.tracer.doubts, self.card, self.advisor)
+        return summarise(self.iterations, self.tracer, self.card, self.advisor)

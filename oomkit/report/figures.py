@@ -24,6 +24,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # users' text may hold dollar signs
 }
+_EVALUATING = "validation", "inference"
 COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
 _MAX_LABELLED = 30
 
@@ -70,7 +71,7 @@ def _fewer_validation_batches(points: list[Point]) -> list[Point]:
     kept = []
     for phase, group in groupby(points, key=lambda point: point.phase):
         run = list(group)
-        stride = -(-len(run) // 16) if phase == "validation" else 1
+        stride = -(-len(run) // 16) if phase in _EVALUATING else 1
         for start in range(0, len(run), stride):
             kept.append(max(run[start : start + stride], key=lambda point: sum(point.by_owner.values())))
     return kept
@@ -81,7 +82,7 @@ def _label(point: Point) -> str:
         return point.phase
     return (
         f"{point.phase} {point.iteration.number}"
-        if (point.iteration.loop == STEP) != (point.phase == "validation")
+        if (point.iteration.loop == STEP) != (point.phase in _EVALUATING)
         else point.phase
     )
 

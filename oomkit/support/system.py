@@ -40,3 +40,9 @@ def free_memory() -> int:
         limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
         free = min(free, limit - used + _field("/sys/fs/cgroup/memory.stat", "inactive_file"))
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def total_memory() -> int:
+    import psutil
+
+    return psutil.virtual_memory().total

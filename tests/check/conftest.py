@@ -17,7 +17,7 @@ def plan(tmp_path, monkeypatch):
     def plan(source, *arguments, budget=8 * GiB, **options):
         (script := tmp_path / "script.py").write_text(source)
         linecache.checkcache(str(script))
-        (tmp_path / "stderr").touch()
+        (tmp_path / "output").touch()
         held = HeldBack(Shadow(tmp_path, [], []), {}, tmp_path, barrier=False)
         try:
             outcome = run(Job(str(script), list(map(str, arguments)), budget, **options), held)

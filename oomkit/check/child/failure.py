@@ -28,6 +28,7 @@ class Failure(NamedTuple):
     message: str
     errors: str  # for the terminal
     not_seen: str | None  # if the program may not be to blame
+    lacks_results: bool = False  # whether it may only have missed those of a loop that was cut
 
 
 def assign_blame(
@@ -63,7 +64,8 @@ def assign_blame(
     if steered and (short or isinstance(error, _SHORT_OF_RESULTS)):
         advice = "This may be no fault of the script's: a plan cuts loops short, so they leave fewer results."
         message = f"The script ended early, perhaps because its loops were cut short: {what}"
-        return Failure(message, f"{_traceback(error)}{advice}\n", f"{rest}, where it raised {type(error).__name__}")
+        not_seen = f"{rest}, where it raised {type(error).__name__}"
+        return Failure(message, f"{_traceback(error)}{advice}\n", not_seen, lacks_results=True)
     advice = "The script failed for a reason of its own, which is shown above."
     if isinstance(error, KeyError) and re.search("RANK|WORLD_SIZE", str(error)):
         advice += " If it is meant for torchrun, add --nproc N."

@@ -7,10 +7,11 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
+from oomkit.check.child.interim import RESULT, write_outcome
 from oomkit.check.child.sandbox import landlock, libraries, overlay, redirect, spawning
+from oomkit.check.child.sandbox.guards import SHARED_MEMORY
 from oomkit.check.child.sandbox.held import HeldBack
 from oomkit.check.child.sandbox.libc import libc
 from oomkit.check.child.sandbox.network import Network
@@ -23,7 +24,8 @@ _PR_SET_PDEATHSIG = 1
 
 def main(folder: str) -> None:
     scratch = Path(folder)
-    atexit.register(_leave, scratch / "result.json")  # first, so that it runs after every other handler
+    atexit.register(_leave, scratch / RESULT)  # first, so that it runs after every other handler
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which asks for a report
     job = json.loads((scratch / "job.json").read_text())
     for cache in job["caches"]:
         with suppress(OSError):
@@ -34,7 +36,7 @@ def main(folder: str) -> None:
         libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     patches = Patches()  # never undone: threads and exit handlers write too
     if job["barrier"]:
-        landlock.restrict([folder, *overlays, *job["may_gain"]])
+        landlock.restrict([folder, *overlays, *job["caches"], SHARED_MEMORY])
 
     shadow = Shadow(scratch, list(overlays), job["caches"])
     held = HeldBack(shadow, overlays, scratch, bool(job["barrier"]))
@@ -54,7 +56,7 @@ def main(folder: str) -> None:
     import_lazy_modules()
     gc.freeze()
     gc.enable()
-    (scratch / "result.json").write_text(json.dumps(asdict(run(Job(**job["job"]), held))))
+    write_outcome(scratch / RESULT, run(Job(**job["job"]), held, interim=True))
 
 
 def _leave(result: Path) -> None:

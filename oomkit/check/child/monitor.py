@@ -1,23 +1,26 @@
 """A trace as seen by one who steers the program: records of how far it has got, and a few things to tell it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from oomkit.check.child.projections import Projections
 from oomkit.memory.analysis.advice import Advisor
+from oomkit.memory.analysis.findings import costliest
 from oomkit.memory.analysis.report import Report
 from oomkit.memory.cuda.attention import fused_attention
+from oomkit.memory.cuda.history import snapshot
+from oomkit.memory.cuda.usage import expandable_segments
 from oomkit.memory.internals import no_function_modes
-from oomkit.memory.records.ledger import GRADIENTS, Iteration
+from oomkit.memory.records.ledger import GRADIENTS, STATE, Iteration
 from oomkit.memory.records.operators import dense_parts, tensors_in
-from oomkit.memory.records.sites import Site
+from oomkit.memory.records.requests import Free, Request
+from oomkit.memory.records.sites import Site, library_being_imported
 from oomkit.memory.session import Trace
-from oomkit.memory.tracing.collector import Collector
-from oomkit.memory.tracing.growth import Growth
-from oomkit.memory.tracing.shortfall import Cut
+from oomkit.memory.tracing.collector import Collector, Discarded
 from oomkit.support.patches import Patches
 
 
@@ -46,7 +49,7 @@ class Progress:
 
 
 class TraceController:
-    """The interface through which `check` reads a live trace and extrapolates it."""
+    """The interface through which `check` reads a live trace."""
 
     def __init__(
         self,
@@ -61,10 +64,14 @@ class TraceController:
         self._trace = trace = Trace(budget, plan=plan, own_packages=own_packages, gpu=gpu, pretend=pretend)
         self._iterations, self._storages, self._detector = trace.iterations, trace.storages, trace.detector
         self.budget, self.locator = trace.storages.budget, trace.storages.locator
-        self.rests_on_a_guess = False  # whether one was made before the budget was passed
-        self._lowest = lowest
+        self.host, self.projections = trace.storages.host, Projections(trace)
+        self.guesses: dict[str, None] = {}  # those that were made before the budget was passed
+        self.has_worked = False  # whether the program has made a tensor, and not only its libraries' imports
+        self.observers: list[Callable[[], None]] = []  # called after each operation that may allocate
+        self.lowest, self._swept = lowest, False
+        trace.tracer.after_allocating = self._after_allocating
         if planner := trace.tracer.planner:
-            planner.lowest, planner.guessed = lowest, self._guessed
+            planner.lowest, planner.guessed = lowest, self.guessed
 
     def start(self, patches: Patches, expects_device: bool) -> None:
         """Start the trace. If the program `expects_device`, what its set-up makes on the host is not refused."""
@@ -73,12 +80,23 @@ class TraceController:
             self._iterations.collector = Collector(patches, self._iterations.ledger)
         patches.enter_context(self._trace)
 
-    def _guessed(self) -> None:
-        self.rests_on_a_guess |= self._storages.plan and not self._storages.overflow
+    def _after_allocating(self) -> None:
+        self.has_worked = self.has_worked or not library_being_imported()
+        if self._storages.overflow and not self._swept and self._iterations.collector:
+            self._swept = True
+            for allocation in self.sweep().allocations:
+                allocation.discarded = True
+        for observer in self.observers:
+            observer()
+
+    def guessed(self, what: str) -> None:
+        """Note that the plan takes one extreme of something that it cannot know."""
+        if self._storages.plan and not self._storages.overflow:
+            self.guesses[what] = None
 
     def compiled_code_begins(self) -> None:
-        self._guessed()
-        self._trace.tracer.fusing = self._lowest
+        self.guessed("what torch.compile fuses")
+        self._trace.tracer.fusing = self.lowest
 
     def compiled_code_ends(self, result: object) -> None:
         self._trace.tracer.fusing = False
@@ -94,7 +112,12 @@ class TraceController:
             allocation.unknown |= allocation.dtype.is_floating_point
             allocation.sample = None
 
-    # These four are asked for in every iteration of every loop, where a whole record would cost too much.
+    def is_unknown(self, value: object) -> bool:
+        """Tell whether this is a tensor of whose values the plan knows nothing."""
+        allocations = self._storages.allocations_of(value) if isinstance(value, Tensor) else []
+        return any(allocation.unknown and not allocation.sample for allocation in allocations)
+
+    # These are asked for in every iteration of every loop, where a whole record would cost too much.
 
     @property
     def passes(self) -> int:
@@ -120,16 +143,24 @@ class TraceController:
     def peak_bytes(self) -> int:
         return self._iterations.ledger.highest
 
+    @property
+    def live_bytes(self) -> int:
+        return self._iterations.ledger.bytes
+
+    @property
+    def over_budget(self) -> bool:
+        return self._storages.overflow is not None
+
+    @property
+    def samples_meet(self) -> bool:
+        return self._trace.tracer.samples_meet
+
+    def peak_lately(self) -> int:
+        return self._iterations.ledger.peak_lately()
+
     def loose_bytes(self) -> int:
         """Return the size of the live tensors that are not the model's or the optimizer's."""
         return sum(allocation.bytes for allocation in self._iterations.ledger.loose())
-
-    @property
-    def full_size_of_results(self) -> tuple[int, Site] | None:
-        """Return the peak with the results that a cut loop has not made, if the program has joined them, and that
-        loop.
-        """
-        return self._trace.tracer.shortfall.worst
 
     @property
     def used_device(self) -> bool:
@@ -139,6 +170,15 @@ class TraceController:
         """Return the report, whose advice names these settings: by topic, a library and its words."""
         self._trace.advisor = Advisor(settings=settings, own=own)
         return self._trace.report
+
+    def snapshot(self, report: Report) -> dict[str, Any]:
+        """Return the allocator's history. The kernels' workspaces are in it only if the report counts them."""
+        record, growth = self._iterations.ledger.record or [], self._iterations.worst_growth
+        if not report.usage:
+            tensors = {event.key for event in record if isinstance(event, Request) and event.site}
+            record = [event for event in record if isinstance(event, Request | Free) and event.key in tensors]
+        grown_at = costliest(growth.kept).site if growth else None
+        return snapshot(record, report.peak_tensor_bytes, grown_at, expandable_segments())
 
     def progress(self) -> Progress:
         iterations, ledger = self._iterations, self._iterations.ledger
@@ -153,9 +193,8 @@ class TraceController:
             for loop, growth in iterations.growth.items()
             if iterations.is_recent(growth) or growth.in_cycle
         }
-        over = self._storages.overflow is not None
         sizes = ledger.moment, ledger.iteration_peak, ledger.bytes
-        return Progress(+iterations.traced, ledger.iteration, *sizes, self.operations, over, rising)
+        return Progress(+iterations.traced, ledger.iteration, *sizes, self.operations, self.over_budget, rising)
 
     def still_holds(self, iteration: Iteration) -> bool:
         return self._iterations.still_holds(iteration)
@@ -172,45 +211,22 @@ class TraceController:
     def count_as_gradients(self, tensors: list[Tensor]) -> None:
         self._storages.label(tensors, GRADIENTS)
 
+    def count_as_state(self, tensors: list[Tensor]) -> None:
+        self._storages.label(tensors, STATE)
+
+    def optimizer_built(self) -> None:
+        self._iterations.has_optimizer = True
+
+    def container_trimmed(self, site: Site, container: object, length: int) -> None:
+        self._iterations.limits[site] = id(container), length
+
+    @property
+    def collections_asked_for(self) -> int:
+        return self._iterations.collector.times_asked if self._iterations.collector else 0
+
+    def sweep(self) -> Discarded:
+        """Collect all garbage, and return the models among it."""
+        return self._iterations.collector.sweep() if self._iterations.collector else Discarded()
+
     def batches_skipped(self) -> None:
         self._iterations.skipped = True
-
-    def extrapolate_growth(self, loop: str, iterations: int | None, until_now: bool = False) -> None:
-        """Project the growth over so many more iterations, or with None until the budget is passed.
-
-        `until_now` says that it also lasted into the latest iteration, in which the program released it.
-        """
-        if not (growth := self._iterations.growth.get(loop)):
-            return
-        last = self._iterations.last(loop)
-        if until_now:
-            growth.last, growth.peak = last, self._iterations.ledger.iteration_peak
-        if iterations is not None:
-            reached = last if last.run == growth.last.run else growth.last
-            growth.total_iterations = max(growth.total_iterations or 0, reached.number + iterations)
-        elif self.budget:
-            growth.total_iterations, growth.endless = (
-                max(growth.total_iterations or 0, growth.passes(self.budget)),
-                True,
-            )
-
-    def extrapolate_leak(self, every: str, since: int, rate: int, times: int, to_come: int | None) -> None:
-        """What was kept `since` that moment has been so many `times`, once for `every` such thing."""
-        ledger = self._iterations.ledger
-        # The last step's own tensors are about to go.
-        kept = [allocation for allocation in ledger.loose() if allocation.born > since]
-        kept = [
-            allocation for allocation in kept if allocation.iteration != ledger.iteration or not allocation.graph
-        ] or kept
-        graph = any(allocation.in_graph and allocation.iteration != ledger.iteration for allocation in kept)
-        growth = Growth(Iteration(every, times + 1), ledger.highest, rate, rate * times, kept, graph, None)
-        growth.endless = to_come is None
-        growth.total_iterations = growth.passes(self.budget or 0) if to_come is None else growth.last.number + to_come
-        self._iterations.add_leak(growth)
-
-    def scale_truncated_outputs(self, loop: Site, since: int, scale: float) -> None:
-        self._trace.tracer.shortfall.cuts.append(Cut(loop, range(since + 1, self.moment + 1), scale))
-
-    def growth_has_ended(self, loop: str) -> None:
-        """It was a buffer, which is full now."""
-        self._iterations.growth.pop(loop, None)

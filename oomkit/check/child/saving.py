@@ -81,7 +81,6 @@ class HeldBackSaves:
     def _open(self, f: Any, mode: str) -> Any:
         if not isinstance(f, str | os.PathLike):
             return nullcontext(f)
-        self._held.place(f, mode)  # a real run must not find a stand-in in its cache
         return Path(f).open(f"{mode}b")
 
 

@@ -76,7 +76,7 @@ class Script:
     """What the script's source and running frames say of its libraries and settings."""
 
     def __init__(self, locator: Locator) -> None:
-        self._locator = locator
+        self.locator = locator
         self._in_use: dict[str, tuple[Site, str]] = {}  # by a library's module: where its object is made, and its class
 
     def install(self, patches: Patches) -> None:
@@ -111,7 +111,7 @@ class Script:
         }
 
     def here(self) -> Site:
-        return self._locator.here()
+        return self.locator.here()
 
     def lines(self) -> list[Site]:
         """Return the script's own lines among those that are running, innermost first."""
@@ -127,7 +127,7 @@ class Script:
         return False
 
     def _is_own(self, frame: FrameType) -> bool:
-        return self._locator.is_users(frame.f_code.co_filename, _module_of(frame))
+        return self.locator.is_users(frame.f_code.co_filename, _module_of(frame))
 
 
 def running_frames() -> Iterator[FrameType]:

@@ -28,7 +28,10 @@ _REMEDIES = {
     "wide_input": {"": "pool over time or space (a masked mean or max, adaptive pooling) instead of flattening"},
     "wide_output": {"": "score a sample of the classes, or use nn.AdaptiveLogSoftmaxWithLoss or a narrower last layer"},
     "dense_input": {"": "keep the input sparse: ids and offsets for nn.EmbeddingBag, or an edge list"},
-    "adjacency": {"": "keep the matrix sparse: an edge list with index_add_, or torch.sparse.mm"},
+    "adjacency": {
+        "": "if the matrix is mostly zeros, keep it sparse: an edge list with index_add_, or torch.sparse.mm",
+        "blocks": "work on a block of its rows at a time",
+    },
     "decomposition": {
         "": "ask only for the vectors in use: full_matrices=False or torch.svd_lowrank for an SVD, "
         'mode="reduced" for QR, and torch.lobpcg for a few eigenvectors'
@@ -48,8 +51,8 @@ _REMEDIES = {
     },
     "graph_growth": {
         "": "keep numbers and not tensors between steps: loss.item() or .detach(), also for a recurrent state. Drop "
-        "retain_graph=True, and validate under torch.no_grad(). To accumulate gradients, call backward on each "
-        "batch's own loss"
+        "retain_graph=True. To add up gradients over batches, call backward on each batch's own loss",
+        "no_grad": "if the graphs are an evaluation's, run that under torch.no_grad()",
     },
     "kept_tensors": {
         "": "reduce the results as you go, or move them to the CPU or to disk. If what keeps them has a limit, the "
@@ -59,6 +62,10 @@ _REMEDIES = {
     "cycle": {
         "": "break the cycle. In an autograd.Function, keep tensors with ctx.save_for_backward and not as attributes "
         "of ctx"
+    },
+    "discarded_models": {
+        "": "call gc.collect() after deleting a model, or break the cycle: a hook or a scheduler's function that "
+        "refers to its own object makes one"
     },
     "unused_graph": {
         "": "run the model under torch.no_grad(), as no backward pass follows. A result keeps its whole graph alive, "
@@ -92,9 +99,17 @@ _REMEDIES = {
         "bf16": "use bf16 or float16 under torch.autocast",
         "checkpointing": "recompute activations with torch.utils.checkpoint",
     },
-    "evaluation": {"evaluation": "evaluate in smaller batches", "bf16": "use bf16 or float16 under torch.autocast"},
+    "evaluation": {
+        "evaluation": "run the model on smaller batches",
+        "bf16": "use bf16 or float16 under torch.autocast",
+    },
     "temporaries": {"": "work on a slice at a time, and free each result before the next is made"},
 }
+# Where the samples of a batch are compared, a smaller batch has another loss, however its gradients are added up.
+KEEP_THE_BATCH = (
+    "keep the batch, whose samples are compared with each other, and encode it in parts with cached gradients "
+    "(GradCache, or the Cached losses of sentence-transformers)"
+)
 # The causes that one of the five cases has too, so that its page shows the fix.
 WITH_A_CASE = {
     *("table", "multi_hot_layer", "dense_input", "wide_input", "frozen_table"),

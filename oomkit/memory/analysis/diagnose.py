@@ -8,12 +8,14 @@ from typing import Any
 
 from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.findings import (
+    DISCARDED,
     Finding,
     arithmetic,
     costliest,
     evaluation_finding,
     finding,
     growth_finding,
+    is_like_a_cache,
     total,
 )
 from oomkit.memory.records.ledger import GRADIENTS, INPUTS, STATE, STEP, VALIDATION, WEIGHTS, Allocation, Snapshot
@@ -37,12 +39,15 @@ class Diagnosis:
         projected: int,
         advisor: Advisor,
         unused_graphs: bool = False,
+        evaluation_needs_graph: bool = False,
     ) -> None:
         self.peak, self.budget, self.growth, self.projected, self.advisor = peak, budget, growth, projected, advisor
         self._unused_graphs = unused_graphs  # whether the program is known to make no backward pass at all
+        self._evaluation_needs_graph = evaluation_needs_graph
         self._left = sorted(
             peak.allocations, key=lambda allocation: allocation.born or math.inf
         )  # a refused allocation was never born
+        self._discarded = self._take(lambda allocation: allocation.discarded)
         shapes = {
             tuple(sorted(allocation.shape))
             for allocation in self._left
@@ -60,6 +65,7 @@ class Diagnosis:
         self.fixed_bytes = total(self._model)  # what no batch size changes
         # Of causes that are equally large, the earlier is named first.
         causes = (
+            self._discarded_models,
             self._never_trained,
             self._old_graphs,
             self._copies,
@@ -67,6 +73,7 @@ class Diagnosis:
             self._multi_hot,
             self._pairwise,
             self._evaluation,
+            self._cache,
             self._rest,
         )
         found = sorted((finding for cause in causes for finding in cause()), key=lambda finding: -finding.bytes)
@@ -91,7 +98,15 @@ class Diagnosis:
         more |= {"phase": self.peak.phase, "smaller_batch_helps": batched and self.fixed_bytes < self.budget}
         return finding(kind, allocation, allocations, cause, remedy, self.advisor, **more)
 
+    def _discarded_models(self) -> Iterator[Finding]:
+        if allocations := self._discarded:
+            cause = f"{DISCARDED}, with {format_bytes(total(allocations))}."
+            yield self._finding("graph_growth", costliest(allocations), allocations, cause, "discarded_models")
+
     def _weights(self) -> Iterator[Finding]:
+        waiting = self._discarded or (self.growth and self.growth.in_cycle)
+        if waiting and self.peak.bytes - total(self._discarded) <= self.budget:
+            return  # the model in use fits
         by_shape: dict[tuple[int, ...], list[Allocation]] = {}
         for allocation in self._model:
             by_shape.setdefault(tuple(sorted(allocation.shape)), []).append(allocation)
@@ -145,22 +160,24 @@ class Diagnosis:
 
     def _old_graphs(self) -> Iterator[Finding]:
         now, growth = self.peak.iteration, self.growth
-
-        def is_alike(allocation: Allocation) -> bool:
-            return (allocation.site, allocation.operator) == (costliest_kept.site, costliest_kept.operator)
+        makers = {(allocation.site, allocation.operator) for allocation in growth.kept} if growth else set()
 
         def is_old(allocation: Allocation) -> bool:
-            if growth and growth.joined and allocation.operator in ("cat", "stack"):
+            return allocation.graph and allocation.iteration not in (None, now)
+
+        def has_grown(allocation: Allocation) -> bool:
+            """Tell what the growing lines have made. Another tensor may be old too, but it is there only once."""
+            assert growth
+            if is_old(allocation) or (growth.joined and allocation.operator in ("cat", "stack")):
                 return True
-            if growth and (growth.rebuilt or growth.last.loop not in (STEP, VALIDATION)) and is_alike(allocation):
-                return True
-            if allocation.iteration is None or allocation.iteration == now:
-                return False
-            return allocation.graph or bool(growth and allocation.iteration.loop == growth.last.loop)
+            is_current = allocation.iteration == now and not growth.rebuilt and growth.last.loop in (STEP, VALIDATION)
+            return (allocation.site, allocation.operator) in makers and not is_current
 
         if growth:
-            costliest_kept = costliest(growth.kept)
-            yield growth_finding(growth, self.budget, total(self._take(is_old)) + self.projected, self.advisor)
+            if growth.rebuilt:  # all of one iteration's tensors are among those that it keeps
+                largest = costliest(growth.kept)
+                makers = {(largest.site, largest.operator)}
+            yield growth_finding(growth, self.budget, total(self._take(has_grown)) + self.projected, self.advisor)
             return
         # A last output that lingers until its variable is assigned again is no graph.
         old = [allocation for allocation in self._left if is_old(allocation)]
@@ -171,7 +188,7 @@ class Diagnosis:
         if sum(allocation.bytes > 64 for allocation in old) > 2 and not lingers:
             allocation, loop = costliest(self._take(is_old)), (old[0].iteration or now or ("step",))[0]
             cause = f"The graph of an earlier {loop} is still alive, above all {arithmetic(allocation)}."
-            yield self._finding("graph_growth", allocation, old, cause, "graph_growth")
+            yield self._finding("graph_growth", allocation, old, cause, "graph_growth", is_growth=True)
 
     def _copies(self) -> Iterator[Finding]:
         """Such as a checkpoint that was loaded onto the device, and is still held."""
@@ -236,7 +253,23 @@ class Diagnosis:
             cause = f"A dense matrix over all pairs, {arithmetic(allocation)}."
             yield self._finding("pairwise_tensor", allocation, allocations, cause, _on_pairs(allocation, allocations))
 
+    def _cache(self) -> Iterator[Finding]:
+        """Keys and values that earlier calls have left: a cache that was allocated whole, or passed the limit early."""
+
+        def is_cached(allocation: Allocation) -> bool:
+            is_kept = allocation.iteration != self.peak.iteration or allocation.extended
+            made_by_layer = allocation.module is not None and allocation.phase == "validation" and not allocation.graph
+            return bool(is_kept and made_by_layer and allocation.operator in ("cat", "zeros"))
+
+        if self.peak.phase == "validation" and (
+            allocations := self._take(lambda allocation: is_cached(allocation) and is_like_a_cache(allocation))
+        ):
+            cause = f"The model's cache of keys and values, above all {arithmetic(costliest(allocations))}."
+            yield self._finding("kv_cache", costliest(allocations), allocations, cause, "cache", batched=True)
+
     def _evaluation(self) -> Iterator[Finding]:
+        if self._evaluation_needs_graph:
+            return
         if allocations := self._take(lambda allocation: allocation.graph and allocation.phase == "validation"):
             yield evaluation_finding(allocations, total(allocations), self.advisor, self.fixed_bytes < self.budget)
 

@@ -5,11 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from oomkit.memory.analysis.advice import WITH_A_CASE, Advisor
-from oomkit.memory.records.ledger import VALIDATION, Allocation, Workspace
+from oomkit.memory.records.ledger import MODEL, VALIDATION, Allocation, Workspace
 from oomkit.memory.records.modules import Node, holder
 from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.growth import Growth
 from oomkit.support.units import format_bytes
+
+DISCARDED = "Models that were discarded are in a reference cycle, and wait for the garbage collector"
+_KINDS = {"cache": "kv_cache", "context": "activations"}  # of growth that is the work itself, and no leak
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,12 @@ class Finding:
     smaller_batch_helps: bool
     module: str | None = None  # the submodule that holds most of it
     kept_at: Site | None = None  # for growth, the line that keeps the tensor
+    is_growth: bool = field(default=False, repr=False)
     like_a_case: bool = field(default=True, repr=False)  # whether the case with this kind shows the fix
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"kept_at": self.kept_at and self.kept_at._asdict()}
-        del fields["like_a_case"]
+        del fields["like_a_case"], fields["is_growth"]
         return fields
 
 
@@ -58,26 +62,30 @@ def finding(
 
 def growth_finding(growth: Growth, budget: int | None, size: int, advisor: Advisor) -> Finding:
     allocation = costliest(growth.kept)
-    if growth.in_cycle:
+    if growth.in_cycle and allocation.owner in MODEL:
+        what, remedy = DISCARDED, "discarded_models"
+    elif growth.in_cycle:
         what, remedy = "Tensors in a reference cycle wait for the garbage collector", "cycle"
     elif growth.is_view and not growth.graph:
         what, remedy = "Views pile up, and each keeps all of the tensor that it was cut from", "kept_views"
     elif growth.graph:
         what, remedy = "Graphs pile up: each one's activations stay alive", "graph_growth"
-    elif (
-        growth.rebuilt
-        and not growth.collected
-        and len(allocation.shape) == 4
-        and (allocation.module or allocation.operator != "cat")
-    ):
+    elif growth.rebuilt and not growth.collected and is_like_a_cache(allocation):
         what, remedy = "The model's cache gets longer", "cache"
     elif growth.rebuilt and not growth.collected and allocation.module:
         what, remedy = "The model's input gets longer", "context"
     else:
         what, remedy = "Tensors pile up", "kept_predictions" if growth.last.loop == VALIDATION else "kept_tensors"
     cause = f"{what}, above all {arithmetic(allocation)}. {growth.describe(budget)}"
-    fields = {"bytes": size, "kept_at": growth.kept_at, "smaller_batch_helps": remedy in ("cache", "context")}
-    return finding("graph_growth", allocation, growth.kept, cause, remedy, advisor, **fields)
+    fields = {"bytes": size, "kept_at": growth.kept_at, "smaller_batch_helps": remedy in _KINDS, "is_growth": True}
+    return finding(_KINDS.get(remedy, "graph_growth"), allocation, growth.kept, cause, remedy, advisor, **fields)
+
+
+def is_like_a_cache(allocation: Allocation) -> bool:
+    """Recognise keys or values: [batch, heads, length, head size], or what a layer has made longer by `cat`."""
+    if allocation.operator == "cat":
+        return allocation.module is not None and len(allocation.shape) > 2
+    return len(allocation.shape) == 4
 
 
 def evaluation_finding(allocations: list[Allocation], size: int, advisor: Advisor, helps: bool = True) -> Finding:

@@ -20,6 +20,7 @@ class Report:
     planned: bool
     budget_bytes: int | None
     peak_tensor_bytes: int  # with the allocation that was refused, and in a plan with projected growth
+    peak_host_bytes: int  # of the tensors beside a device's, or of all of them where none is used
     peak_rss_bytes: int
     stopped_in: str | None  # the phase that first passed the budget
     free_memory_cap_bytes: int | None  # set if the machine's free memory stopped the run, and not its budget

@@ -3,15 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from oomkit.memory.analysis.advice import Advisor
+from oomkit.memory.analysis.advice import KEEP_THE_BATCH, Advisor
 from oomkit.memory.analysis.diagnose import Diagnosis
-from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding, workspace_finding
+from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding, total, workspace_finding
 from oomkit.memory.analysis.report import Report, where
 from oomkit.memory.cuda import machine
 from oomkit.memory.cuda.usage import usage
 from oomkit.memory.records.ledger import (
     ACTIVATIONS,
     INPUTS,
+    MODEL,
     STATE,
     STEP,
     TEMPORARIES,
@@ -20,15 +21,15 @@ from oomkit.memory.records.ledger import (
     Allocation,
     Snapshot,
 )
-from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.growth import Growth
 from oomkit.memory.tracing.iterations import Iterations
+from oomkit.memory.tracing.tracer import Tracer
 from oomkit.support import system
 from oomkit.support.cards import CONTEXT_BYTES, Card
 from oomkit.support.units import format_bytes
 
 
-def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None, advisor: Advisor) -> Report:
+def summarise(iterations: Iterations, tracer: Tracer, card: Card | None, advisor: Advisor) -> Report:
     storages, ledger, planned = iterations.storages, iterations.ledger, iterations.storages.plan
     if card and storages.own_limit:
         card = card._replace(bytes=min(card.bytes, storages.own_limit + CONTEXT_BYTES))
@@ -64,15 +65,22 @@ def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None
         growth = None  # nor are predictions that do, to the last one
 
     by_owner = peak.by_owner()
-    by_owner[ACTIVATIONS] += projected
+    of_models = [allocation for allocation in growth.kept if allocation.owner in MODEL] if growth else []
+    for allocation in of_models:
+        by_owner[allocation.owner] += projected * allocation.bytes // total(of_models)
+    by_owner[ACTIVATIONS] += tensors - sum(by_owner.values())
     advisor = replace(advisor, done=_topics_done(iterations, peak))
+    if tracer.samples_meet:
+        settings = {topic: words for topic, words in advisor.settings.items() if topic != "batch"}
+        advisor = replace(advisor, settings=settings, own={**advisor.own, "batch": KEEP_THE_BATCH})
     findings, notes = _explain(iterations, peak, growth, projected, advisor, over=stopped_in is not None)
     if storages.own_limit:
         notes.append(f"set_per_process_memory_fraction leaves the program {format_bytes(storages.own_limit)}.")
-    return Report(
+    report = Report(
         planned=planned,
         budget_bytes=card.bytes if on_card and card else storages.budget,
         peak_tensor_bytes=tensors,
+        peak_host_bytes=storages.host.peak if storages.has_device else tensors,
         peak_rss_bytes=system.peak_rss(),
         stopped_in=stopped_in,
         free_memory_cap_bytes=storages.cap if storages.capped else None,
@@ -85,10 +93,32 @@ def summarise(iterations: Iterations, doubts: dict[str, Site], card: Card | None
         traced=_coverage(iterations),
         findings=findings,
         notes=notes,
-        uncertain=[f"{where(*site)}: {reason}." for reason, site in doubts.items()],
+        uncertain=[f"{where(*site)}: {reason}." for reason, site in tracer.doubts.items()],
         timeline=timeline,
         extra={} if planned or storages.pretending else machine.cuda_peaks(),
         usage=on_card,
+    )
+    return _as_inference(report) if iterations.only_infers else report
+
+
+def _as_inference(report: Report) -> Report:
+    """Reword the report of a program that trains nothing. The tracer cannot know that until the end."""
+
+    def named(phase: Any) -> Any:
+        return "inference" if phase == "validation" else phase
+
+    findings = [
+        replace(finding, phase=named(finding.phase), cause=finding.cause.replace(VALIDATION, "batch"))
+        for finding in report.findings
+    ]
+    return replace(
+        report,
+        stopped_in=named(report.stopped_in),
+        by_phase={named(phase): size for phase, size in report.by_phase.items()},
+        largest=[tensor | {"phase": named(tensor["phase"])} for tensor in report.largest],
+        findings=findings,
+        timeline=[point._replace(phase=named(point.phase)) for point in report.timeline],
+        usage=report.usage and replace(report.usage, full_in=named(report.usage.full_in)),
     )
 
 
@@ -121,6 +151,7 @@ def _topics_done(iterations: Iterations, peak: Snapshot) -> frozenset[str]:
     done = {
         "half": WEIGHTS in in_half,
         "bf16": bool(in_half - {INPUTS}),
+        "no_grad": iterations.storages.differentiates_inputs,
         "checkpointing": iterations.recomputes,
         "adafactor": held[STATE] < held[WEIGHTS] / 2,
         "foreach": peak.phase != "optimizer" or held[TEMPORARIES] < held[WEIGHTS] / 2,
@@ -139,11 +170,14 @@ def _explain(
         first = peaks.get(storages.overflow.phase) if storages.overflow else None
         others = [first] if first and storages.plan and not projected else []
         unused = storages.plan and not growth and not peaks.keys() & {"backward", "optimizer"}
-        diagnoses = [Diagnosis(snapshot, limit, growth, projected, advisor, unused) for snapshot in (*others, peak)]
+        diagnoses = [
+            Diagnosis(snapshot, limit, growth, projected, advisor, unused, storages.differentiates_inputs)
+            for snapshot in (*others, peak)
+        ]
         diagnosis = max(diagnoses, key=lambda diagnosis: sum(f.bytes for f in diagnosis.findings[:1]))
         findings = diagnosis.findings
-        if all(finding.kind != "graph_growth" for finding in findings):  # an old graph may be gone by the peak
-            findings += [f for other in diagnoses for f in other.findings if f.kind == "graph_growth"][:1]
+        if not any(finding.is_growth for finding in findings):  # an old graph may be gone by the peak
+            findings += [f for other in diagnoses for f in other.findings if f.is_growth][:1]
         if (
             (workspace := iterations.ledger.workspace)
             and workspace.bytes > limit / 10
@@ -154,9 +188,9 @@ def _explain(
             fixed = format_bytes(diagnosis.fixed_bytes)
             notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")
     kinds = {finding.kind for finding in findings}
-    if growth and "graph_growth" not in kinds:
+    if growth and not any(finding.is_growth for finding in findings):
         findings.append(growth_finding(growth, storages.budget, min(growth.held, peak.bytes) + projected, advisor))
-    if iterations.recorded and "grad_in_eval" not in kinds:
+    if iterations.recorded and "grad_in_eval" not in kinds and not storages.differentiates_inputs:
         alive = set(iterations.recorded) & set(peaks.get("validation", peak).allocations)
         # Over the budget its allocations already count toward another cause, or are too few to matter.
         size = 0 if over else min(sum(allocation.bytes for allocation in alive or iterations.recorded), peak.bytes)
@@ -165,6 +199,9 @@ def _explain(
 
 
 def _coverage(iterations: Iterations) -> str:
+    if iterations.only_infers:
+        batches = iterations.traced[VALIDATION]
+        return f"the set-up and {_counted(batches, 'batch', 'batches')} of inference" if batches else "no model's call"
     steps = _counted(iterations.traced[STEP] - iterations.later_steps, "training step", "training steps")
     if iterations.skipped and iterations.traced[STEP]:
         steps = f"the first {steps}"

@@ -15,10 +15,10 @@ from oomkit.support.units import MiB
 
 _ROUNDING = 512  # [kMinBlockSize]
 _MAX_SMALL = 1 * MiB  # a request up to this goes to the small pool [kSmallSize]
-_SMALL_SEGMENT, _LARGE_SEGMENT = 2 * MiB, 20 * MiB  # [kSmallBuffer, kLargeBuffer]
+SMALL_SEGMENT, LARGE_SEGMENT = 2 * MiB, 20 * MiB  # [kSmallBuffer, kLargeBuffer]
 _OWN_SEGMENT = 10 * MiB  # a request from this size on gets a segment of its own [kMinLargeAlloc]
 _SEGMENT_ROUNDING = 2 * MiB  # [kRoundLarge]
-_ENDLESS = _LARGE_SEGMENT << 36  # the address range of an expandable segment
+_ENDLESS = LARGE_SEGMENT << 36  # the address range of an expandable segment
 
 
 @dataclass
@@ -70,18 +70,16 @@ class Allocator:
         self.peaks = Peaks()
         self.used: dict[int, Block] = {}
         self._free: dict[bool, list[Block]] = {True: [], False: []}  # of the small and the large pool, by fit
-        self._pages: set[tuple[int, int]] = set()  # the address and size of each mapped page of expandable segments
+        self.segments: set[tuple[int, int]] = set()  # the address and size of each, or of each mapped page
         self._driver, self._lowest = driver or self._below_the_last, 0
 
     def run(self, record: Iterable[Event]) -> None:
         for event in record:
             match event:
-                case Request(key, size, phase):
-                    self.used[key] = self._allocate(size)
-                    self._note_peaks(phase)
+                case Request():
+                    self.allocate(event)
                 case Free(key):
-                    self.allocated -= self.used[key].size
-                    self._give_back(self.used.pop(key))
+                    self.free(key)
                 case Unknown(size, optional=True):
                     self.peaks.with_optional = max(self.peaks.with_optional, self.allocated + size)
                 case Unknown(size):
@@ -89,7 +87,24 @@ class Allocator:
                 case EmptyCache():
                     self._release()
 
-    def _allocate(self, size: int) -> Block:
+    def allocate(self, request: Request) -> None:
+        self.used[request.key] = self._find_block(request.bytes)
+        self._note_peaks(request.phase)
+
+    def free(self, key: int) -> None:
+        self.allocated -= self.used[key].size
+        self._give_back(self.used.pop(key))
+
+    def reserve(self, address: int, size: int) -> None:
+        """Take a segment or a page from the driver."""
+        self.segments.add((address, size))
+        self.reserved += size
+
+    def unreserve(self, address: int, size: int) -> None:
+        self.segments.remove((address, size))
+        self.reserved -= size
+
+    def _find_block(self, size: int) -> Block:
         size = round_up(size, _ROUNDING)
         small = size <= _MAX_SMALL
         pool = self._free[small]
@@ -97,16 +112,17 @@ class Allocator:
             self.add_segment(_ENDLESS if self.expandable else _segment_size(size), small)
         block = self.take(pool[bisect_left(pool, (size, -math.inf), key=_by_fit)], size)
         if self.expandable:
-            self._map(block)
+            for page in _pages_of(block) - self.segments:
+                self.reserve(*page)
         if self.reserved > self.capacity:  # the driver refuses, so all that is free goes back to it first
             self._release()
         return block
 
     def add_segment(self, size: int, small: bool) -> Block:
         segment = Block(self._driver(size), size, small)
-        insort(self._free[small], segment, key=_by_fit)
+        self._list(segment)
         if not self.expandable:
-            self.reserved += size
+            self.reserve(segment.address, size)
         return segment
 
     def _below_the_last(self, size: int) -> int:
@@ -123,7 +139,7 @@ class Allocator:
             if rest.after:
                 rest.after.before = rest
             block.size, block.after = size, rest
-            insort(self._free[rest.small], rest, key=_by_fit)
+            self._list(rest)
         block.free = False
         self.allocated += block.size
         return block
@@ -138,6 +154,9 @@ class Allocator:
             block = block.before
             self._unlist(block)
             _absorb_next(block)
+        self._list(block)
+
+    def _list(self, block: Block) -> None:
         insort(self._free[block.small], block, key=_by_fit)
 
     def _unlist(self, block: Block) -> None:
@@ -147,28 +166,14 @@ class Allocator:
     def _release(self) -> None:
         """Return wholly free segments, or free pages, to the driver [release_cached_blocks]."""
         if self.expandable:
-            self._pages, self.reserved = set(), 0
+            in_use = {page for block in self.used.values() for page in _pages_of(block)}
+            for page in self.segments - in_use:
+                self.unreserve(*page)
+            return
         for pool in self._free.values():
-            for block in [block for block in pool if not block.before and not block.after and not self.expandable]:
+            for block in [block for block in pool if not block.before and not block.after]:
                 self._unlist(block)
-                self.reserved -= block.size
-            if self.expandable and pool:
-                self._map_used(pool[-1])
-
-    def _map_used(self, last: Block) -> None:
-        block: Block | None = last
-        while block:
-            if not block.free:
-                self._map(block)
-            block = block.before
-
-    def _map(self, block: Block) -> None:
-        """An expandable segment holds memory only for the pages that have been used [map_block]."""
-        page = _SMALL_SEGMENT if block.small else _LARGE_SEGMENT
-        starts = range(block.address // page * page, block.address + block.size, page)
-        new = {(start, page) for start in starts} - self._pages
-        self._pages |= new
-        self.reserved += page * len(new)
+                self.unreserve(block.address, block.size)
 
     def _note_peaks(self, phase: str) -> None:
         peaks = self.peaks
@@ -177,11 +182,17 @@ class Allocator:
             peaks.full_in = phase
 
 
+def _pages_of(block: Block) -> set[tuple[int, int]]:
+    """An expandable segment holds memory only for the pages that have been used [map_block]."""
+    page = SMALL_SEGMENT if block.small else LARGE_SEGMENT
+    return {(start, page) for start in range(block.address // page * page, block.address + block.size, page)}
+
+
 def _segment_size(size: int) -> int:
     """[get_allocation_size]"""
     if size <= _MAX_SMALL:
-        return _SMALL_SEGMENT
-    return _LARGE_SEGMENT if size < _OWN_SEGMENT else round_up(size, _SEGMENT_ROUNDING)
+        return SMALL_SEGMENT
+    return LARGE_SEGMENT if size < _OWN_SEGMENT else round_up(size, _SEGMENT_ROUNDING)
 
 
 def _absorb_next(block: Block) -> None:

@@ -25,7 +25,7 @@ def emulate_cuda(patches: Patches, tracer: Tracer, card: Card, named: bool) -> P
     placement, counters = Placement(storages), Counters(ledger)
     storages.pretending = True
     if ledger.record is None:
-        ledger.record = [Request(allocation.born, allocation.bytes) for allocation in ledger.live if allocation.bytes]
+        ledger.record = [Request(held.born, held.bytes, held.phase, held.site) for held in ledger.live if held.bytes]
     if not storages.plan:
         ledger.drain = counters.drain
     patches.set(tracer, "after_operation", Workspaces(storages, card.capability))

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from oomkit.memory import internals
-from oomkit.memory.cuda.allocator import Allocator, Peaks
 from oomkit.memory.cuda.placement import CUDA
+from oomkit.memory.cuda.statistics import CountingAllocator
 from oomkit.memory.cuda.usage import expandable_segments
 from oomkit.memory.records.ledger import Ledger
 from oomkit.memory.records.requests import EmptyCache, Event
@@ -23,14 +23,11 @@ from oomkit.support.cards import CONTEXT_BYTES, Card
 from oomkit.support.patches import Patches, disguised
 
 _NOTHING_TO_DO = {
-    torch.cuda: "set_device synchronize set_stream ipc_collect set_sync_debug_mode reset_accumulated_memory_stats",
+    torch.cuda: "set_device synchronize set_stream ipc_collect set_sync_debug_mode",
     torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
     torch.cuda.profiler: "start stop",
-    torch.accelerator: "set_device_index set_device_idx synchronize set_stream",
+    torch.accelerator: "set_device_index set_device_idx synchronize set_stream empty_host_cache",
 }
-_COUNTERS = "allocated_bytes", "active_bytes", "requested_bytes"
-_NOT_MODELLED = "allocation", "segment", "active", "inactive_split", "inactive_split_bytes"  # these read as 0
-_EVENTS = "num_alloc_retries", "num_ooms", "num_device_alloc", "num_device_free", "num_sync_all_streams"
 
 
 class FakeStream:
@@ -71,37 +68,22 @@ class Counters:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._record: list[Event] | None = None
-        self._read, self._allocator = 0, Allocator()
+        self._read, self._allocator = 0, CountingAllocator(expandable_segments())
 
-    def _current(self) -> Allocator:
+    def current(self) -> CountingAllocator:
         if self._record is not self._ledger.record:  # the record starts anew with the device's use
             self._record, self._read = self._ledger.record, 0
-            self._allocator = Allocator(expandable=expandable_segments())
+            self._allocator = CountingAllocator(expandable_segments())
         events = (self._record or [])[self._read :]
         self._allocator.run(events)
         self._read += len(events)
         return self._allocator
 
     def drain(self) -> None:
-        self._current()
+        self.current()
         if self._record:
             self._record.clear()
         self._read = 0
-
-    def statistics(self) -> dict[str, Any]:
-        allocator = self._current()
-
-        def in_pools(current: int = 0, peak: int = 0) -> dict[str, Any]:
-            figures = {"current": current, "peak": peak, "allocated": peak, "freed": peak - current}
-            return {"all": figures, "large_pool": figures, "small_pool": dict.fromkeys(figures, 0)}
-
-        sizes = dict.fromkeys(_COUNTERS, in_pools(allocator.allocated, allocator.peaks.allocated))
-        sizes["reserved_bytes"] = in_pools(allocator.reserved, allocator.peaks.reserved)
-        return sizes | dict.fromkeys(_NOT_MODELLED, in_pools()) | dict.fromkeys(_EVENTS, 0)
-
-    def reset_peaks(self) -> None:
-        allocator = self._current()
-        allocator.peaks = Peaks(allocator.allocated, allocator.reserved)
 
 
 def install_runtime(patches: Patches, storages: Storages, counters: Counters, card: Card) -> None:
@@ -127,7 +109,8 @@ def install_runtime(patches: Patches, storages: Storages, counters: Counters, ca
         answer(module, "current_device current_device_index current_device_idx", lambda: 0)
         answer(module, "current_stream default_stream", FakeStream)
         answer(module, "stream", nullcontext)
-        answer(module, "reset_peak_memory_stats", counters.reset_peaks)
+        answer(module, "reset_peak_memory_stats", lambda: counters.current().reset_peaks())
+        answer(module, "reset_accumulated_memory_stats", lambda: counters.current().reset_totals())
         answer(module, "empty_cache", lambda: ledger.note(EmptyCache()))
         answer(module, "mem_get_info get_memory_info", free_and_total)
     _replace(patches, torch.cuda, "set_per_process_memory_fraction", limit_to)
@@ -137,8 +120,7 @@ def install_runtime(patches: Patches, storages: Storages, counters: Counters, ca
     answer(torch.cuda, "device_memory_used", lambda: torch.cuda.memory_reserved() + CONTEXT_BYTES)
     internals.skip_memory_recorder(patches)
     answer(torch.cuda, "get_device_properties", lambda: properties)
-    answer(torch.cuda, "memory_stats_as_nested_dict", counters.statistics)
-    answer(torch.cuda, "memory_summary", lambda: f"{torch.cuda.memory_allocated():,} bytes on {properties.name}")
+    answer(torch.cuda, "memory_stats_as_nested_dict", lambda: counters.current().statistics())
     answer(torch.cuda, "is_current_stream_capturing", lambda: False)
     answer(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     answer(torch.accelerator, "memory_stats", lambda: torch.cuda.memory_stats())

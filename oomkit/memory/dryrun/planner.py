@@ -37,7 +37,7 @@ class Planner:
         self.skipped = False  # whether its values went uncomputed
         self.chosen: Tensor | None = None  # its result that was given values all the same
         self.lowest = False  # whether guesses take the extreme of least memory
-        self.guessed: Callable[[], None] = lambda: None
+        self.guessed: Callable[[str], None] = lambda what: None
 
     def selected(self, mask: Tensor) -> int:
         """Return how many entries of a mask are set."""
@@ -48,7 +48,7 @@ class Planner:
         if allocation.sample:
             return round(mask.numel() * float(allocation.sample().bool().float().mean()))
         self._warn_uncertain("a mask depends on values that a plan does not compute, so all of it counts as set")
-        self.guessed()
+        self.guessed("how much of a mask is set")
         return min(mask.numel(), 1) if self.lowest else mask.numel()
 
     def begin(self) -> None:
@@ -84,7 +84,8 @@ class Planner:
         if unbacked and op.call.namespace == "c10d":  # only the handle of a collective is needed
             return op.call(*map_leaves(lambda part: part.new_empty(0) if isinstance(part, Tensor) else part, args))
         tensors = tensors_in([args, kwargs])
-        if any(not tensor.is_cpu for tensor in tensors) or not schema_of(op.call).returns + list(op.written):
+        on_meta = str(kwargs.get("device")) == "meta"
+        if on_meta or any(not tensor.is_cpu for tensor in tensors) or not schema_of(op.call).returns + list(op.written):
             return pass_on(op.call, *args, **kwargs)
         if op.name == "_embedding_bag_backward" and args[9]:
             return self._sparse_bag_gradient(op, args)

@@ -17,6 +17,7 @@ from oomkit.memory.records.sites import Site
 
 OWNERS = ("weights", "gradients", "optimizer state", "saved activations", "inputs", "temporaries")
 WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, INPUTS, TEMPORARIES = OWNERS
+MODEL = WEIGHTS, GRADIENTS, STATE
 STEP, VALIDATION = "training step", "validation batch"
 _MAX_POINTS = 2000
 _LONG_RECORD = 100_000
@@ -56,6 +57,8 @@ class Allocation:
     cast_from: Allocation | None = None  # the weight that autocast made this copy of
     trainable: bool = False
     pairwise: Allocation | None = None  # the broadcast or outer product that this descends from
+    discarded: bool = False  # part of a model that only a reference cycle was holding when the budget was passed
+    extended: int = 0  # if `cat` has made it a little longer than an earlier one from the same line, its length
     unbacked: bool = False  # in a plan: not backed by memory
     unknown: bool = False  # in a plan: its values were not computed
     sample: Callable[[], torch.Tensor] | None = None  # of such values, where their distribution is known
@@ -117,7 +120,9 @@ class Ledger:
         self.record: list[Event] | None = None  # kept for a pretended GPU
         self.drain: Callable[[], None] | None = None  # empties a long record, where nothing else will read it
         self.workspace: Workspace | None = None  # the one with which the card was fullest
+        self.freed: list[Allocation] | None = None  # while someone is watching
         self._plan = plan
+        self._lately = 0  # the peak since that was last asked for
         self._points: list[Point] = []
         self._recent: deque[Snapshot] = deque()
         self._clock = 0
@@ -145,7 +150,8 @@ class Ledger:
         if allocation.graph and allocation.phase == "validation":
             self.recorded.append(allocation)
         if allocation.bytes:
-            self.note(Request(allocation.born, allocation.bytes, self.phase))
+            self.note(Request(allocation.born, allocation.bytes, self.phase, allocation.site))
+        self._lately = max(self._lately, self.bytes)
         if self.bytes > self._peak:
             self._peak, self._peak_time, self._died = self.bytes, self._clock, []
 
@@ -154,6 +160,8 @@ class Ledger:
             return
         self.live.remove(allocation)
         self.bytes -= allocation.bytes
+        if self.freed is not None:
+            self.freed.append(allocation)
         self.survivors[allocation.iteration] -= allocation.bytes
         if not self.survivors[allocation.iteration]:
             del self.survivors[allocation.iteration]
@@ -190,9 +198,14 @@ class Ledger:
     def highest(self) -> int:
         return max([self._peak, *(snapshot.bytes for snapshot in self.peaks.values())])
 
+    def peak_lately(self) -> int:
+        """Return the peak since this was last called."""
+        peak, self._lately = self._lately, self.bytes
+        return peak
+
     def loose(self) -> list[Allocation]:
         """Return the live allocations that are not the model's or the optimizer's."""
-        return [allocation for allocation in list(self.live) if allocation.owner not in (WEIGHTS, GRADIENTS, STATE)]
+        return [allocation for allocation in list(self.live) if allocation.owner not in MODEL]
 
     @property
     def iteration_peak(self) -> int:

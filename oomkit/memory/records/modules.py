@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 Path = tuple[str, ...]
 
@@ -33,12 +33,13 @@ class Modules:
 
     def __init__(self) -> None:
         self.running: list[Node] = []  # outermost first
-        self._nodes = WeakIdKeyDictionary()
+        self._nodes: dict[int, Node] = {}  # by id: a module may be half built, and answer no question about itself
 
     def node(self, module: nn.Module) -> Node:
-        if module not in self._nodes:
-            self._nodes[module] = Node()
-        return self._nodes[module]
+        if (key := id(module)) not in self._nodes:
+            self._nodes[key] = Node()
+            weakref.finalize(module, self._nodes.pop, key)
+        return self._nodes[key]
 
     def attach(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """A shared module keeps its first place."""

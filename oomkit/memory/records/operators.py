@@ -28,6 +28,7 @@ class Operator:
     pointwise: bool
     reduction: bool
     data_dependent: bool  # the shape of its result depends on values
+    shape_only: bool  # it reads no values of its arguments, as `new_zeros` does, so autograd does not record it
     written: tuple[tuple[int, str], ...]  # position and name of the arguments that it changes
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -50,6 +51,7 @@ def describe(call: OpOverload) -> Operator:
         pointwise=torch.Tag.pointwise in call.tags or name in ELEMENTWISE_LOSSES,
         reduction=torch.Tag.reduction in call.tags,
         data_dependent=torch.Tag.dynamic_output_shape in call.tags and "ctc" not in name,
+        shape_only=name.startswith("new_") or name.endswith("_like"),
         written=written,
     )
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from oomkit.memory.records.sites import Site
+
 
 class Request(NamedTuple):
     """A request for memory that the allocator would get."""
@@ -9,6 +11,7 @@ class Request(NamedTuple):
     key: int
     bytes: int
     phase: str = ""
+    site: Site | None = None  # None for a kernel's workspace
 
 
 class Free(NamedTuple):

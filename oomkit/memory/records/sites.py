@@ -72,6 +72,17 @@ def layer_being_built() -> nn.Module | None:
     return None
 
 
+def library_being_imported() -> bool:
+    """Tell whether an installed module's own top level is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        is_imported = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
+        if is_imported and _is_installed(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def says_frozen(site: Site) -> bool:
     """Tell whether the line freezes the weight that it makes. Of one that was refused, nothing else can tell."""
     return re.search(r"requires_grad\W+False|freeze\W+True|register_buffer", linecache.getline(*site)) is not None

@@ -5,35 +5,90 @@ program alone does. So from the first iteration on it is held off, and is run on
 """
 
 import gc
+from dataclasses import dataclass, field
 
-from oomkit.memory.records.ledger import Allocation, Ledger
+from oomkit.memory.records.ledger import MODEL, Allocation, Ledger
 from oomkit.support.patches import Patches
 
 _EVERY = 16  # iterations, after which it runs in any case
 _RARELY = 1000  # the oldest objects are mostly the libraries', and walking them takes a fifth of a plan's time
+_OLD_SHARE = 4  # CPython collects the oldest objects once they have grown by a quarter
+
+
+@dataclass
+class Discarded:
+    """Weights, gradients and optimizer state that the program had let go of, and only the collector has freed."""
+
+    allocations: list[Allocation] = field(default_factory=list)
+    objects: int = 0  # that were freed with them
+
+    @property
+    def bytes(self) -> int:
+        return sum(allocation.bytes for allocation in self.allocations)
 
 
 class Collector:
     """Runs the garbage collector in its place, for the length of a plan."""
 
     def __init__(self, patches: Patches, ledger: Ledger) -> None:
-        self._ledger, self._threshold = ledger, gc.get_threshold()
+        self._ledger, self._threshold, self._collect = ledger, gc.get_threshold(), gc.collect
         self._iterations: int | None = None  # since the last collection
+        self._discarded = Discarded()
+        self._asked = False  # whether the collection under way is the program's own
+        self.times_asked = 0
         patches.callback(gc.enable if gc.isenabled() else gc.disable)
         patches.callback(gc.set_threshold, *self._threshold)
         gc.set_threshold(*self._threshold[:2], _RARELY)
+        patches.set(gc, "collect", self._collect_as_asked)
+        gc.callbacks.append(self._watch)
+        patches.callback(gc.callbacks.remove, self._watch)
 
     def iteration_begins(self) -> None:
         if self._iterations is None or self._iterations >= _EVERY:
             gc.disable()
-            gc.collect(1)
+            self._collect(1)
             self._iterations = 0
         self._iterations += 1
 
     def lifetime(self, kept: list[Allocation]) -> int | None:
         """Return for how many iterations a real run would hold these, if only a cycle does."""
         iterations, self._iterations = self._iterations or 1, 0
-        garbage = gc.collect(1)
+        garbage = self._collect(1)
         if not garbage or any(allocation in self._ledger.live for allocation in kept):
             return None
         return max(self._threshold[0] * iterations // garbage, 1)
+
+    def sweep(self) -> Discarded:
+        """Collect all garbage. Return what the collector has freed of models since the last sweep."""
+        self._collect()
+        discarded, self._discarded = self._discarded, Discarded()
+        return discarded
+
+    def models_waiting(self, objects: int, models: int, used: bool) -> int:
+        """Estimate how many of these discarded models, of so many objects each, a real run would hold at once.
+
+        One that is `used` lives long enough to become old. Of the others, only a share is alive at the wrong moment.
+        """
+        young, middle = self._threshold[:2]
+        objects = max(objects, 1)
+        aged = 1 if used else min(objects / (young * max(middle, 1)), 1)
+        room = (len(gc.get_objects()) + gc.get_freeze_count()) // _OLD_SHARE // objects
+        return min(young // objects + middle + min(round(aged * models), room), models)
+
+    def _collect_as_asked(self, generation: int = 2) -> int:
+        self._asked = True
+        self.times_asked += 1
+        try:
+            return self._collect(generation)
+        finally:
+            self._asked = False
+
+    def _watch(self, stage: str, counts: dict[str, int]) -> None:
+        if stage == "start":
+            self._ledger.freed = []
+            return
+        freed, self._ledger.freed = self._ledger.freed or [], None
+        of_models = [allocation for allocation in freed if allocation.owner in MODEL]
+        if of_models and not self._asked:
+            self._discarded.allocations += of_models
+            self._discarded.objects += counts["collected"]

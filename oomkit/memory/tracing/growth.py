@@ -86,7 +86,8 @@ class Growth:
         length = f" of {self.total_iterations:,}" if self.total_iterations and not self.endless else ""
         if self.total_iterations and self.passes(budget) > self.total_iterations:
             return f"{text}, and reaches {format_bytes(self.final_peak)} by the last{length}."
-        return f"{text}, and passes {format_bytes(budget)} at {self.last.loop} {self.passes(budget):,}{length}."
+        noun = self.last.loop.partition(" of ")[0]  # "iteration of the loop at ..." has been said
+        return f"{text}, and passes {format_bytes(budget)} at {noun} {self.passes(budget):,}{length}."
 
 
 def kept_from(ledger: Ledger, iteration: Iteration) -> list[Allocation]:

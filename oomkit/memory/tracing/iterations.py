@@ -34,6 +34,9 @@ class Iterations:
         self._chained_at: Site | None = None  # the line that has tied this iteration's graph to an earlier one
         self._keepers: dict[tuple[Site, bool], tuple[Keeper, int]] = {}  # and when it was found; a search is slow
         self.collector: Collector | None = None
+        self.limits: dict[Site, tuple[int, int]] = {}  # the id of a container that this line trims, and to what length
+        self.has_optimizer = False  # whether one is known to have been built
+        storages.before_device = self._move_to_host
         self._iterations: dict[str, list[Iteration]] = {STEP: [], VALIDATION: []}
         self._levels: dict[str, deque[int]] = {
             loop: deque(maxlen=9) for loop in self._iterations
@@ -41,6 +44,17 @@ class Iterations:
         self._curves: dict[str, deque[list[int]]] = {
             loop: deque(maxlen=CURVES_TO_SEE_GROWTH) for loop in self._iterations
         }
+
+    @property
+    def only_infers(self) -> bool:
+        """Tell whether the program runs models and trains none, so that it has nothing to validate."""
+        return not (self.announced or self.has_optimizer or self.traced[STEP])
+
+    def _move_to_host(self) -> None:
+        """A device comes into use, so all that has grown until now was the host's."""
+        growth, host = self.worst_growth, self.storages.host
+        host.peak = max(self.ledger.highest, growth.final_peak if growth and self.storages.plan else 0)
+        self.growth, self._worst_past = {}, None
 
     def enter(self, phase: str) -> None:
         if phase != self.ledger.phase:
@@ -103,7 +117,8 @@ class Iterations:
 
     def add_leak(self, growth: Growth) -> None:
         """Record growth that does not follow the steps or the validation batches."""
-        self._explain(growth)
+        if not growth.in_cycle:
+            self._explain(growth)
         self._worst_past = _worst(self._worst_past, growth)
 
     def _explain(self, growth: Growth) -> None:
@@ -115,17 +130,21 @@ class Iterations:
             return
         # A graph may hang from a scalar. Without one, what matters is what is large.
         kept = {allocation for allocation in growth.kept if growth.graph or 8 * allocation.bytes >= largest.bytes}
-
-        def is_kept(tensor: torch.Tensor) -> bool:
-            return tensor.requires_grad >= growth.graph and not kept.isdisjoint(self.storages.allocations_of(tensor))
-
         if (key := (made_at, growth.graph)) not in self._keepers:
-            with untraced():
-                self._keepers[key] = find_keeper(is_kept, made_at, self.storages.locator.files), growth.last.number
+            self._keepers[key] = self.keeper_of(kept, made_at, growth.graph), growth.last.number
         keeper, since = self._keepers[key]
         growth.kept_at, growth.is_view = keeper.site or self._chained_at, keeper.is_view
         if keeper.iterations_left is not None and not self._chained_at:
             growth.stops_at = since + keeper.iterations_left
+
+    def keeper_of(self, kept: set[Allocation], made_at: Site, graph: bool = False) -> Keeper:
+        """Find what holds the allocations that one iteration has left behind."""
+
+        def is_kept(tensor: torch.Tensor) -> bool:
+            return tensor.requires_grad >= graph and not kept.isdisjoint(self.storages.allocations_of(tensor))
+
+        with untraced():
+            return find_keeper(is_kept, made_at, self.storages.locator.files, dict(self.limits.values()))
 
     def recording(self, inputs: list[Allocation], in_place: bool) -> None:
         """Autograd is about to record an operation on these."""

@@ -10,7 +10,7 @@ import linecache
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,14 +32,16 @@ class Keeper(NamedTuple):
 
     site: Site | None
     is_view: bool = False  # they are small views, which keep much larger storages alive
-    iterations_left: int | None = None  # until a deque with a `maxlen` is full
+    iterations_left: int | None = None  # until a buffer with a limit is full
 
 
-def find_keeper(is_kept: Callable[[Tensor], bool], made_at: Site, files: Iterable[str]) -> Keeper:
-    """`is_kept` tells the tensors that one iteration has left behind."""
+def find_keeper(
+    is_kept: Callable[[Tensor], bool], made_at: Site, files: Iterable[str], limits: Mapping[int, int]
+) -> Keeper:
+    """`is_kept` tells the tensors that one iteration has left behind. `limits` are containers' lengths, by id."""
     level = {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), Tensor) and is_kept(thing)}
     is_view = _are_small_views(level.values())
-    names, left = _names_of_holders(level)
+    names, left = _names_of_holders(level, limits)
     candidates = [
         (-len(shared), min(map(names.index, shared)), file != made_at.file, abs(line - made_at.line), Site(file, line))
         for file in (files if names else ())
@@ -51,12 +53,14 @@ def find_keeper(is_kept: Callable[[Tensor], bool], made_at: Site, files: Iterabl
 
 def _are_small_views(tensors: Iterable[Tensor]) -> bool:
     dense = [tensor for tensor in tensors if tensor.layout is torch.strided and not is_wrapper(tensor)]
-    views = [tensor for tensor in dense if base_of(tensor) is not tensor]  # each of which keeps its base alive too
-    return bool(views) and 4 * sum(view.nbytes for view in views) <= max(base_of(view).nbytes for view in views)
+    bases = {id(base_of(tensor)) for tensor in dense if base_of(tensor) is not tensor}  # which their views keep alive
+    views = [tensor for tensor in dense if id(tensor) not in bases]  # in inference mode a view does not know its base
+    sizes = [view.untyped_storage().nbytes() for view in views]
+    return bool(views) and 4 * sum(view.nbytes for view in views) <= max(sizes)
 
 
-def _names_of_holders(level: dict[int, Any]) -> tuple[list[str], int | None]:
-    """Return the variables, attributes and keys that lead to these objects, nearest first, and any deque's room."""
+def _names_of_holders(level: dict[int, Any], limits: Mapping[int, int]) -> tuple[list[str], int | None]:
+    """Return the variables, attributes and keys that lead to these objects, nearest first, and any buffer's room."""
     left = None
     seen, names, variables = {id(level)}, list[str](), list(_local_variables())
     for _ in range(_MAX_LEVELS):
@@ -65,8 +69,13 @@ def _names_of_holders(level: dict[int, Any]) -> tuple[list[str], int | None]:
         seen |= {*level, id(holders)}
         for holder in gc.get_referrers(*level.values()) if level else ():
             fields = _fields(holder)
-            if type(holder) is deque and holder.maxlen:
-                left = (holder.maxlen - len(holder)) // sum(id(entry) in level for entry in holder)
+            limit = limits.get(id(holder), holder.maxlen if type(holder) is deque else None)
+            if (
+                limit
+                and issubclass(type(holder), _CONTAINERS)
+                and (added := sum(id(entry) in level for entry in fields.values() or holder))
+            ):
+                left = max(limit - len(holder), 0) // added
             names += [name for name, value in fields.items() if type(name) is str and id(value) in level]
             is_namespace = "__builtins__" in fields or issubclass(type(holder), ModuleType)
             if id(holder) not in seen and not is_namespace and (fields or issubclass(type(holder), _CONTAINERS)):

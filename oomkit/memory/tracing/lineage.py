@@ -1,6 +1,7 @@
 """What an operation reveals of the allocations that it reads and makes. The diagnosis rests on these marks."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -84,8 +85,24 @@ def mark_result(allocation: Allocation, op: Operator, tensors: list[Tensor], inp
     if op.name in _ON_LOGITS and inputs and inputs[0].graph and max(allocation.shape[-1:], default=0) >= WIDE:
         # The logits are freed, but the layer that made them is the cause.
         allocation.site, allocation.module = inputs[0].site, inputs[0].module
+    if op.name == "cat" and inputs and (inputs[0].operator, inputs[0].site) == ("cat", allocation.site):
+        allocation.extended = _new_length(tensors[0].shape, allocation.shape)
     if allocation.bytes >= _SIZEABLE and tensors and allocation.phase != "optimizer":
         allocation.pairwise = _pairwise_origin(allocation, op, tensors, inputs)
+
+
+def _new_length(before: Sequence[int], after: Sequence[int]) -> int:
+    return next((new for old, new in zip(before, after, strict=False) if new > old), 0)
+
+
+def compares_samples(allocation: Allocation, op: Operator, inputs: list[Allocation]) -> bool:
+    """Recognise the scores of in-batch negatives: rows of data against rows of data, and not within each sample."""
+    if not allocation.graph or allocation.phase != "forward" or len(inputs) != 2 or not all(map(_is_data, inputs)):
+        return False
+    if op.name in ("mm", "_cdist_forward", "_euclidean_dist"):
+        return len(allocation.shape) == 2
+    is_square = len(allocation.shape) == 3 and allocation.shape[0] == allocation.shape[1]
+    return op.pointwise and is_square and all(len(source.shape) == 2 for source in inputs)
 
 
 def _is_data(allocation: Allocation) -> bool:

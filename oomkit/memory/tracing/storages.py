@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomkit.memory import internals
 from oomkit.memory.internals import base_of, storage_key
+from oomkit.memory.records.host import HostMemory
 from oomkit.memory.records.ledger import GRADIENTS, STATE, WEIGHTS, Allocation, Ledger, Snapshot
 from oomkit.memory.records.modules import Modules
 from oomkit.memory.records.operators import dense_parts, is_wrapper, tensors_in
@@ -30,7 +32,8 @@ class Storages:
 
     def __init__(self, budget: int | None, plan: bool, locator: Locator) -> None:
         self.ledger, self.locator, self.plan = Ledger(plan), locator, plan
-        self.modules = Modules()
+        self.host, self.modules = HostMemory(), Modules()
+        self.before_device: Callable[[], None] = lambda: None  # called as a device comes into use
         self.budget = budget
         self.own_limit: int | None = None  # that the program has set on its allocator
         self.cap: int | None = None  # the machine's free memory
@@ -40,12 +43,12 @@ class Storages:
         self.expects_device = False  # then what the set-up makes on the host is not refused
         self.pretending = False  # a pretended GPU: its tensors are on the CPU, and known by their descent
         self.literals_on_device = False  # as under `torch.set_default_tensor_type`
+        self.differentiates_inputs = False  # as a physics-informed net does, so that its evaluation needs a graph
         self.call = Call()
         self._allocations: dict[int, tuple[Allocation, weakref.ref[Any]]] = {}
         self._unsettled: dict[int, Allocation] = {}
         self._fused: dict[int, Allocation] = {}  # results that a compiler need not have written to memory
         self._parameters = WeakIdKeyDictionary()
-        self._host_bytes = 0
 
     def allocation_of(self, tensor: Tensor) -> Allocation | None:
         entry = self._allocations.get(storage_key(tensor))
@@ -64,7 +67,10 @@ class Storages:
 
     def use_device(self) -> None:
         if not self.has_device:
-            self.has_device, self._host_bytes = True, self.ledger.bytes
+            self.has_device = True
+            self.before_device()
+            for allocation in list(self.ledger.live):
+                self.host.add(allocation, allocation.bytes)
             self.ledger.forget_host()
             self.overflow = None
 
@@ -118,8 +124,10 @@ class Storages:
         self.modules.running.append(node)
 
     def find_leaves(self, arguments: list[Tensor]) -> None:
-        """A program without modules trains plain tensors."""
+        """A program without modules trains plain tensors. In an evaluation, one is an input to differentiate."""
         for leaf in map(base_of, arguments):
+            if self.ledger.phase == "validation" and leaf.requires_grad and leaf.is_leaf:
+                self.differentiates_inputs |= not isinstance(leaf, nn.Parameter)
             if leaf.requires_grad and leaf.is_leaf and leaf not in self._parameters and leaf.layout == torch.strided:
                 allocation = None if is_wrapper(leaf) else self.allocation_of(leaf)
                 if isinstance(leaf, nn.Parameter) or (allocation and allocation.phase == "setup"):
@@ -177,7 +185,7 @@ class Storages:
             elif refuse:  # a size that could not be told ahead
                 self.refuse([allocation])
         if not allocation.counted:
-            self._host_bytes += allocation.bytes
+            self.host.add(allocation, allocation.bytes)
         self.ledger.add(allocation)
 
     def _release(self, key: int) -> None:
@@ -185,20 +193,20 @@ class Storages:
             self._unsettled.pop(key, None) or self._fused.pop(key, None)
         ):
             if not entry[0].counted:
-                self._host_bytes -= entry[0].bytes
+                self.host.remove(entry[0])
             self.ledger.remove(entry[0])
 
     def would_pass(self, size: int, counted: bool) -> bool:
         counted &= self.has_device or not (self.expects_device and self.ledger.phase == "setup")
         over_budget = counted and self.budget is not None and self.ledger.bytes + size > self.budget
-        return over_budget or (self.cap is not None and self.ledger.bytes + self._host_bytes + size > self.cap)
+        return over_budget or (self.cap is not None and self.ledger.bytes + self.host.bytes + size > self.cap)
 
     def refuse(self, allocations: list[Allocation]) -> None:
         size = sum(allocation.bytes for allocation in allocations)
         if layer := layer_being_built():  # the weight is refused before it could be registered as one
             for allocation in allocations:
                 allocation.owner, allocation.table = WEIGHTS, isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-                allocation.table |= hasattr(layer, "sparse")  # as a bag of the user's own would say of its gradient
+                allocation.table |= "sparse" in vars(layer)  # as a bag of the user's own would say of its gradient
                 allocation.module = self.modules.node(layer)
                 allocation.trainable = not says_frozen(allocation.site)
         self.overflow = self.ledger.now(*allocations)

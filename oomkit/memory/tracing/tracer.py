@@ -35,11 +35,13 @@ class Tracer(internals.EagerDispatchMode):
         self.planner = Planner(storages.allocation_of, self.warn_uncertain) if storages.plan else None
         self.shortfall = ConcatExtrapolator(self.ledger)
         self.operations = 0
+        self.samples_meet = False  # whether a training step has compared the samples of its batch with each other
         # Told of each operation (None for a fused kernel), its tensors and allocations, and if autograd records it.
         self.observer: Callable[[Operator | None, list[Tensor], list[Allocation], bool], None] = lambda *_: None
         # A pretended GPU has kernels of its own for some composite operators, and workspaces for others.
         self.composites: dict[OpOverload, Callable[..., Any]] = {}
         self.after_operation: Callable[[Operator, Any, Any], None] | None = None
+        self.after_allocating: Callable[[], None] | None = None  # for one who steers the program
         self._shapes = Shapes(self.planner.selected if self.planner else lambda mask: int(mask.count_nonzero()))
         self.fusing = False  # then a pointwise result takes no memory until another kind of operation reads it
         self._recording_fused = self._unrecorded = False
@@ -83,6 +85,7 @@ class Tracer(internals.EagerDispatchMode):
             allocation = storages.new_allocation(shape, dtype, size, storages.result_counts(device, inputs))
             allocation.graph = recording and allocation.phase != "backward"
             lineage.mark_result(allocation, op, tensors, inputs)
+            self.samples_meet |= lineage.compares_samples(allocation, op, inputs)
             if self.shortfall.cuts:
                 self.shortfall.follow(allocation, inputs)
             return allocation
@@ -113,6 +116,8 @@ class Tracer(internals.EagerDispatchMode):
                     self.planner and storage_key(tensor) in self.planner.unbacked
                 )
                 storages.register(allocation, tensor, later=accumulates, fused=self.fusing and op.pointwise)
+                if op.name in ("cat", "stack"):
+                    storages.host.join(allocation, inputs)
             elif not op.in_place:
                 continue
             allocation.sample = sample
@@ -122,13 +127,14 @@ class Tracer(internals.EagerDispatchMode):
                 allocation.unknown = allocation.unbacked = False
         if counted and self.after_operation:
             self.after_operation(op, args, result)
+        if self.after_allocating:
+            self.after_allocating()
         return result
 
     def _announce(self, op: Operator | None, arguments: list[Tensor], inputs: list[Allocation]) -> bool:
         """Tell whether autograd records the operation."""
-        recording = (
-            torch.is_grad_enabled() and not self._unrecorded and any(tensor.requires_grad for tensor in arguments)
-        )
+        differentiable = torch.is_grad_enabled() and not self._unrecorded and not (op and op.shape_only)
+        recording = differentiable and any(tensor.requires_grad for tensor in arguments)
         if recording:
             self.storages.find_leaves(arguments)
         self.observer(op, arguments, inputs, recording)

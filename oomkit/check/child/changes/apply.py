@@ -1,8 +1,6 @@
 """In the script's process: applying a job's changes, and handing back what a search needs to know."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 
 from oomkit.check.catalog import CHANGES
 from oomkit.check.child.changes.change import Change
@@ -40,20 +38,20 @@ class Changes:
 
     def __init__(self, job: Job, script: Script, for_real: bool) -> None:
         self._job, self._script = job, script
-        self._no_grad = NoGrad(self._script, "no_grad" in job.changes, job.unused_graphs, for_real)
-        kinds: dict[str, Callable[..., Change]] = {
+        self._no_grad = NoGrad(script, "no_grad" in job.changes, for_real, job.unused_graphs)
+        kinds: dict[str, type[Change]] = {
             "expandable_segments": ExpandableSegments,
             "single_tensor_step": SingleTensorStep,
             "adafactor": Adafactor,
-            "adam_8bit": partial(Adam8bit, for_real=for_real),
+            "adam_8bit": Adam8bit,
             "chunked_loss": ChunkedLoss,
-            "checkpointing": Checkpointing,
             "micro_batches": MicroBatches,
+            "checkpointing": Checkpointing,
             "offload": Offload,
             "bf16": Bf16,
         }
         # Each wraps those before it. So a checkpoint's input is offloaded, and no_grad leaves nothing for either.
-        changes = {name: kind(self._script, name in job.changes) for name, kind in kinds.items()}
+        changes = {name: kind(script, name in job.changes, for_real) for name, kind in kinds.items()}
         changes["no_grad"] = self._no_grad
         self._changes = {name: change for name, change in changes.items() if change.applied or job.survey}
 
@@ -65,17 +63,32 @@ class Changes:
     def notes(self) -> list[str]:
         notes = []
         for name in self._job.changes:
-            if how := self._how(name):
+            how, refusal = self._how(name), self._changes[name].refusal
+            if self._changes[name].has_stopped:
+                continue
+            if how:
                 notes.append(f"Applied from outside, {name}: {' '.join(how)} The price: {CHANGES[name].price}.")
-            else:
+            if refusal:
+                notes.append(f"{name} was not applied{' everywhere' if how else ''}: {refusal}.")
+            elif not how:
                 notes.append(f"{name} found nothing to change in this script.")
         return notes
 
+    def not_seen(self) -> list[str]:
+        return [
+            f"the rest of the run, as {name} would not be exact: {change.refusal}. The run was stopped before that "
+            f"could change a result. Run it without {name}"
+            for name, change in self._changes.items()
+            if change.has_stopped
+        ]
+
     def _how(self, name: str) -> list[str]:
+        if self._changes[name].has_stopped:
+            return []
         edits = sorted(self._changes[name].edits().items())
         return [f"At {where(*site)}, {edit}." if site.file else f"{edit[0].upper()}{edit[1:]}." for site, edit in edits]
 
-    def survey(self, report: Report) -> Survey:
+    def survey(self, report: Report, samples_meet: bool) -> Survey:
         moments = [(point.phase, point.by_owner) for point in report.timeline]
         if report.by_phase:  # with the growth that was projected, and so is in no timeline
             moments.append((max(report.by_phase, key=report.by_phase.__getitem__), report.by_owner))
@@ -83,7 +96,9 @@ class Changes:
         return Survey(
             {name: how for name in self._changes if (how := self._how(name))},
             self._no_grad.unused(),
+            {name: change.refusal for name, change in self._changes.items() if change.refusal},
             moments,
             any(finding.like_a_case for finding in report.findings[:1]),
             f"`{accumulation.text}` at {where(*accumulation.site)}" if accumulation else None,
+            samples_meet,
         )

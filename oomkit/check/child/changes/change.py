@@ -3,24 +3,43 @@
 import threading
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from oomkit.check.child.script import Script
+from oomkit.memory.analysis.report import where
 from oomkit.memory.internals import in_backward
 from oomkit.memory.records.sites import Site, layer_being_built
 from oomkit.support.patches import Patches, passes_through
 
+BACKWARD = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 Call = Callable[..., Any]  # takes the module, and then its arguments
+
+
+class NotExact(BaseException):
+    """Ends a run before a change can alter what it computes. A script does not catch it."""
 
 
 class Change:
     """It always looks for the places where it would go. Only if it is `applied` does it alter what runs there."""
 
-    def __init__(self, script: Script, applied: bool) -> None:
-        self.script, self.applied = script, applied
+    def __init__(self, script: Script, applied: bool, for_real: bool) -> None:
+        self.script, self.applied, self.for_real = script, applied, for_real
+        self.refusal: str | None = None  # why it has left a place alone: the first such reason
+        self.has_stopped = False
         self._edits: dict[Site, str] = {}
+
+    def refuse(self, reason: str, site: Site | None = None) -> None:
+        """Note why the change would not be exact at this line."""
+        self.refusal = self.refusal or f"at {where(*(site or self.script.here()))}, {reason}"
+
+    def stop(self, reason: str, site: Site | None = None) -> NoReturn:
+        """End the run, as it is too late to leave the place alone."""
+        self.refusal, self.has_stopped = None, True
+        self.refuse(reason, site)
+        raise NotExact
 
     def install(self, patches: Patches) -> None:
         raise NotImplementedError

@@ -1,27 +1,24 @@
 """`checkpointing`: keep only each block's input, and run the block again in the backward pass."""
 
-import random
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from oomkit.check.child.changes.blocks import find_pieces, segments
 from oomkit.check.child.changes.change import Call, Change, around_models, around_modules
+from oomkit.check.child.changes.replay import recomputed
+from oomkit.check.child.changes.state import ProgramState
 from oomkit.check.child.script import running_frames
 from oomkit.memory.internals import in_backward
 from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches, passes_through
 from oomkit.support.resources import manual_page
 
-_LARGEST_STATE = 2**20  # values. A buffer of this size is a mask or a table, and no running statistic.
-_TWICE = f". The second run must not update the running statistics again: {manual_page('fix')} shows how"
+_TWICE = f". Its second run must leave running statistics and all other state alone: {manual_page('fix')} shows how"
 
 
 class Checkpointing(Change):
@@ -32,13 +29,16 @@ class Checkpointing(Change):
         self._blocks: WeakSet[nn.Module] = WeakSet()
         self._chains: WeakSet[nn.Module] = WeakSet()
         self._has_checkpoints = False  # of the script's own
+        self._with_state: set[Site] = set()  # the lines whose blocks change more than their results
         run_chain = nn.Sequential.forward
         patches.set(nn.Sequential, "forward", lambda chain, input: self._run_chain(run_chain, chain, input))
         around_modules(patches, self._call_block)
         around_models(patches, self._call_model)
 
     def edits(self) -> dict[Site, str]:
-        return {} if self._has_checkpoints else self._edits
+        if self._has_checkpoints:
+            return {}
+        return {site: edit + _TWICE if site in self._with_state else edit for site, edit in self._edits.items()}
 
     @passes_through
     def _call_model(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,11 +50,11 @@ class Checkpointing(Change):
 
     def _examine(self, model: nn.Module) -> None:
         pretrained = _pretrained_models(model)
-        if pretrained and all(part.training and not _has_statistics(part) for part in pretrained):
+        if pretrained and all(map(self._can_use_own_switch, pretrained)):
             for part in pretrained:
                 self._use_own_switch(part)
             return
-        for part in pretrained:  # the switch does nothing in eval mode, and knows nothing of batch norm
+        for part in pretrained:  # whose blocks are treated as any others
             if getattr(part.config, "use_cache", False):
                 self._edits[self.script.here()] = "set `config.use_cache = False`, or each key is cached twice"
                 if self.applied:
@@ -62,6 +62,11 @@ class Checkpointing(Change):
         blocks, chains = find_pieces(model)
         self._blocks.update(blocks)
         self._chains.update(chains)
+
+    def _can_use_own_switch(self, model: nn.Module) -> bool:
+        """The switch does nothing in eval mode. It puts back no running statistics, nor what a user's hook changes."""
+        has_own_code = ProgramState([model], (), self.script.locator, values=False).has_own_code
+        return model.training and not _has_statistics(model) and not has_own_code
 
     def _use_own_switch(self, model: Any) -> None:
         """transformers' own also keeps the cache of keys and values out of the second run."""
@@ -92,12 +97,7 @@ class Checkpointing(Change):
             self._suggest(f"run each {type(block).__name__} as `checkpoint(block, x, use_reentrant=False)`", block)
         if not self.applied:
             return call(block, *args, **kwargs)
-
-        @passes_through
-        def run(*values: Any) -> Any:  # a checkpoint finds the device, and so its generator, in positional arguments
-            return call(block, *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-        return _checkpointed(run, [block], *args, *kwargs.values())
+        return self._checkpointed(partial(call, block), [block], args, kwargs)
 
     @passes_through
     def _run_chain(self, forward: Call, chain: nn.Sequential, value: Any) -> Any:
@@ -112,12 +112,20 @@ class Checkpointing(Change):
             return forward(chain, value)
         value = _in_turn(layers[:first], value)
         for start, stop in slices:
-            value = _checkpointed(partial(_in_turn, layers[start:stop]), layers[start:stop], value)
+            value = self._checkpointed(partial(_in_turn, layers[start:stop]), layers[start:stop], [value], {})
         return value
 
+    @passes_through
+    def _checkpointed(self, function: Call, modules: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]) -> Any:
+        result, has_changed_state = recomputed(self, function, modules, args, kwargs)
+        if has_changed_state:
+            self._with_state.add(self.script.here())
+        return result
+
     def _suggest(self, edit: str, module: nn.Module) -> None:
-        if (site := self.script.here()) not in self._edits or _has_statistics(module):
-            self._edits[site] = f"{edit}, with torch.utils.checkpoint{_TWICE if _has_statistics(module) else ''}"
+        self._edits.setdefault(self.script.here(), f"{edit}, with torch.utils.checkpoint")
+        if _has_statistics(module):
+            self._with_state.add(self.script.here())
 
 
 def _owner_of(model: nn.Module) -> nn.Module:
@@ -144,46 +152,3 @@ def _in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
     for layer in layers:
         value = layer(value)
     return value
-
-
-@passes_through
-def _checkpointed(function: Call, modules: Sequence[nn.Module], *arguments: Any) -> Any:
-    replay = _Replay(modules)
-    return checkpoint(function, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), replay))
-
-
-class _Replay:
-    """The context of a second run. It sees the state that the first run saw, and leaves no trace.
-
-    A checkpoint does that for torch's generators. This does it for Python's and NumPy's, and for buffers: otherwise
-    batch norm would count each batch twice.
-    """
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._buffers = [
-            (owner, name, buffer.clone())
-            for module in modules
-            for owner in module.modules()
-            for name, buffer in owner.named_buffers(recurse=False)
-            if buffer.numel() < _LARGEST_STATE
-        ]
-        self._generators = _generator_states()
-
-    def __enter__(self) -> None:
-        self._undo = Patches()
-        self._undo.callback(_set_generator_states, *_generator_states())
-        _set_generator_states(*self._generators)
-        for owner, name, buffer in self._buffers:
-            self._undo.set(owner, name, buffer.clone())  # a retained graph may be run a third time
-
-    def __exit__(self, *error: object) -> None:
-        self._undo.close()
-
-
-def _generator_states() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()  # noqa: NPY002 (the global one is what scripts draw from)
-
-
-def _set_generator_states(python: Any, numpy: Any) -> None:
-    random.setstate(python)
-    np.random.set_state(numpy)  # noqa: NPY002

@@ -2,10 +2,12 @@
 
 A wide layer returns a placeholder that takes no memory. What only rearranges its positions, or changes its type, is
 done to the layer's input instead. Cross-entropy takes it as it is, and any other use forms the logits after all.
+That is the same computation until a backward pass has run, after which the layer's weights may be others.
 """
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from inspect import signature
 from typing import Any
 
@@ -16,9 +18,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oomkit.check.child.changes.change import Change
-from oomkit.memory.internals import tree_map_only
+from oomkit.check.child.changes.change import BACKWARD, Change
+from oomkit.memory.analysis.report import where
+from oomkit.memory.internals import base_of, in_custom_function, tree_map_only, version_of
 from oomkit.memory.records.operators import tensors_in
+from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.lineage import WIDE
 from oomkit.support.patches import Patches, pass_on, passes_through
 
@@ -27,54 +31,76 @@ _EDIT = (
     "split the last layer's input and the labels into chunks, and run that layer and `F.cross_entropy(..., "
     'reduction="sum")` on each under `torch.utils.checkpoint`'
 )
+_UNSEEN_USE = "the logits go into an autograd.Function or another thread, where they cannot be formed"
 _QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "element_size"}
 _ATTRIBUTES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "__getitem__"}
 _SWAPS = {"transpose", "permute", "movedim"}
 
 
-@dataclass
-class _Logits:
-    """`linear(inputs, weight, bias)` under an autocast, and then converted."""
+@dataclass(eq=False)
+class _Head:
+    """One call of `linear(inputs, weight, bias)`, under an autocast."""
 
-    inputs: Tensor  # [..., width]
+    inputs: Tensor
     weight: Tensor
     bias: Tensor | None
     autocast: torch.dtype | None
-    dtype: torch.dtype
-    classes_second: bool = False  # as cross-entropy takes them, and not last
-    formed: Tensor | None = None
+    site: Site
+    backward_passes: int  # before it
+    logits: list[weakref.ref["_Logits"]] = field(
+        default_factory=list
+    )  # its result, and all that stand for a form of it
+
+    def __post_init__(self) -> None:
+        self._versions = self._present_versions()
 
     def of(self, inputs: Tensor) -> Tensor:
         with torch.autocast(inputs.device.type, self.autocast, enabled=self.autocast is not None):
-            return F.linear(inputs, self.weight, self.bias).to(self.dtype)
+            return F.linear(inputs, self.weight, self.bias)
 
-    def form(self) -> Tensor:
-        if self.formed is None:
-            whole = self.of(self.inputs)
-            whole = whole.movedim(-1, 1) if self.classes_second else whole
-            if not torch.is_grad_enabled():  # a later use may need its graph
-                return whole
-            self.formed = whole
-        return self.formed
+    @property
+    def was_written(self) -> bool:
+        return self._versions != self._present_versions()
+
+    def form_all(self) -> None:
+        """Give all of them their values at once, so that a write to one reaches its views, and none of its copies."""
+        alive = list(filter(None, (logits() for logits in self.logits)))
+        with torch.inference_mode(False), torch.enable_grad():
+            for logits in alive:  # each comes after its source
+                logits.values = logits.make() if logits.make else logits.values
+        for logits in alive:
+            logits.make = None
+
+    def _present_versions(self) -> list[int]:
+        return [version_of(tensor) for tensor in tensors_in([self.inputs, self.weight, self.bias])]
+
+
+@dataclass(eq=False)
+class _Logits:
+    """A head's result, or a rearranged or converted form of that."""
+
+    head: _Head
+    inputs: Tensor  # [..., width], rearranged alike
+    dtype: torch.dtype
+    make: Callable[[], Tensor] | None  # as the script would have; None once it has
+    classes_second: bool = False  # as cross-entropy takes them, and not last
+    values: Tensor | None = None
 
 
 class _Placeholder(torch.autograd.Function):
-    """Logits without values. Only an `autograd.Function` of the script's own can bring a gradient here."""
+    """Logits without values."""
 
     @staticmethod
-    def forward(ctx: Any, logits: _Logits, *sources: Tensor | None) -> Tensor:
-        ctx.logits = logits
-        shape = *logits.inputs.shape[:-1], len(logits.weight)
+    def forward(ctx: Any, change: Change, logits: _Logits, *sources: Tensor | None) -> Tensor:
+        ctx.change, ctx.site = change, logits.head.site
+        shape = *logits.inputs.shape[:-1], len(logits.head.weight)
         values = logits.inputs.new_full((), torch.nan, dtype=logits.dtype).expand(shape)
         return (values.movedim(-1, 1) if logits.classes_second else values).detach()  # so that it is no view
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        logits = ctx.logits
-        rows = (gradient.movedim(1, -1) if logits.classes_second else gradient).to(logits.weight.dtype)
-        flat, inputs = rows.flatten(0, -2), logits.inputs.flatten(0, -2).to(rows.dtype)
-        return None, rows @ logits.weight, flat.T @ inputs, None if logits.bias is None else flat.sum(dim=0)
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        ctx.change.stop(_UNSEEN_USE, ctx.site)
 
 
 class ChunkedLoss(Change, TorchFunctionMode):
@@ -83,12 +109,14 @@ class ChunkedLoss(Change, TorchFunctionMode):
     def install(self, patches: Patches) -> None:
         self._deferred = WeakIdKeyDictionary()
         self._widths: set[torch.Size] = set()
+        self._backward_passes = 0
         patches.enter_context(self)
 
     @passes_through
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.cross_entropy and args and torch.is_grad_enabled() and args[0].shape[1:2] in self._widths:
+        self._backward_passes += func in BACKWARD
+        if func is F.cross_entropy and args and not self.applied and args[0].shape[1:2] in self._widths:
             self._edits[self.script.here()] = _EDIT
         logits = self._deferred.get(args[0]) if args and isinstance(args[0], Tensor) else None
         if logits and (result := self._without_values(logits, func, args, kwargs)) is not NotImplemented:
@@ -98,48 +126,74 @@ class ChunkedLoss(Change, TorchFunctionMode):
         if func is F.linear and not kwargs and _is_head(*args[:2]):
             self._widths.add(args[1].shape[:1])
             if self.applied:
-                inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-                device = inputs.device.type
-                autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-                return self._defer(_Logits(inputs, weight, bias, autocast, autocast or inputs.dtype))
+                return self._defer_head(*args)
         return func(*args, **kwargs)
 
     def _formed(self, tensor: Tensor) -> Tensor:
-        return self._deferred[tensor].form() if tensor in self._deferred else tensor
+        if not (logits := self._deferred.get(tensor)):
+            return tensor
+        if logits.values is None:
+            self._check_unchanged(head := logits.head)
+            if in_custom_function():
+                self.stop(_UNSEEN_USE, head.site)
+            self.refuse(f"the logits of {where(*head.site)} are used for more than the loss, and so are formed whole")
+            head.form_all()
+        return logits.values
+
+    def _check_unchanged(self, head: _Head) -> None:
+        if head.backward_passes != self._backward_passes or head.was_written:
+            self.stop(
+                f"the logits of {where(*head.site)} are used after a backward pass or a write, too late to form them"
+            )
+
+    def _defer_head(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        device = inputs.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        head = _Head(inputs, weight, bias, autocast, self.script.here(), self._backward_passes)
+        return self._defer(_Logits(head, inputs, autocast or inputs.dtype, lambda: head.of(inputs)))
 
     def _defer(self, logits: _Logits) -> Tensor:
-        placeholder = _Placeholder.apply(logits, logits.inputs, logits.weight, logits.bias)
+        placeholder = _Placeholder.apply(self, logits, logits.inputs, logits.head.weight, logits.head.bias)
         self._deferred[placeholder] = logits
+        logits.head.logits.append(weakref.ref(logits))
         return placeholder
 
     def _without_values(self, logits: _Logits, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the result of a call that does not need the logits' values, or else NotImplemented."""
+        if logits.values is not None:
+            return NotImplemented
         is_attribute = func.__name__ == "__get__"
         name = getattr(getattr(func, "__self__", func), "__name__", "") if is_attribute else func.__name__
         if name in _QUESTIONS or (is_attribute and name not in _ATTRIBUTES_WITH_VALUES):
             return pass_on(func, *args, **kwargs)
-        if logits.formed is not None or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return NotImplemented
         if func is F.cross_entropy and (logits.classes_second or logits.inputs.ndim == 2):
-            return _cross_entropy(logits, **signature(F.cross_entropy).bind(*args, **kwargs).arguments)
+            self._check_unchanged(logits.head)
+            loss = _cross_entropy(logits, **signature(F.cross_entropy).bind(*args, **kwargs).arguments)
+            if loss is not NotImplemented:
+                self._edits[self.script.here()] = _EDIT
+            return loss
+        rest = args[1:]
+        derived = replace(logits, make=lambda: func(logits.values, *rest, **kwargs))
         if name == "float":
-            return self._defer(replace(logits, dtype=torch.float32))
-        if logits.classes_second or name not in _RESHAPES | _SWAPS or tensors_in([args[1:], kwargs]):
+            return self._defer(replace(derived, dtype=torch.float32))
+        if logits.classes_second or name not in _RESHAPES | _SWAPS or tensors_in([rest, kwargs]):
             return NotImplemented
         # A trial without memory tells whether the classes stay whole, and where each position goes.
-        trial, classes = (
-            pass_on(func, torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs),
-            len(logits.weight),
-        )
+        whole = torch.empty(args[0].shape, device="meta")
+        trial, classes = pass_on(func, whole, *rest, **kwargs), len(logits.head.weight)
+        if base_of(trial) is not whole:  # a list of indices has made a copy, or a dtype another kind of view
+            return NotImplemented
         if name in _SWAPS:
             is_second = trial.ndim > 2 and trial.stride(1) == 1 and trial.movedim(1, -1).is_contiguous()
-            return self._defer(replace(logits, classes_second=True)) if is_second else NotImplemented
+            return self._defer(replace(derived, classes_second=True)) if is_second else NotImplemented
         if trial.ndim < 2 or trial.size(-1) != classes or trial.stride(-1) != 1:
             return NotImplemented
         width, rows = logits.inputs.size(-1), logits.inputs.contiguous()
         strides = [stride // classes * width for stride in trial.stride()[:-1]]
         start = rows.storage_offset() + trial.storage_offset() // classes * width
-        return self._defer(replace(logits, inputs=rows.as_strided((*trial.shape[:-1], width), (*strides, 1), start)))
+        return self._defer(replace(derived, inputs=rows.as_strided((*trial.shape[:-1], width), (*strides, 1), start)))
 
 
 def _is_head(inputs: Tensor, weight: Tensor) -> bool:
@@ -151,8 +205,10 @@ def _cross_entropy(logits: _Logits, input: Tensor, target: Tensor, reduction: st
     if target.is_floating_point() or options.get("size_average") is not None or options.get("reduce") is not None:
         return NotImplemented
 
+    head, dtype = logits.head, logits.dtype
+
     def losses(inputs: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits.of(inputs), labels, reduction="none", **options)
+        return F.cross_entropy(head.of(inputs).to(dtype), labels, reduction="none", **options)
 
     size = max(-(-target.numel() // _CHUNKS), _MIN_ROWS)
     chunks = zip(logits.inputs.flatten(0, -2).split(size), target.flatten().split(size), strict=True)

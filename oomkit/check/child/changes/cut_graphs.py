@@ -7,33 +7,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oomkit.memory.analysis.report import where
+from oomkit.check.child.changes.change import BACKWARD, Change
 from oomkit.memory.internals import base_of, in_custom_function, tree_leaves
 from oomkit.memory.records.sites import Site
 from oomkit.support.patches import pass_on
 
-_BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 # Their results carry no graph, whatever their input has.
 _DETACHING = {Tensor.detach, Tensor.detach_, Tensor.data.__get__, Tensor.grad.__get__, torch.detach}  # type: ignore[attr-defined, union-attr]
 _SHAPE_ONLY = "new_", "_like"
 _FIRST_ARGUMENT_ONLY = Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as
 
 
-class CutGraphNeeded(BaseException):
-    """Ends the run ahead of a backward pass that would miss a part of its loss. A script does not catch it."""
-
-    def __init__(self, site: Site) -> None:
-        super().__init__(
-            f"the rest of the run, as a loss has begun to use the graph that no_grad cut at {where(*site)}. The run "
-            "was stopped before that could change a weight. Run it without no_grad"
-        )
-
-
 class CutGraphs(TorchFunctionMode):
     """Follows the tensors that would have had a graph, from the calls that were cut to all that is made from them."""
 
-    def __init__(self) -> None:
+    def __init__(self, change: Change) -> None:
         super().__init__()
+        self._change = change
         self.cutting: Site | None = None  # the call that is running without its graph
         self._cut = WeakIdKeyDictionary()  # each such tensor, with that call's line
 
@@ -41,8 +31,8 @@ class CutGraphs(TorchFunctionMode):
         given = args[:1] if func in _FIRST_ARGUMENT_ONLY else [args, kwargs]
         inputs = [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
         site = next((self._cut[tensor] for tensor in inputs if tensor in self._cut), None)
-        if site and func in _BACKWARD:
-            raise CutGraphNeeded(site)
+        if site and func in BACKWARD:
+            self._change.stop("it has cut a graph that a loss has begun to use", site)
         if self.cutting and any(tensor.requires_grad for tensor in inputs):
             site = self.cutting
         result = pass_on(func, *args, **kwargs or {})

@@ -1,109 +1,111 @@
-"""`micro_batches`: a model holds the activations of only a part of its batch at a time.
+"""`micro_batches`: a module holds the activations of only a part of its batch at a time.
 
-transformers' Trainer does that by its own settings. Any other loop cannot be split from outside, so each call of its
-model is: the parts run under checkpoints, and the loss sees their joined outputs.
+The parts run under checkpoints, and what follows sees their joined outputs, so the loss is that of the whole batch.
+Each call is rehearsed first. If a module is not shown to keep its samples apart, its submodules get their turn.
 """
 
-from types import ModuleType
+import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from oomkit.check.child.changes.change import Call, Change, around_models
-from oomkit.check.child.script import TRANSFORMERS
-from oomkit.memory.internals import tree_flatten, tree_map_only
-from oomkit.memory.records.operators import tensors_in
-from oomkit.support.patches import Patches, after_import, pass_on, passes_through
+from oomkit.check.child.changes.change import Call, Change, around_models, around_modules
+from oomkit.check.child.changes.rehearsal import MIN_ROWS, why_not_in_parts
+from oomkit.check.child.changes.replay import recomputed
+from oomkit.memory import internals
+from oomkit.memory.records.operators import is_wrapper, tensors_in
+from oomkit.memory.records.sites import layer_being_built
+from oomkit.support.patches import Patches, pass_on, passes_through
 
 _PARTS = 8
 
 
 class MicroBatches(Change):
-    """Splits each batch into up to eight parts."""
+    """Splits the batch of the outermost modules that allow it into up to eight parts."""
 
     def install(self, patches: Patches) -> None:
-        self._has_trainer = False
-        after_import(patches, {TRANSFORMERS.module: lambda module: self._set_for_trainer(patches, module)})
-        around_models(patches, self._call)
-
-    def _set_for_trainer(self, patches: Patches, module: ModuleType) -> None:
-        finish = module.TrainingArguments.__post_init__
-
-        def finished(arguments: Any) -> None:
-            self._has_trainer, size = True, arguments.per_device_train_batch_size
-            parts = max(count for count in range(1, _PARTS + 1) if size % count == 0)
-            # A loss over the batch's other samples, as sentence-transformers has them, would lose its negatives.
-            if parts > 1 and not type(arguments).__module__.startswith("sentence_transformers"):
-                smaller = size // parts, arguments.gradient_accumulation_steps * parts
-                edit = "pass `per_device_train_batch_size={}, gradient_accumulation_steps={}` to {}"
-                self._edits[self.script.here()] = edit.format(*smaller, type(arguments).__name__)
-                if self.applied:
-                    arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps = smaller
-            pass_on(finish, arguments)
-
-        patches.set(module.TrainingArguments, "__post_init__", finished)
+        self._refused: WeakSet[nn.Module] = WeakSet()
+        self._thread = threading.local()
+        if self.applied:
+            around_modules(patches, self._call)
+        else:
+            around_models(patches, self._look)
 
     @passes_through
-    def _call(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        sizes = {len(tensor) if tensor.ndim else 0 for tensor in tensors_in([args, kwargs])}
-        size = sizes.pop() if len(sizes) == 1 else 0
-        if self._has_trainer or size < 2 or not torch.is_grad_enabled() or not _is_per_sample(model):
-            return call(model, *args, **kwargs)
-        if not self.applied:
-            result = call(model, *args, **kwargs)
-            if _can_join(result, size, kwargs):
-                self._note(size)
-            return result
-        step, results, counts = -(-size // _PARTS), [], []
+    def _look(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Offer the change for a plan of its own, which alone can rehearse it."""
+        if size := _batch_size(model, args, kwargs):
+            self._note(model, size)
+        return call(model, *args, **kwargs)
+
+    def _call(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_free = not getattr(self._thread, "in_a_part", False) and module not in self._refused
+        if not is_free or not (size := _batch_size(module, args, kwargs)):
+            return pass_on(call, module, *args, **kwargs)
+        leaves, layout = internals.tree_flatten((args, kwargs))
+
+        def arguments(take: Callable[[Tensor], Tensor]) -> Any:
+            return layout.unflatten([take(leaf) if _rows(leaf) == size else leaf for leaf in leaves])
+
+        def run_on(take: Callable[[Tensor], Tensor]) -> Any:
+            part, options = arguments(take)
+            return self._run_part(call, module, *part, **options)
+
+        if reason := _evident_obstacle(module) or why_not_in_parts(self, module, run_on, [args, kwargs], size):
+            self._refused.add(module)
+            self.refuse(f"{type(module).__name__} {reason}")
+            return pass_on(call, module, *args, **kwargs)
+        step, results = self._note(module, size), []
         for start in range(0, size, step):
-            part, options = tree_map_only(Tensor, lambda tensor: tensor[start : start + step], (args, kwargs))  # noqa: B023
-            results.append(checkpoint(call, model, *part, **options, use_reentrant=False))
-            counts.append(_labels_in(model, options))
-            if not start and not _can_join(results[0], step, kwargs):
-                return call(model, *args, **kwargs)
-        self._note(size)
-        leaves, layouts = zip(*map(tree_flatten, results), strict=True)
-        return layouts[0].unflatten([_joined(parts, counts) for parts in zip(*leaves, strict=True)])
+            part, options = arguments(lambda tensor: tensor[start : start + step])  # noqa: B023
+            results.append(recomputed(self, partial(self._run_part, call, module), [module], part, options)[0])
+        outputs, layouts = zip(*map(internals.tree_flatten, results), strict=True)
+        joined = [torch.cat(parts) if parts[0] is not None else None for parts in zip(*outputs, strict=True)]
+        return layouts[0].unflatten(joined)
 
-    def _note(self, size: int) -> None:
-        step = -(-size // _PARTS)
-        parts = -(-size // step)
-        if setting := self.script.setting("accumulation"):
-            self._edits[setting.site] = (
-                f"use batches of {step}, and multiply `{setting.text}` of {setting.owner} by {parts}"
-            )
-        else:
-            self._edits[self.script.here()] = (
-                f"use batches of {step}, divide each loss by {parts}, and step the optimizer once in {parts} batches"
-            )
+    @passes_through
+    def _run_part(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._thread.in_a_part = True
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self._thread.in_a_part = False
 
-
-def _is_per_sample(model: nn.Module) -> bool:
-    """Tell whether nothing shows that the samples meet, or that the first dimension is not theirs."""
-    return not any(
-        (hasattr(layer, "running_mean") and layer.training) or getattr(layer, "batch_first", True) is False
-        for layer in model.modules()
-    )
+    def _note(self, module: nn.Module, size: int) -> int:
+        """Note the edit, and return the size of a part. A part of one sample would broadcast where others do not."""
+        step = next(step for step in range(max(-(-size // _PARTS), 2), size + 1) if size % step != 1)
+        self._edits.setdefault(
+            self.script.here(),
+            f"run each {type(module).__name__} on parts of its batch, as "
+            f"`torch.cat([checkpoint(module, part, use_reentrant=False) for part in x.split({step})])`",
+        )
+        return step
 
 
-def _can_join(result: Any, size: int, options: dict[str, Any]) -> bool:
-    """Tell whether each tensor has a row for each sample, or is the mean loss of a transformers model."""
-    tensors = [leaf for leaf in tree_flatten(result)[0] if isinstance(leaf, Tensor)]
-    return bool(tensors) and all(len(one) == size if one.ndim else "labels" in options for one in tensors)
+def _rows(leaf: Any) -> int:
+    return len(leaf) if isinstance(leaf, Tensor) and leaf.ndim and leaf.layout is torch.strided else 0
 
 
-def _labels_in(model: nn.Module, options: dict[str, Any]) -> Tensor | None:
-    if not isinstance(labels := options.get("labels"), Tensor):
-        return None
-    shifts = labels.ndim == 2 and any("CausalLM" in str(getattr(layer, "loss_type", "")) for layer in model.modules())
-    return (labels[:, 1:] if shifts else labels).ne(-100).sum()
+def _batch_size(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> int:
+    """Return the size of the batch of a call that records a graph through several layers, or else 0."""
+    if not torch.is_grad_enabled() or internals.in_function_transform() or next(module.children(), None) is None:
+        return 0
+    tensors = tensors_in([args, kwargs])
+    size = next(filter(None, map(_rows, tensors)), 0)
+    records = any(tensor.requires_grad for tensor in tensors) or any(w.requires_grad for w in module.parameters())
+    return size if size >= MIN_ROWS and records and layer_being_built() is None else 0
 
 
-def _joined(parts: tuple[Any, ...], counts: list[Any]) -> Any:
-    if not isinstance(parts[0], Tensor):
-        return parts[0]
-    if parts[0].ndim:
-        return torch.cat(parts)
-    return sum(torch.where(count > 0, part, 0) * count for part, count in zip(parts, counts, strict=True)) / sum(counts)
+def _evident_obstacle(module: nn.Module) -> str | None:
+    """Return what speaks against even a rehearsal."""
+    if any(vars(layer).get("batch_first") is False for layer in module.modules()):
+        return "has a layer whose first dimension is time"
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        return "has weights that its first call makes"
+    if any(is_wrapper(weight) or type(weight) is not nn.Parameter for weight in module.parameters()):
+        return "has sharded or quantized weights"
+    return None

@@ -38,9 +38,9 @@ class _Place:
 class NoGrad(Change):
     """Turns autograd off for the model calls whose graphs no backward pass uses."""
 
-    def __init__(self, script: Script, applied: bool, unused: Mapping[str, tuple[str, int]], for_real: bool) -> None:
-        super().__init__(script, applied)
-        self._known_unused, self._for_real, self._cut_graphs = unused, for_real, CutGraphs()
+    def __init__(self, script: Script, applied: bool, for_real: bool, unused: Mapping[str, tuple[str, int]]) -> None:
+        super().__init__(script, applied, for_real)
+        self._known_unused, self._cut_graphs = unused, CutGraphs(self)
         self._places: dict[str, _Place] = {}
         self._current: _Place | None = None
         self._waiting: set[int] = set()  # weights that an optimizer holds
@@ -49,7 +49,7 @@ class NoGrad(Change):
     def install(self, patches: Patches) -> None:
         if self.applied:
             around_models(patches, self._call)
-            if self._for_real and self._known_unused:
+            if self.for_real and self._known_unused:
                 patches.enter_context(self._cut_graphs)
         else:
             around_modules(patches, self._watch_layer)

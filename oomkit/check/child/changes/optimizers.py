@@ -93,8 +93,7 @@ class Adam8bit(Change):
     """Dettmers and others, 2022: Adam's moments in a byte each, with a scale for each block of them."""
 
     def __init__(self, script: Script, applied: bool, for_real: bool) -> None:
-        super().__init__(script, applied)
-        self._for_real = for_real
+        super().__init__(script, applied, for_real)
         if applied and for_real and not find_spec("bitsandbytes"):
             raise InputError("A real run with adam_8bit needs bitsandbytes. Install it, or drop --measure.")
 
@@ -114,7 +113,7 @@ class Adam8bit(Change):
                     f"use `bitsandbytes.optim.{name}` in place of {type(optimizer).__name__}"
                 )
             if self.applied:
-                kind = getattr(import_module("bitsandbytes.optim"), name) if self._for_real else _PlannedAdam8bit
+                kind = getattr(import_module("bitsandbytes.optim"), name) if self.for_real else _PlannedAdam8bit
                 _turn_into(optimizer, kind, "lr", "betas", "eps", "weight_decay")
 
         patches.set(optim.Adam, "__init__", constructed)

@@ -13,8 +13,6 @@ from oomkit.check.child.loops.truncation import Loops
 from oomkit.support.patches import Patches, after_import, passes_through
 
 MAX_ACCUMULATED = 2  # from the second batch on, the gradients are there before the forward pass, and no more comes
-# The loops of these packages are cut as the script's own are. A diffusion pipeline runs up to 1,000 steps, all alike.
-WITH_PLAIN_LOOPS = ("diffusers.pipelines.",)
 _ADAPTERS = {
     "pytorch_lightning.trainer.trainer": "lightning.adapt_trainer",
     "lightning.pytorch.trainer.trainer": "lightning.adapt_trainer",
@@ -22,9 +20,11 @@ _ADAPTERS = {
     "lightning.fabric.fabric": "lightning.adapt_fabric",
     "transformers.trainer": "transformers.adapt_trainer",
     "transformers.generation.stopping_criteria": "transformers.adapt_generate",
+    "transformers.generation.utils": "transformers.adapt_texts",
     "transformers.modeling_layers": "transformers.adapt_layers",
     "triton.runtime.autotuner": "triton.adapt",
     "accelerate.state": "accelerate.adapt",
+    "torch.optim.lbfgs": "lbfgs.adapt",
     "torch.distributed": "distributed.adapt",
 }
 
@@ -36,7 +36,7 @@ class Context:
     patches: Patches
     loops: Loops
     pretend: bool  # whether the GPU is pretended
-    nproc: int
+    nproc: int | None
     notes: list[str]
     advice: dict[str, str]  # by topic, what suits this program better than the usual advice
 

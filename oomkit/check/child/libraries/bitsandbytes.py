@@ -8,6 +8,8 @@ from torch import Tensor
 
 from oomkit.check.child.libraries import Context
 
+# On more rows, CUDA's 4-bit product may dequantize the whole weight, by card and shape. From 1,537 it always does.
+_ALWAYS_FUSED = 4
 _PAGED = (
     "A paged optimizer's state is not counted: it is managed memory, which moves to the host when the card is full."
 )
@@ -27,12 +29,20 @@ def adapt(module: ModuleType, context: Context) -> None:
         sums = inputs.new_empty(len(rows), len(weight), dtype=torch.int32)  # which CUDA scales into float16
         return sums.half().to(inputs.dtype), inputs.new_empty(0)
 
+    def dequantizing(inputs: Tensor, packed: Tensor, shape: Any, absmax: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_fused = inputs.numel() // inputs.size(-1) <= _ALWAYS_FUSED
+        _held = None if is_fused else inputs.new_empty(shape)
+        return multiply(inputs, packed, shape, absmax, *args, **kwargs)
+
     def on_the_host(*shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> Tensor:
         context.notes.extend([_PAGED] * (_PAGED not in context.notes))
         return torch.empty(shape, dtype=dtype, device="cpu")
 
     patches.set(functional, "int8_vectorwise_quant", with_no_outliers)
     patches.set(operators, "int8_mixed_scaled_mm", product)
+    if hasattr(operators, "gemm_4bit"):  # earlier versions dequantize in Python, where a plan sees it
+        multiply = operators.gemm_4bit.default
+        patches.set(operators.gemm_4bit, "default", dequantizing)
     patches.set(functional, "get_paged", on_the_host)
     for name in ("fill", "prefetch_tensor", "optimizer_update_8bit_blockwise", "optimizer_update_32bit"):
         patches.set(functional, name, lambda *_, **__: None)

@@ -22,10 +22,11 @@ def adapt(module: ModuleType, context: Context) -> None:
     if not context.pretend or not module.is_available():
         return
     patches, start = context.patches, module.init_process_group
-    if context.nproc > 1:
+    if context.nproc:
         sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(context.nproc))
         patches.set_variables(**_FIRST_RANK, **sizes)
-        patches.set(torch.cuda, "device_count", lambda: context.nproc)
+        for devices in (torch.cuda, torch.accelerator):
+            patches.set(devices, "device_count", lambda: context.nproc)
 
     def init_process_group(*args: Any, world_size: int = -1, **kwargs: Any) -> None:
         size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))

@@ -46,7 +46,7 @@ def _in_one_process(options: dict[str, Any], context: Context) -> bool:
     if str(devices).isdigit():
         count = int(devices)
     elif str(devices) in ("auto", "-1"):
-        count = context.nproc
+        count = context.nproc or 1
     if any(word in strategy.lower() for word in ("fsdp", "deepspeed", "modelparallel")):
         context.notes.append("Lightning's sharding is not planned: this is the memory of a whole replica.")
     options |= {"devices": 1, "num_nodes": 1, "strategy": "auto"}

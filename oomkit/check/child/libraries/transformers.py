@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from functools import wraps
+from itertools import count
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from oomkit.check.child.libraries import MAX_ACCUMULATED, Context, Followed
 from oomkit.check.child.loops.truncation import Loops, length_of
 from oomkit.support.patches import pass_on
+
+_FIRST_ORDINARY = 5  # the ids below it are padding and the like in most vocabularies
 
 
 def adapt_trainer(module: ModuleType, context: Context) -> None:
@@ -34,9 +38,9 @@ def adapt_trainer(module: ModuleType, context: Context) -> None:
 
     def taken(trainer: Any, epoch: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         [steering] = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, Steering)]
-        samples, count = pass_on(take, trainer, steering.batches_of(epoch), *args, **kwargs)
+        samples, items = pass_on(take, trainer, steering.batches_of(epoch), *args, **kwargs)
         trainer.control.should_epoch_stop |= not samples
-        return samples, count
+        return samples, items
 
     def evaluated(trainer: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         return pass_on(evaluate, trainer, Followed(dataloader, loops), *args, **kwargs)
@@ -89,6 +93,44 @@ def adapt_generate(module: ModuleType, context: Context) -> None:
         return torch.full((len(tokens),), done, device=tokens.device)
 
     context.patches.set(module.StoppingCriteriaList, "__call__", is_done)
+
+
+def adapt_texts(module: ModuleType, context: Context) -> None:
+    """Give the texts of a cut `generate` their greatest length, since a script may go on to train on them."""
+    if not context.loops.cut:
+        return
+    generate, is_done = module.GenerationMixin.generate, module.StoppingCriteriaList.__call__
+    stops: list[tuple[Any, int]] = []  # the criteria of the latest call, and the length of its prompts
+
+    def noted(criteria: Any, tokens: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not stops or stops[0][0] is not criteria:
+            stops[:] = [(criteria, tokens.size(1) - 1)]
+        return is_done(criteria, tokens, *args, **kwargs)
+
+    @wraps(generate)
+    def generated(model: Any, *args: Any, **kwargs: Any) -> Any:
+        stops.clear()
+        result = pass_on(generate, model, *args, **kwargs)
+        if not stops or not stops[0][0].max_length:
+            return result
+        criteria, prompt = stops.pop()
+        if isinstance(result, torch.Tensor):
+            return _lengthened(result, prompt, criteria)
+        result["sequences"] = _lengthened(result.sequences, prompt, criteria)
+        for name in {"scores", "logits"} & result.keys():
+            missing = criteria.max_length - prompt - len(result[name])
+            result[name] += tuple(torch.empty_like(result[name][-1]) for _ in range(missing))
+        return result
+
+    context.patches.set(module.StoppingCriteriaList, "__call__", noted)
+    context.patches.set(module.GenerationMixin, "generate", generated)
+
+
+def _lengthened(texts: torch.Tensor, prompt: int, criteria: Any) -> torch.Tensor:
+    """Return the prompts, each followed by as many ordinary tokens as the criteria allow."""
+    ends = {int(token) for criterion in criteria for token in getattr(criterion, "eos_token_id", ())}
+    ordinary = next(token for token in count(_FIRST_ORDINARY) if token not in ends)
+    return F.pad(texts[:, :prompt], (0, criteria.max_length - prompt), value=ordinary)
 
 
 def adapt_layers(module: ModuleType, context: Context) -> None:

@@ -56,8 +56,28 @@ class Hooks:
         return self._loops.over(pass_on(combine, *iterables, **options), _site(line), min(lengths, default=None))
 
     def iterations(self, bounds: tuple[Any, Any] | None, line: int) -> Iterable[None]:
-        length = bounds[0] - bounds[1] if bounds and all(type(bound) is int for bound in bounds) else None
-        return self._loops.iterations(_site(line), length)
+        return self._loops.iterations(_site(line), _distance(bounds))
+
+    def remaining(self, bounds: tuple[Any, Any], line: int) -> None:
+        """Correct the length of a `while a < b`, now that the pace of `a` is known."""
+        loop, left = self._loops.open[-1] if self._loops.open else None, _distance(bounds)
+        if not loop or loop.site != _site(line) or left is None:
+            return
+        loop.distance = loop.distance or left
+        if left < loop.distance:
+            loop.length = math.ceil(loop.distance * loop.iterations / (loop.distance - left))
+
+    def trims(self, buffer: Any, limit: Any, line: int) -> None:
+        if type(limit) is int:
+            self._monitor.container_trimmed(_site(line), buffer, limit)
+
+    def breaks(self, value: Any, loop_line: int, is_bounded: bool) -> Any:
+        """Return the value of a test that ends a loop. Made-up values do not end it, as real ones may not."""
+        is_cut = any(loop.levels and loop.site.line == loop_line for loop in self._loops.open[-1:])
+        if not self._loops.cut or not (is_bounded or is_cut) or not self._monitor.is_unknown(value):
+            return value
+        self._monitor.guessed("how soon a loop converges")
+        return self._monitor.lowest
 
     def periodic(self, value: Any, when: bool, period: Any, loop_line: int, line: int) -> Any:
         """Return the value of `step % period == 0`. If it has not yet held in a training loop, it is made to, once."""
@@ -69,10 +89,12 @@ class Hooks:
         if not (loop := next((loop for loop in loops if loop.levels or loop_line), None)):
             return value
         self._loops.check_period(loop)
-        if (site := _site(line)) in loop.branches or not loop.levels:
+        if (site := _site(line)) in loop.branches or not (loop.levels or loop.ending):
             return value
         period = period if type(period) is int and period > 0 else None
-        if bool(value) != when:
+        if not loop.levels:
+            loop.period, self.forced = max(period or 0, loop.period or 0), site
+        elif bool(value) != when:
             now = self._monitor.progress()
             if (steps := loop.traced(now)[STEP]) < _BATCHES_BEFORE_FORCING:
                 return value
@@ -103,12 +125,13 @@ class Hooks:
                 loop.length = loop.iterations + (right - left) // counter.step + 1
             return value
         last_value = self._last_value(counter, loop)
-        if last_value < right + (test in ("gt", "le")) or not loop.levels:
+        if last_value < right + (test in ("gt", "le")) or not (loop.levels or loop.ending):
             return value
         batches = loop.traced(self._monitor.progress())
         loop.least_iterations = max(loop.least_iterations, loop.iterations + 2)
         # One at a time, since a later stage may undo an earlier one.
-        if batches.total() < _BATCHES_BEFORE_FORCING or self._last_forced == (loop, loop.iterations):
+        too_early = batches.total() < _BATCHES_BEFORE_FORCING and not loop.ending
+        if too_early or self._last_forced == (loop, loop.iterations):
             return value
         loop.least_iterations = loop.iterations + 1 + _BATCHES_AFTER_FORCING
         counter.forced = counter.reached = True
@@ -132,6 +155,10 @@ class Hooks:
             around = self._loops.open[: self._loops.open.index(loop) + 1]
             return counter.step * math.prod(other.length or math.inf for other in around)
         return counter.value + counter.step * ((loop.length or math.inf) - loop.iterations - 1)
+
+
+def _distance(bounds: tuple[Any, Any] | None) -> int | None:
+    return bounds[0] - bounds[1] if bounds and all(type(bound) is int for bound in bounds) else None
 
 
 def _site(line: int) -> Site:

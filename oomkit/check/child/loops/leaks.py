@@ -1,12 +1,13 @@
-"""Memory that is kept once an epoch, or once in so many steps. A cut loop has seen that happen only once or twice."""
+"""What a loop keeps, other than in each step on the device: once an epoch or a period, on the host, or in cycles."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any
 
 from oomkit.check.child.loops.state import Loop
 from oomkit.check.child.monitor import TraceController
-from oomkit.memory.records.sites import Site
+from oomkit.memory.records.sites import Site, layer_being_built
 from oomkit.support.units import MiB
 
 _MIN_BYTES, _MIN_TIMES = 1 * MiB, 3
@@ -34,12 +35,8 @@ def _repeat(
     start, times, moment = monitor.operations, 0, 0
     while rise >= _MIN_BYTES and monitor.budget and monitor.peak_bytes + rise * to_come() > monitor.budget:
         if times >= _MIN_TIMES and (monitor.peak_bytes > monitor.budget or monitor.operations - start > _PATIENCE):
-            every = (
-                f"run of the branch at line {branch.line}"
-                if branch
-                else f"iteration of the loop at line {loop.site.line}"
-            )
-            monitor.extrapolate_leak(every, moment, rise, times, to_come() if loop.length else None)
+            every = f"run of the branch at line {branch.line}" if branch else each_iteration(loop)
+            monitor.projections.leak(every, moment, rise, times, to_come() if loop.length else None)
             return
         level, moment, iterations = monitor.loose_bytes(), monitor.moment, loop.iterations
         if branch:
@@ -48,3 +45,29 @@ def _repeat(
         if loop.iterations == iterations or (branch and branch not in loop.branches):
             return
         rise, times = monitor.loose_bytes() - level, times + 1
+
+
+def each_iteration(loop: Loop) -> str:
+    return f"iteration of the loop at {Path(loop.site.file).name}:{loop.site.line}"
+
+
+def host_rate(loop: Loop) -> float:
+    """Return the bytes that each iteration has lately kept on the host."""
+    levels = list(loop.host_levels)
+    if len(levels) < 2 or any(after <= before for (_, before), (_, after) in pairwise(levels)):
+        return 0
+    (first, low), (last, high) = levels[0], levels[-1]
+    return (high - low) / (last - first)
+
+
+def look_for_discards(loop: Loop, monitor: TraceController) -> None:
+    """After an iteration that has built a model, see whether the one before it waits for the garbage collector."""
+    none_so_far = len(loop.discards) >= _MIN_TIMES and not any(found.bytes for found in loop.discards[1:])
+    if not none_so_far and monitor.collections_asked_for == loop.collections and layer_being_built() is None:
+        loop.discards.append(monitor.sweep())
+
+
+def discards_models(loop: Loop, monitor: TraceController) -> bool:
+    last = loop.discards[1:][-2:]  # the first may be from before the loop
+    collects = monitor.collections_asked_for > loop.collections
+    return bool(last) and all(found.bytes >= _MIN_BYTES for found in last) and not collects

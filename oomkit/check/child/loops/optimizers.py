@@ -39,6 +39,7 @@ class Optimizers:
         def built(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             build(optimizer, *args, **kwargs)
             if weights := _trained(optimizer):
+                self._monitor.optimizer_built()
                 self._built.append(_Built(ref(optimizer), self._monitor.locator.here(), weights))
 
         patches.set(Optimizer, "__init__", built)
@@ -55,6 +56,10 @@ class Optimizers:
         if not training:
             return None in steps and not now.batches[STEP] and not now.over_budget
         return any(step is None or now.batches[STEP] < step + _STEPS_WITH_STATE for step in steps)
+
+    @property
+    def unused(self) -> bool:
+        return any(built.stepped_in is None and built.optimizer() for built in self._built)
 
     def not_seen(self) -> list[str]:
         sites = {built.site: None for built in self._built if built.stepped_in is None}

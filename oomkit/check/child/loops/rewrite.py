@@ -1,4 +1,4 @@
-"""Compiling the user's files with a hook in each loop. Line numbers stay as they are, and no file is changed."""
+"""Compiling a program's files with a hook in each loop. Line numbers stay as they are, and no file is changed."""
 
 import ast
 import operator
@@ -11,11 +11,14 @@ from itertools import repeat
 from types import CodeType
 from typing import Any
 
+from oomkit.check.child.loops.limits import limit_in
+
 HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
 _COUNTS_ITERATIONS = re.compile(r"step|iter|epoch|batch_(idx|nb|num|i)|count|update", re.IGNORECASE)
 _READS_A_CLOCK = re.compile(r"\b(time|perf_counter|monotonic|now)\(|elapsed")
 _HARMLESS = re.compile(r"^(print|len|int|float|min|max|str|round|math\..*|time\..*)$|\b(log|writer)|\.(format|item)$")
 _TESTS = {ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt", ast.LtE: "le", ast.Lt: "lt"}
+_rewritten: set[str] = set()  # the files
 
 
 class NoHooks:
@@ -32,6 +35,15 @@ class NoHooks:
 
     def iterations(self, bounds: Any, line: int) -> Iterable[None]:
         return repeat(None)
+
+    def remaining(self, bounds: Any, line: int) -> None:
+        pass
+
+    def trims(self, buffer: Any, limit: Any, line: int) -> None:
+        pass
+
+    def breaks(self, value: Any, loop_line: int, is_bounded: bool) -> Any:
+        return value
 
     def periodic(self, value: Any, *where: Any) -> Any:
         return value
@@ -61,9 +73,16 @@ def _may_take_memory(statements: Sequence[ast.stmt]) -> bool:
     return False
 
 
-def compile_with_hooks(source: bytes, path: str, result: str | None = None, flags: int = 0) -> CodeType:
+def has_hooks(code: CodeType) -> bool:
+    return code.co_filename in _rewritten
+
+
+def compile_with_hooks(
+    source: bytes, path: str, result: str | None = None, flags: int = 0, is_users: bool = True
+) -> CodeType:
     """Compile source with the hooks in its loops. The value of a last expression goes to the variable `result`."""
-    tree = _Hooks().visit(ast.parse(source, path))
+    _rewritten.add(path)
+    tree = _Hooks(is_users).visit(ast.parse(source, path))
     if result and tree.body and isinstance(last := tree.body[-1], ast.Expr):
         tree.body[-1] = ast.copy_location(ast.Assign([ast.Name(result, ast.Store())], last.value), last)
     return compile(ast.fix_missing_locations(tree), path, "exec", flags, dont_inherit=True)
@@ -87,26 +106,42 @@ def _followed(iterable: ast.expr, line: int, skips: bool = False) -> ast.expr:
 
 
 class _Hooks(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self.loop_line = 0  # of the innermost loop around the node, within its function
+    def __init__(self, is_users: bool) -> None:
+        self.is_users = is_users
+        self.loop: ast.For | ast.While | None = None  # the innermost around the node, within its function
 
-    def _visit_loop(self, node: ast.For | ast.While) -> None:
-        outer, self.loop_line = self.loop_line, node.lineno
+    @property
+    def loop_line(self) -> int:
+        return self.loop.lineno if self.loop else 0
+
+    def visit(self, node: ast.AST) -> Any:
+        """Report a buffer's limit beside the statement that trims it."""
+        limit = limit_in(node) if isinstance(node, ast.stmt) else None
+        if not limit or not all(map(_is_pure, limit)):
+            return super().visit(node)
+        copies = [ast.parse(ast.unparse(part), mode="eval").body for part in limit]  # which read, where a target writes
+        report = ast.Expr(_call("trims", node, *copies, ast.Constant(getattr(node, "lineno", 0))))
+        for part in ast.walk(report):
+            ast.copy_location(part, node)
+        return [super().visit(node), report] if isinstance(node, ast.Assign) else [report, super().visit(node)]
+
+    def _visit_within(self, node: ast.AST, loop: ast.For | ast.While | None) -> None:
+        outer, self.loop = self.loop, loop
         self.generic_visit(node)
-        self.loop_line = outer
+        self.loop = outer
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         """Leave a compiled function alone, as Numba could not call the hooks."""
         compiled = any(word in ast.unparse(mark) for mark in node.decorator_list for word in ("jit", "vectorize"))
         if not compiled:
-            outer, self.loop_line = self.loop_line, 0
-            self.generic_visit(node)
-            self.loop_line = outer
+            self._visit_within(node, None)
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         """Report each caught error: a script that swallows a refused write may go on to skip its training."""
         self.generic_visit(node)
+        if not self.is_users:
+            return node
         [call] = ast.parse("__import__('oomkit.check.child.sandbox.held', fromlist=['caught']).caught()").body
         for part in ast.walk(call):
             ast.copy_location(part, node.body[0])
@@ -114,7 +149,7 @@ class _Hooks(ast.NodeTransformer):
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        self._visit_loop(node)
+        self._visit_within(node, node)
         if not _holds(node.body, ast.Yield):  # a generator's loop is cut by the one that draws from it
             skips = isinstance(node.iter, ast.Name) or "range(" in ast.unparse(node.iter)
             node.iter = _followed(node.iter, node.lineno, skips)
@@ -132,20 +167,20 @@ class _Hooks(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> ast.AST:
         """`while test:` becomes a `for` over iterations, which `while a < b` lets us count."""
-        self._visit_loop(node)
+        self._visit_within(node, node)
         if node.orelse or _holds(node.body, ast.Yield):
             return node
-        test = node.test
+        test, line = node.test, ast.Constant(node.lineno)
         stop = ast.If(ast.UnaryOp(ast.Not(), test), [ast.Break()], [])
-        left: ast.expr = ast.Constant(None)
+        start: list[ast.stmt] = [ast.copy_location(stop, test)]
+        bounds: ast.expr = ast.Constant(None)
         if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Lt | ast.LtE):
             sides = test.comparators[0], test.left
             if all(map(_is_pure, sides)):
-                left = ast.Tuple(list(sides), ast.Load())
-        iterations = _call("iterations", node, left, ast.Constant(node.lineno))
-        loop = ast.For(
-            ast.Name("__oomkit_iteration__", ast.Store()), iterations, [ast.copy_location(stop, test), *node.body], []
-        )
+                bounds = ast.Tuple(list(sides), ast.Load())
+                start.append(ast.copy_location(ast.Expr(_call("remaining", test, bounds, line)), test))
+        iterations = _call("iterations", node, bounds, line)
+        loop = ast.For(ast.Name("__oomkit_iteration__", ast.Store()), iterations, [*start, *node.body], [])
         return ast.copy_location(loop, node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
@@ -154,6 +189,9 @@ class _Hooks(ast.NodeTransformer):
         stops = isinstance(node.body[-1], ast.Break)
         self.generic_visit(node)
         node.test = self._condition(node.test, worth_forcing, stops)
+        if stops:
+            where = ast.Constant(self.loop_line), ast.Constant(isinstance(self.loop, ast.For))
+            node.test = _call("breaks", node.test, node.test, *where)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
@@ -201,15 +239,17 @@ class _Hooks(ast.NodeTransformer):
 
 
 class _Loader(SourceFileLoader):
+    is_users = True
+
     def get_code(self, fullname: str) -> CodeType:  # neither from nor into a cached .pyc
-        return compile_with_hooks(self.get_data(self.path), self.path)
+        return compile_with_hooks(self.get_data(self.path), self.path, is_users=self.is_users)
 
 
 class Importer(MetaPathFinder):
-    """Gives the script's own modules the same hooks."""
+    """Gives the same hooks to the script's own modules, and to the libraries' modules that are `followed`."""
 
-    def __init__(self, is_users: Callable[[str, str], bool]) -> None:
-        self.is_users = is_users
+    def __init__(self, is_users: Callable[[str, str], bool], followed: Sequence[str]) -> None:
+        self.is_users, self.followed = is_users, followed
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if fullname in sys.builtin_module_names or fullname.partition(".")[0] == "oomkit":
@@ -217,7 +257,9 @@ class Importer(MetaPathFinder):
         spec = PathFinder.find_spec(fullname, path)
         if not spec or not isinstance(spec.loader, SourceFileLoader) or not spec.origin:
             return None
-        if not self.is_users(spec.origin, fullname):
+        is_users = self.is_users(spec.origin, fullname)
+        if not is_users and fullname not in self.followed:
             return None
-        spec.loader = _Loader(fullname, spec.origin)
+        spec.loader = loader = _Loader(fullname, spec.origin)
+        loader.is_users = is_users
         return spec

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oomkit.check.child.loops.batches import Batches
+from oomkit.check.child.loops.steady import Windows
 from oomkit.check.child.monitor import Progress
 from oomkit.memory.records.ledger import STEP, VALIDATION, Iteration
 from oomkit.memory.records.sites import Site
+from oomkit.memory.tracing.collector import Discarded
 from oomkit.memory.tracing.growth import ITERATIONS_TO_SEE_GROWTH
 
 BATCHES = ITERATIONS_TO_SEE_GROWTH + 2
@@ -43,6 +45,13 @@ class Loop:
     costly_inner: set[Site] = field(default_factory=set)  # loops in it with slow steps, no branches and no growth
     period: int | None = None  # of a branch just forced, if memory was growing until then
     operations: int = 0  # as its last iteration ended
+    began: int = 0  # the moment at which its last iteration with an operation did
+    distance: int | None = None  # of a `while a < b`: from a to b, at its start
+    windows: Windows = field(default_factory=Windows)
+    ending: bool = False  # whether it is steady, and runs on only so that its branches can be forced
+    host_levels: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=4))  # iterations, and live bytes
+    collections: int = 0  # that the program had asked for as it began
+    discards: list[Discarded] = field(default_factory=list)  # of each iteration that has built a model
 
     def traced(self, now: Progress) -> Counter[str]:
         return now.batches - self.start.batches
@@ -53,3 +62,12 @@ class Loop:
     def is_innermost(self, now: Progress, kind: str | None = None) -> bool:
         """Tell whether each iteration is about one step or validation batch."""
         return self.traced(now)[kind or self.kind(now)] <= self.iterations + 1
+
+    def whole_cost(self, operations: int) -> int:
+        """Return the operations of all its iterations, or of those so far if its length is unknown."""
+        done = operations - self.start.operations
+        return done * self.length // self.iterations if self.length else done
+
+    @property
+    def to_come(self) -> int | None:
+        return None if self.length is None else max(self.length - self.iterations, 0)

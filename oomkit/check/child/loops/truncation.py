@@ -1,33 +1,36 @@
 """Cutting a program's long loops short. `_should_stop` alone decides where one ends, and by counts alone.
 
-Only a loop of whole training steps or validation batches is cut. The iterations that may need more then run
-too, and the trace is told for how long growing memory would have gone on growing.
+A loop ends once its memory is steady or regular: from step to step if it runs a model, and otherwise over windows of
+iterations. The iterations that may need more then run too, and growing memory is projected over the rest.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any
 
 from oomkit.check.child.loops.later_batches import LargestBatchSearch
-from oomkit.check.child.loops.leaks import repeat_leaks
+from oomkit.check.child.loops.leaks import discards_models, each_iteration, host_rate, look_for_discards, repeat_leaks
 from oomkit.check.child.loops.optimizers import Optimizers
 from oomkit.check.child.loops.state import BATCHES, Loop
+from oomkit.check.child.loops.unfollowed import UnfollowedLoops
 from oomkit.check.child.monitor import Progress, Rise, TraceController
 from oomkit.memory.analysis.report import where
 from oomkit.memory.records.ledger import STEP, VALIDATION
 from oomkit.memory.records.sites import Site
-from oomkit.support.patches import pass_on
+from oomkit.support.patches import pass_on, passes_through
 from oomkit.support.units import format_bytes
 
 _MAX_MODELS = 8
 _MAX_FETCHED_AHEAD = 2
-_MAX_UNSEEN_STEPS = 200  # in the loops of a library that has no adapter
+_IDLE = 64  # iterations, after which a loop without an operation is only counted
 # Patience, in torch operations, of which a plan runs some 15,000 a second.
 _COSTLY_STEP, _BATCHES_AGAIN = 4_000, 3  # of such steps, a later epoch runs only so many
 _WHOLE_LOOP = 60_000  # code after a validation loop may expect all of its results
 _WHOLE_LOOP_BEFORE_TRAINING = 200_000  # which may be the training data
+_WHOLE_PLAIN_LOOP = 150_000  # without a model, such as one that prepares the data
+_WHOLE_IF_NEEDED = 600_000  # in a second try, if the script has failed without all of its results
 _PATIENCE = {  # in all, for each thing that a loop may have to wait for
     "an optimizer's step": 400_000,
     "a buffer to fill": 80_000,
@@ -35,17 +38,16 @@ _PATIENCE = {  # in all, for each thing that a loop may have to wait for
 }
 
 
-class StopPlan(BaseException):
-    """Ends a program whose loops cannot be cut."""
-
-
 class Loops:
     """Unless `cut`, it only tells the trace of their iterations."""
 
-    def __init__(self, monitor: TraceController, optimizers: Optimizers, cut: bool) -> None:
+    def __init__(self, monitor: TraceController, optimizers: Optimizers, cut: bool, whole: Collection[Site]) -> None:
         self.monitor, self.optimizers, self.cut = monitor, optimizers, cut
+        self.unfollowed, self._whole = UnfollowedLoops(monitor), set(whole)
+        self.last_affordable: Site | None = None  # the latest loop that was cut, if it could be run whole
+        self._weights_at_cut: dict[Site, int] = {}  # how many had been made as a loop without a model was cut
         self.open: list[Loop] = []
-        self.kinds_cut: set[str] = set()
+        self.has_cut = False
         self.not_seen: dict[str, None] = {}
         self._skipped: Counter[str] = Counter()  # batches
         self._patience = dict(_PATIENCE)
@@ -70,12 +72,12 @@ class Loops:
         loop, cut = Loop(site, length, self.monitor.progress(), +self._skipped, values if length else None), False
         if self.open and site in self.open[-1].costly_inner and not self.open[-1].builds:
             loop.least_batches = _BATCHES_AGAIN
+        loop.collections = self.monitor.collections_asked_for
         self.open.append(loop)
         try:
             while not (cut := self.cut and self._should_stop(loop)):
                 yield from self._iteration(loop, items)
-            leaks = () if self.monitor.progress().rising else repeat_leaks(loop, items, self.monitor)
-            items = chain(leaks, self.rest.largest(loop, items))
+            items = self._worth_running(loop, items) if loop.levels else self._last_value(loop)
             while True:
                 yield from self._iteration(loop, items)
         except _Exhausted:
@@ -84,14 +86,59 @@ class Loops:
             self.open = [other for other in self.open if other is not loop]
             self._end(loop, cut)
 
+    def _worth_running(self, loop: Loop, items: Iterator[Any]) -> Iterator[Any]:
+        leaks = () if self.monitor.progress().rising else repeat_leaks(loop, items, self.monitor)
+        return chain(leaks, self.rest.largest(loop, items))
+
+    def _last_value(self, loop: Loop) -> Iterator[Any]:
+        """Project a loop without a model, and yield its last number, at which a schedule is largest."""
+        trend, to_come = loop.windows.trend(), loop.to_come
+        if trend and trend.slope and not loop.builds:
+            if loop.period and self.monitor.live_bytes < loop.windows.level:  # a forced branch has freed the pile
+                to_come = max(min(loop.period, loop.length or loop.period) - loop.iterations, 0)
+            self.monitor.projections.regular_rise(each_iteration(loop), loop.began, trend, loop.iterations, to_come)
+        loop.period = None
+        yield from loop.values[-1:] if loop.values and loop.to_come else ()
+
     def _iteration(self, loop: Loop, items: Iterator[Any]) -> Iterator[Any]:
         monitor = self.monitor
         monitor.loop_turned()
-        weights, passes = monitor.weights_made, monitor.passes
+        weights, passes, operations, moment = monitor.weights_made, monitor.passes, monitor.operations, monitor.moment
         yield self._next(loop, items)  # straight away: a variable here would keep the last batch alive
-        loop.iterations, loop.builds = loop.iterations + 1, monitor.weights_made > weights
+        loop.iterations += 1
+        if loop.iterations > _IDLE and not loop.levels:
+            yield from self._while_idle(loop, items, operations)
+        loop.builds = monitor.weights_made > weights
         if monitor.passes > passes:
             self._after_batch(loop)
+        if self.cut and monitor.operations > operations:
+            loop.began = moment
+            self._after_work(loop, with_batch=monitor.passes > passes)
+
+    @passes_through
+    def _while_idle(self, loop: Loop, items: Iterator[Any], operations: int) -> Iterator[Any]:
+        """Yield items at little cost, until an iteration has run an operation."""
+        if self.monitor.operations == operations:
+            for item in items:
+                yield item
+                loop.iterations += 1
+                if self.monitor.operations != operations:
+                    return
+            raise _Exhausted
+
+    def _after_work(self, loop: Loop, with_batch: bool) -> None:
+        monitor = self.monitor
+        self.unfollowed.iteration_ended(with_batch)
+        if loop.builds:
+            look_for_discards(loop, monitor)
+        peak = monitor.peak_lately()
+        for around in self.open:
+            around.windows.peak = max(around.windows.peak, peak)
+        if not loop.ending:
+            loop.windows.iteration_ended(
+                loop.iterations, monitor.operations - loop.start.operations, monitor.live_bytes
+            )
+        loop.host_levels.append((loop.iterations, monitor.host.bytes))
 
     def _next(self, loop: Loop, items: Iterator[Any]) -> Any:
         self._drawing += 1
@@ -115,23 +162,45 @@ class Loops:
             loop.input_sizes[self.rest.probes.first_size or 0] += 1
             rise, flat = now.rising.get(kind), max(loop.levels) - min(loop.levels)
             if rise and not (rise.rebuilt or rise.bounded) and loop.iterations >= BATCHES and flat < rise.rate / 2:
-                self.monitor.growth_has_ended(kind)
+                self.monitor.projections.end_growth(kind)
 
     def _should_stop(self, loop: Loop) -> bool:
         """Tell whether further iterations of this loop would show nothing new about its memory."""
-        if not loop.levels or loop.iterations < loop.least_iterations or loop.iterations == loop.length:
+        if loop.iterations < loop.least_iterations or loop.iterations == loop.length or loop.site in self._whole:
             return False
         # A loop over a few models or settings is no training loop: each of its iterations may need other memory.
         if loop.builds and loop.iterations < _MAX_MODELS:
             return False
+        return self._has_seen_its_batches(loop) if loop.levels else self._is_steady(loop)
+
+    def _is_steady(self, loop: Loop) -> bool:
+        """Decide on a loop that no model's batches pace. It gets two last iterations, to force its branches in."""
+        if loop.ending:
+            return True
+        if loop.builds:  # the layers of a model all count, and only discarded models can be projected
+            return discards_models(loop, self.monitor)
+        spent = self.monitor.operations - max(loop.operations, loop.start.operations)
+        loop.operations = self.monitor.operations
+        if loop.whole_cost(self.monitor.operations) <= _WHOLE_PLAIN_LOOP or loop.windows.trend() is None:
+            return False
+        may_train_later = self.optimizers.unused and not self.monitor.over_budget
+        if may_train_later and self._patience["an optimizer's step"] > 0:  # as once a replay buffer is full
+            self._patience["an optimizer's step"] -= max(spent, 1)
+            return False
+        loop.ending, loop.least_iterations = True, loop.iterations + 2
+        return False
+
+    def _has_seen_its_batches(self, loop: Loop) -> bool:
         now = self.monitor.progress()
         batches, spent, loop.operations = loop.traced(now), now.operations - loop.operations, now.operations
         kind = loop.kind(now)
         rise = self.piling_up(loop, now, kind)
+        if kind == VALIDATION and loop.iterations > 2 * batches[kind]:  # it is mostly something else
+            return batches[kind] >= BATCHES and self._is_steady(loop)
         if batches[kind] < loop.least_batches:  # too few to see growth
             return False
-        if kind == VALIDATION:  # it runs on if it is mostly something else, has only begun, or is short anyway
-            if loop.iterations > 2 * batches[kind] or (loop.iterations < BATCHES and batches[kind] <= 2 * BATCHES):
+        if kind == VALIDATION:  # it runs on if it has only begun, or is short anyway
+            if loop.iterations < BATCHES and batches[kind] <= 2 * BATCHES:
                 return False
             if not (rise and (rise.graph or now.over_budget)) and self._is_short(loop, now):
                 return False
@@ -151,9 +220,7 @@ class Loops:
         return True
 
     def _is_short(self, loop: Loop, now: Progress) -> bool:
-        done = now.operations - loop.start.operations
-        whole = done * loop.length // loop.iterations if loop.length else done
-        return whole <= (_WHOLE_LOOP if now.batches[STEP] else _WHOLE_LOOP_BEFORE_TRAINING)
+        return loop.whole_cost(now.operations) <= (_WHOLE_LOOP if now.batches[STEP] else _WHOLE_LOOP_BEFORE_TRAINING)
 
     def piling_up(self, loop: Loop, now: Progress, kind: str) -> Rise | None:
         """Return the memory that has grown since this loop's first iterations, and has not been released in between."""
@@ -166,6 +233,11 @@ class Loops:
         return rise if self.monitor.still_holds(early) else None
 
     def _end(self, loop: Loop, cut: bool) -> None:
+        if discards_models(loop, self.monitor):
+            models, used = loop.length or loop.iterations, bool(loop.levels)
+            self.monitor.projections.discarded_models(each_iteration(loop), loop.discards[-1], models, used)
+        if cut:
+            self._after_cut(loop)
         if not loop.levels:
             return
         now = self.monitor.progress()
@@ -173,11 +245,6 @@ class Loops:
         costly = now.operations - loop.start.operations > _COSTLY_STEP * run[STEP] > 0
         if costly and self.open and not loop.branches and not now.rising:
             self.open[-1].costly_inner.add(loop.site)
-        if cut:
-            self.monitor.batches_skipped()
-            self.kinds_cut.add(loop.kind(now))
-            if loop.length and not run[STEP]:
-                self.monitor.scale_truncated_outputs(loop.site, loop.start.moment, loop.length / loop.iterations)
         for kind in run:
             skipped = self._skipped[kind] - loop.skipped_before[kind]  # by the loops inside it
             # A library may have fetched a few batches that it has not run yet.
@@ -189,26 +256,45 @@ class Loops:
                 if endless and rise.rebuilt:  # as decoding is, which goes on until the model writes its last token
                     self.not_seen[f"the end of the loop at {where(*loop.site)}, in which memory grows"] = None
                 else:
-                    self.monitor.extrapolate_growth(kind, None if endless else skipped + later)
+                    self.monitor.projections.batches(kind, None if endless else skipped + later)
+
+    def _after_cut(self, loop: Loop) -> None:
+        monitor, trains = self.monitor, loop.traced(self.monitor.progress())[STEP]
+        self.has_cut = True
+        if loop.levels:
+            monitor.batches_skipped()
+        elif not loop.builds:
+            self._weights_at_cut.setdefault(loop.site, monitor.weights_made)
+        if loop.length and not trains:
+            monitor.projections.missing_results(loop.site, loop.start.moment, loop.iterations, loop.length)
+            self.last_affordable = loop.site if loop.whole_cost(monitor.operations) <= _WHOLE_IF_NEEDED else None
+        if loop.to_come and (rate := host_rate(loop)):
+            monitor.projections.host(loop.start.moment, loop.began, rate, loop.to_come)
 
     def check_period(self, loop: Loop) -> None:
         """Project growth over one whole period, if a forced branch has freed what was piling up."""
+        if not loop.levels:
+            return
         if loop.period and not self.piling_up(loop, now := self.monitor.progress(), STEP):
             steps, iterations = loop.traced(now)[STEP], min(loop.period, loop.length or loop.period)
-            self.monitor.extrapolate_growth(STEP, iterations * max(steps // loop.iterations, 1) - steps, until_now=True)
+            self.monitor.projections.batches(
+                STEP, iterations * max(steps // loop.iterations, 1) - steps, until_now=True
+            )
         loop.period = None
 
-    def check_joined_results(self) -> None:
-        peak, site = self.monitor.full_size_of_results or (0, None)
+    def doubts(self) -> list[str]:
+        """Return what the cuts have kept the plan from seeing."""
+        doubts = list(self.not_seen)
+        peak, site = self.monitor.projections.with_all_results or (0, None)
         if site and peak > (self.monitor.budget or peak):
-            what = f"what is made of all the results of the loop at {where(*site)}, which may need {format_bytes(peak)}"
-            self.not_seen[what] = None
+            size = format_bytes(peak)
+            doubts.append(f"what is made of all the results of the loop at {where(*site)}, which may need {size}")
+        for site, weights in self._weights_at_cut.items():
+            if not weights and self.monitor.weights_made:  # such as a table for the words that the loop has met
+                doubts.append(f"the end of the loop at {where(*site)}, on which the model's size may depend")
+        return doubts
 
     def get_batch(self, loader: Any, fetch: Callable[[], Any]) -> Any:
-        if self.cut and not self.open and self.monitor.progress().batches[STEP] > _MAX_UNSEEN_STEPS:
-            self.monitor.batches_skipped()
-            self.not_seen[f"what follows the first {_MAX_UNSEEN_STEPS} steps of a library's own loop"] = None
-            raise StopPlan
         self.monitor.batch_requested()
         by_hand = self.cut and self.open and not self._drawing and loader is not None
         return self.rest.by_hand.draw(loader, fetch) if by_hand else fetch()

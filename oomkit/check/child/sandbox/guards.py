@@ -1,7 +1,7 @@
 """What native code and child processes may not do in a plan, though Landlock would let them.
 
-What they would send cannot be seen, so only the sockets that network.py watches may connect. The caches and /dev/shm
-may gain files, but what they held before stays as it is.
+What they would send cannot be seen, so only the sockets that network.py watches may connect. Only a download may write
+to a cache. /dev/shm, where semaphores live, keeps what it had, and loses what a plan has left there.
 """
 
 import errno
@@ -21,44 +21,65 @@ from oomkit.check.child.sandbox.journal import Journal
 from oomkit.check.child.sandbox.libc import libc
 from oomkit.check.child.sandbox.seccomp import Call
 
+CONNECTING, DOWNLOADING = "connecting", "downloading"
+SHARED_MEMORY = "/dev/shm"
 _DNS_PORT = 53
 _NAME_SERVICES = re.compile(r"/(nscd|sss|systemd/(resolve|userdb))/")  # where the C library looks up hosts and users
 # Which arguments of a call are paths, if not just the first. A relative one follows the folder that it counts from.
-_RELATIVE = {"openat": [1], "unlinkat": [1], "renameat": [1, 3], "renameat2": [1, 3]}
+_RELATIVE = {"openat": [1], "mkdirat": [1], "unlinkat": [1], "renameat": [1, 3], "renameat2": [1, 3]}
 _PATHS = _RELATIVE | {"rename": [0, 1]}
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _MAX_PATH = -100, 0x100, 0x800, 4096
 
 
 @contextmanager
-def vouched_for(scratch: Path) -> Iterator[None]:
-    """Let the calling thread of a plan connect."""
-    mark = _mark(scratch, threading.get_native_id())
+def vouched_for(scratch: Path, activity: str) -> Iterator[None]:
+    """Let the calling thread of a plan connect, or download."""
+    mark = _mark(scratch, activity, threading.get_native_id())
+    is_nested = mark.exists()
     mark.touch()
     try:
         yield
     finally:
-        mark.unlink(missing_ok=True)
+        if not is_nested:
+            mark.unlink(missing_ok=True)
 
 
 class Guards:
     """Decides on each waiting call, in the parent process."""
 
-    def __init__(self, scratch: Path, may_gain: list[str], hold_network: bool) -> None:
-        self._scratch, self._hold_network = scratch, hold_network
-        self._may_gain, self._began = tuple(os.path.join(folder, "") for folder in may_gain), time.time()
+    def __init__(self, scratch: Path, caches: list[str], hold_network: bool) -> None:
+        self._scratch, self._caches, self._hold_network = scratch, caches, hold_network
+        self._began = time.time()
+        self._shared: set[Path] = set()  # what the plan has written in shared memory
 
     def __call__(self, call: Call) -> int:
+        if call.name.startswith("mkdir") and any(map(os.path.lexists, _paths(call))):
+            return 0  # it fails by itself, and as its caller expects
         if call.name != "connect":
-            return errno.EACCES if any(map(self._is_protected, _paths(call))) else 0
-        if not self._hold_network or _mark(self._scratch, call.thread).exists() or not (peer := self._stranger(call)):
+            return 0 if all(self._may_change(Path(path), call.thread) for path in _paths(call)) else errno.EACCES
+        if not self._hold_network or _mark(self._scratch, CONNECTING, call.thread).exists():
+            return 0
+        if not (peer := self._stranger(call)):
             return 0
         Journal(self._scratch).add("network", f"a connection to {peer}, by native code or a child process")
         return errno.ENETDOWN
 
-    def _is_protected(self, path: str) -> bool:
-        with suppress(OSError):  # it does not exist yet
-            return os.path.join(path, "").startswith(self._may_gain) and _made_at(path) < self._began
-        return False
+    def clear_shared_memory(self) -> None:
+        """Remove the files and folders that the plan has left there."""
+        for path in sorted(self._shared, reverse=True):  # a folder's content comes before it
+            with suppress(OSError):  # the plan has removed it itself
+                (path.rmdir if path.is_dir() else path.unlink)()
+
+    def _may_change(self, path: Path, thread: int) -> bool:
+        if path.is_relative_to(self._scratch):
+            return True
+        if any(map(path.is_relative_to, self._caches)):
+            return _mark(self._scratch, DOWNLOADING, thread).exists()
+        if path.is_relative_to(SHARED_MEMORY):
+            if os.path.lexists(path):
+                return _made_at(str(path)) >= self._began
+            self._shared.add(path)
+        return True
 
     def _stranger(self, call: Call) -> str | None:
         """Name the address that a thread wants to connect to, unless it is a name service or the plan's own."""
@@ -98,5 +119,5 @@ def _made_at(path: str) -> float:
     return seconds + nanoseconds / 1e9
 
 
-def _mark(scratch: Path, thread: int) -> Path:
-    return scratch / f"connecting-{thread}"
+def _mark(scratch: Path, activity: str, thread: int) -> Path:
+    return scratch / f"{activity}-{thread}"

@@ -5,10 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from oomkit.check.child.sandbox import overlay
+from oomkit.check.child.sandbox.guards import DOWNLOADING, vouched_for
 from oomkit.check.child.sandbox.journal import Journal
 from oomkit.check.child.sandbox.redirect import unredirected
 from oomkit.check.child.sandbox.shadow import Shadow
@@ -45,10 +48,11 @@ class HeldBack:
     """The writes, traffic and programs that a plan has kept from happening."""
 
     def __init__(self, shadow: Shadow, overlays: dict[str, Path], scratch: Path, barrier: bool) -> None:
-        self.shadow, self.barrier, self.journal = shadow, barrier, Journal(scratch)
+        self.shadow, self.barrier, self.scratch = shadow, barrier, scratch
+        self.journal = Journal(scratch)
         self.uploads: list[str] = []
         self.weights: dict[str, str] = {}  # the names of the Hub's files that were not downloaded, by their paths
-        self._overlays, self._stderr = overlays, scratch / "stderr"
+        self._overlays, self._output = overlays, scratch / "output"
 
     def install(self, patches: Patches) -> None:
         communicate = subprocess.Popen.communicate
@@ -73,9 +77,15 @@ class HeldBack:
             if mode == "r":
                 place = self.shadow.find(resolved)
             else:
-                place = self.shadow.for_writing(resolved, keep=mode != "w", cacheable=False)
+                place = self.shadow.for_writing(resolved, keep=mode != "w")
                 Path(place).touch()  # so that `open` finds it there
             return path if place == resolved and Path(path).is_absolute() else place
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Let the calling thread's writes into the download caches outlive the plan."""
+        with self.shadow.downloading(), vouched_for(self.scratch, DOWNLOADING):
+            yield
 
     def changes(self) -> dict[str, list[str]]:
         with unredirected():
@@ -105,7 +115,7 @@ class HeldBack:
         Native code that misses a file or folder which only the redirect knows has been stopped by us as well.
         """
         sys.stderr.flush()
-        lines = {*_complaints_of(failure), *_complaints, *_complaints_in(self._stderr.read_bytes())}
+        lines = {*_complaints_of(failure), *_complaints, *_complaints_in(self._output.read_bytes())}
         with unredirected():
             unknown = self.shadow.new_names() if lines else set()
         refused = {line for line in lines if _REFUSAL.search(line) and (self.barrier or self._overlays)}

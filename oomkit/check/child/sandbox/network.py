@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from oomkit.check.child.sandbox.guards import vouched_for
+from oomkit.check.child.sandbox.guards import CONNECTING, vouched_for
 from oomkit.check.child.sandbox.journal import HeldBackError, Journal
 from oomkit.support.patches import Patches, pass_on, passes_through
 
@@ -54,7 +54,7 @@ class Network:
 
     @passes_through
     def _connect(self, real: Any, *args: Any, **kwargs: Any) -> Any:
-        with vouched_for(self._scratch):
+        with vouched_for(self._scratch, CONNECTING):
             return real(*args, **kwargs)
 
     def _listen(self, real: Any, server: socket.socket, *args: Any) -> None:

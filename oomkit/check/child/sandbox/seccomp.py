@@ -22,9 +22,9 @@ from oomkit.check.child.sandbox.libc import libc
 
 _NUMBERS = {
     "x86_64": {"seccomp": 317, "connect": 42, "open": 2, "openat": 257, "creat": 85, "truncate": 76, "unlink": 87}
-    | {"unlinkat": 263, "rmdir": 84, "rename": 82, "renameat": 264, "renameat2": 316},
+    | {"unlinkat": 263, "rmdir": 84, "rename": 82, "renameat": 264, "renameat2": 316, "mkdir": 83, "mkdirat": 258},
     "aarch64": {"seccomp": 277, "connect": 203, "openat": 56, "truncate": 45, "unlinkat": 35, "renameat": 38}
-    | {"renameat2": 276},
+    | {"renameat2": 276, "mkdirat": 34},
 }.get(platform.machine(), {})
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}  # these wait only if they are to write
 _PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER, _NEW_LISTENER = 38, 1, 1 << 3

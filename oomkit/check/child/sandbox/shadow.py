@@ -9,7 +9,9 @@ import hashlib
 import os
 import shutil
 import stat
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _MAX_LINKS = 40
@@ -23,6 +25,11 @@ def _inside(path: str, *folders: str) -> bool:
     return (path + os.sep).startswith(tuple(os.path.join(folder, "") for folder in folders))
 
 
+def _is_lock(path: str) -> bool:
+    """Tell the lock files that each look into a cache opens. The report leaves them out."""
+    return path.endswith(".lock")
+
+
 class Shadow:
     """A view of the file system in which writes go to a scratch folder."""
 
@@ -30,6 +37,17 @@ class Shadow:
         self.written, self.deleted = str(scratch / "written"), str(scratch / "deleted")
         self.direct, self.caches = [str(scratch), *covered, "/proc", "/dev/fd"], caches
         self._gained: set[str] = set()  # what this process has added to the caches, and may change again
+        self._thread = threading.local()
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Let the calling thread add files to the real caches."""
+        before = getattr(self._thread, "downloading", False)
+        self._thread.downloading = True
+        try:
+            yield
+        finally:
+            self._thread.downloading = before
 
     @property
     def is_empty(self) -> bool:
@@ -60,11 +78,11 @@ class Shadow:
         names = {*os.listdir(self.find(path)), *(os.listdir(copy) if os.path.isdir(copy) else ())}
         return [name for name in sorted(names) if os.path.lexists(self.find(os.path.join(path, name)))]
 
-    def for_writing(self, path: str, keep: bool = True, cacheable: bool = True) -> str:
+    def for_writing(self, path: str, keep: bool = True) -> str:
         """Return where to write a path. With `keep`, that place starts with the present content."""
         found, copy = self.find(path), self._copy(path)
         is_file = os.path.isfile(found)
-        if self._is_direct(path, cacheable):
+        if self._is_direct(path):
             self._gain(path)
             return found
         if os.path.exists(found) and not is_file:  # a folder, a device or a pipe
@@ -82,8 +100,8 @@ class Shadow:
             raise _error(errno.EEXIST)
         return self.for_writing(path)
 
-    def remove(self, path: str, folder: bool, cacheable: bool = True) -> None:
-        if self._is_direct(path, cacheable) and not os.path.lexists(self._copy(path)):
+    def remove(self, path: str, folder: bool) -> None:
+        if self._is_direct(path) and not os.path.lexists(self._copy(path)):
             return os.rmdir(path) if folder else os.unlink(path)
         if self._is_folder(path) != folder:
             raise _error(errno.ENOTDIR if folder else errno.EISDIR)
@@ -108,10 +126,9 @@ class Shadow:
             except OSError as error:
                 if error.errno != errno.EXDEV:  # which an overlay also says of a folder that was there before it
                     raise
-        # Only a download goes into a cache, and not what was held back.
         if os.path.lexists(self.find(target)):
-            self.remove(target, folder, cacheable=found == source)
-        place = self.for_writing(target, cacheable=found == source)
+            self.remove(target, folder)
+        place = self.for_writing(target)
         if folder:
             os.mkdir(place)
             for name in self.names(source):
@@ -127,31 +144,29 @@ class Shadow:
         """Yield each changed path, and whether it was deleted."""
         for marker in Path(self.deleted).glob("*"):
             path = os.fsdecode(marker.read_bytes())
-            if not os.path.lexists(self.find(path)) and not self._is_lock(path):
+            if not os.path.lexists(self.find(path)) and not _is_lock(path):
                 yield path, True
         for copy in Path(self.written).rglob("*"):
-            if (copy.is_symlink() or not copy.is_dir()) and not self._is_lock(path := self._original(str(copy))):
+            if (copy.is_symlink() or not copy.is_dir()) and not _is_lock(path := self._original(str(copy))):
                 yield path, False
 
     def new_names(self) -> set[str]:
         """Return the names of the files and folders that exist only in this view."""
         return {copy.name for copy in Path(self.written).rglob("*") if not os.path.lexists(self._original(str(copy)))}
 
-    def _is_direct(self, path: str, caches: bool = True) -> bool:
-        """Tell whether a write may go to the path itself. A cache may gain files, but what it had stays as it is."""
+    def _is_direct(self, path: str) -> bool:
+        """Tell whether a write may go to the path itself. In a cache only a download may, and only to a new file."""
         if not _inside(path, *self.caches):
             return _inside(path, *self.direct)
-        parent = os.path.dirname(path)
+        if not getattr(self._thread, "downloading", False):
+            return False
         is_new = not os.path.lexists(path) or not self._gained.isdisjoint(map(str, (path, *Path(path).parents)))
-        return caches and is_new and self.find(path) == path and self.find(parent) == parent
+        return is_new and self.find(path) == path
 
     def _gain(self, path: str) -> None:
         if _inside(path, *self.caches):
+            os.makedirs(os.path.dirname(path), exist_ok=True)  # it may exist only in this view
             self._gained.add(path)
-
-    def _is_lock(self, path: str) -> bool:
-        """Tell a cache's lock files, which each look into it opens and which the report leaves out."""
-        return path.endswith(".lock") and _inside(path, *self.caches)
 
     def _is_folder(self, path: str) -> bool:
         return stat.S_ISDIR(os.lstat(self.find(path)).st_mode)

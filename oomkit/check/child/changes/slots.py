@@ -1,0 +1,147 @@
+"""The kinds of place in which a program keeps state. Each can be read, compared with what was read, and written."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from types import CellType
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from oomkit.memory.internals import tree_leaves, untraced
+from oomkit.memory.records.operators import is_wrapper
+
+
+class Slot(Protocol):
+    def read(self) -> Any: ...
+
+    def differs(self, content: Any) -> bool: ...
+
+    def write(self, content: Any) -> None: ...
+
+
+def _same(present: Sequence[Any], earlier: Sequence[Any]) -> bool:
+    """Compare by identity, but numbers and texts by value."""
+    return len(present) == len(earlier) and all(
+        a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
+        for a, b in zip(present, earlier, strict=True)
+    )
+
+
+class Items:
+    """The entries of a dict, a list, a set or a deque."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def read(self) -> list[Any]:
+        """Return the entries, or a dict's keys and then its values."""
+        container = self._container
+        return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)
+
+    def differs(self, content: list[Any]) -> bool:
+        return not _same(self.read(), content)
+
+    def write(self, content: list[Any]) -> None:
+        container = self._container
+        if not self.differs(content) or any(map(_is_sharded, (*content, *self.read()))):
+            return
+        container.clear()
+        if isinstance(container, dict):
+            half = len(content) // 2
+            for key, value in zip(content[:half], content[half:], strict=True):
+                container[key] = value
+        elif isinstance(container, set):
+            container.update(content)
+        else:
+            container.extend(content)
+
+
+def _is_sharded(value: Any) -> bool:
+    """FSDP swaps such weights for whole ones by itself, also around a second run."""
+    return issubclass(type(value), torch.Tensor) and is_wrapper(value)
+
+
+class Names:
+    """Some of the variables of a module, or of the attributes of a class."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self._owner, self._names = owner, names
+        self._values = owner if isinstance(owner, dict) else vars(owner)
+
+    def read(self) -> dict[str, Any]:
+        return {name: self._values[name] for name in self._names if name in self._values}
+
+    def differs(self, content: dict[str, Any]) -> bool:
+        return not _same(list(self.read().values()), list(content.values()))
+
+    def write(self, content: dict[str, Any]) -> None:
+        for name, value in content.items() if self.differs(content) else ():
+            if isinstance(self._owner, type):
+                setattr(self._owner, name, value)
+            else:
+                self._values[name] = value
+
+
+class Cell:
+    """A variable of an enclosing function."""
+
+    def __init__(self, cell: CellType) -> None:
+        self._cell = cell
+
+    def read(self) -> list[Any]:
+        with suppress(ValueError):  # it has not been assigned yet
+            return [self._cell.cell_contents]
+        return []
+
+    def differs(self, content: list[Any]) -> bool:
+        return not _same(self.read(), content)
+
+    def write(self, content: list[Any]) -> None:
+        if content:
+            [self._cell.cell_contents] = content
+
+
+class Values:
+    """What a small tensor or array holds. A plan does not know a tensor's, so one never counts as changed."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def read(self) -> Any:
+        return self._array.copy() if isinstance(self._array, np.ndarray) else self._array.clone()
+
+    def differs(self, content: Any) -> bool:
+        return isinstance(content, np.ndarray) and content.tobytes() != self._array.tobytes()
+
+    def write(self, content: Any) -> None:
+        self._array[...] = content
+
+
+class Generator:
+    """The state of a source of random numbers: Python's, NumPy's or torch's."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def read(self) -> Any:
+        if isinstance(self._source, np.random.Generator):
+            return self._source.bit_generator.state
+        with untraced():
+            return self._source.getstate() if hasattr(self._source, "getstate") else self._source.get_state()
+
+    def differs(self, content: Any) -> bool:
+        with untraced():
+            return _numbers(self.read()) != _numbers(content)
+
+    def write(self, content: Any) -> None:
+        if isinstance(self._source, np.random.Generator):
+            self._source.bit_generator.state = content
+        elif hasattr(self._source, "setstate"):
+            self._source.setstate(content)
+        else:
+            self._source.set_state(content)
+
+
+def _numbers(state: Any) -> list[Any]:
+    return [part.tolist() if hasattr(part, "tolist") else part for part in tree_leaves(state)]

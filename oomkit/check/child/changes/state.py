@@ -1,0 +1,140 @@
+"""The Python state that a call of a module can reach: noting it, telling whether it has changed, and putting it back.
+
+A change that runs a module a second time must hide that run from the program. The search starts at the modules and the
+call's arguments. It follows containers, the user's own objects, and the variables that the user's functions name.
+"""
+
+import dis
+import random
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oomkit.check.child.changes.slots import Cell, Generator, Items, Names, Slot, Values
+from oomkit.memory.internals import no_function_modes, version_of
+from oomkit.memory.records.operators import is_wrapper
+from oomkit.memory.records.sites import Locator
+
+_MAX_FOLLOWED = 1_000  # the entries of a longer container are data, and are not looked into
+_MAX_COPIED = 2**20  # values. An array of this size is a mask or a table, and no running statistic.
+_PLAIN = str, bytes, int, float, bool, type(None)
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+
+
+class ProgramState:
+    """What some modules and arguments can reach, as it is now. With `values`, small tensors are copied too."""
+
+    def __init__(self, modules: Iterable[nn.Module], arguments: Any, locator: Locator, values: bool) -> None:
+        self._locator, self._copies_values = locator, values
+        self.has_own_code = False  # whether any function of the user's is within reach
+        self.has_iterator = False  # which cannot be put back
+        self._slots: list[Slot] = [Generator(random), Generator(np.random)]
+        self._uncopied: list[tuple[Tensor, int]] = []  # with their versions
+        self._seen: set[int] = set()
+        with no_function_modes():
+            self._visit(arguments, is_argument=True)
+            for module in modules:
+                self._visit(module, is_argument=False)
+            self._saved = [slot.read() for slot in self._slots]
+
+    def changed(self) -> list[Slot]:
+        return [slot for slot, saved in zip(self._slots, self._saved, strict=True) if slot.differs(saved)]
+
+    @property
+    def is_restorable(self) -> bool:
+        """Tell whether the tensors that were too large to copy are as they were."""
+        return all(version_of(tensor) == version for tensor, version in self._uncopied)
+
+    def restore(self) -> None:
+        self._write(self._saved)
+
+    def swap_in(self) -> Callable[[], None]:
+        """Put the noted state back, and return a function that undoes that."""
+        with no_function_modes():
+            present = [slot.read() for slot in self._slots]
+        self._write(self._saved)
+        return partial(self._write, present)
+
+    def _write(self, contents: list[Any]) -> None:
+        with no_function_modes():
+            for slot, content in zip(self._slots, contents, strict=True):
+                slot.write(content)
+
+    def _visit(self, root: Any, is_argument: bool) -> None:
+        waiting = [root]
+        while waiting:
+            value = waiting.pop()
+            if type(value) not in _PLAIN and id(value) not in self._seen:
+                self._seen.add(id(value))
+                waiting += self._note(value, is_argument)
+
+    def _note(self, value: Any, is_argument: bool) -> Iterable[Any]:
+        """Add the slots of one object, and return what it leads to. A library's counts only as an argument."""
+        kind = type(value)  # isinstance would run the code of lazy objects
+        if issubclass(kind, Tensor | np.ndarray):
+            if not is_argument:
+                self._note_array(value)
+        elif issubclass(kind, _GENERATORS):
+            self._slots.append(Generator(value))
+        elif issubclass(kind, dict | list | set | deque | tuple):
+            if not issubclass(kind, tuple):
+                self._slots.append(Items(value))
+            entries = dict.values(value) if issubclass(kind, dict) else value
+            return entries if len(entries) <= _MAX_FOLLOWED else ()
+        elif issubclass(kind, Iterator):
+            self.has_iterator = True
+        elif kind is CellType:
+            self._slots.append(cell := Cell(value))
+            return cell.read()
+        elif kind in (FunctionType, MethodType, BuiltinMethodType, partial, staticmethod, classmethod, property):
+            return self._note_callable(value)
+        elif issubclass(kind, type | ModuleType):
+            return self._note_names(value, vars(value)) if self._is_users(value) else ()
+        elif is_argument or issubclass(kind, nn.Module | SimpleNamespace | Namespace) or self._is_users(kind):
+            return [*kind.__mro__, getattr(value, "__dict__", None)]
+        return ()
+
+    def _note_array(self, array: Any) -> None:
+        if isinstance(array, np.ndarray):
+            if array.size < _MAX_COPIED and array.flags.writeable:
+                self._slots.append(Values(array))
+        elif self._copies_values and not array.requires_grad and not isinstance(array, nn.Parameter):
+            is_plain = array.layout is torch.strided and not is_wrapper(array) and not array.is_inference()
+            if is_plain and array.numel() < _MAX_COPIED and array.is_contiguous():
+                self._slots.append(Values(array.data))  # whose writes leave the tensor's version alone
+            else:
+                self._uncopied.append((array, version_of(array)))
+
+    def _note_callable(self, function: Any) -> Iterable[Any]:
+        if not isinstance(function, FunctionType):
+            parts = "__self__", "__func__", "func", "args", "keywords", "fget"
+            return [getattr(function, part, None) for part in parts]
+        if not self._locator.is_users(function.__code__.co_filename, function.__globals__.get("__name__") or ""):
+            return [getattr(function, "__wrapped__", None)]
+        self.has_own_code = True
+        variables = self._note_names(function.__globals__, _globals_of(function.__code__))
+        return [*variables, *(function.__closure__ or ()), *(function.__defaults__ or ()), vars(function)]
+
+    def _note_names(self, owner: Any, names: Iterable[str]) -> Iterable[Any]:
+        self._slots.append(slot := Names(owner, [name for name in names if not name.startswith("__")]))
+        return slot.read().values()
+
+    def _is_users(self, value: Any) -> bool:
+        name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        file = vars(sys.modules[name]).get("__file__") if name in sys.modules else None
+        return name == "__main__" or (file is not None and self._locator.is_users(file, name))
+
+
+@cache
+def _globals_of(code: CodeType) -> frozenset[str]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    inner = (_globals_of(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(own).union(*inner)

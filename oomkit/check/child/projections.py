@@ -1,0 +1,96 @@
+"""Telling a trace what the iterations that a plan leaves out would have added to its memory."""
+
+from oomkit.memory.analysis.findings import costliest
+from oomkit.memory.records.ledger import Allocation, Iteration
+from oomkit.memory.records.sites import Site
+from oomkit.memory.session import Trace
+from oomkit.memory.tracing.collector import Discarded
+from oomkit.memory.tracing.growth import Growth, Trend
+from oomkit.memory.tracing.shortfall import Cut
+from oomkit.support.units import MiB
+
+_WORTH_A_SEARCH = 64 * MiB  # on the host, from which the limit of what keeps the tensors is looked for
+
+
+class Projections:
+    """Extrapolates the growth that a trace has seen."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._iterations, self._ledger, self._storages = trace.iterations, trace.iterations.ledger, trace.storages
+        self._shortfall = trace.tracer.shortfall
+
+    def batches(self, loop: str, iterations: int | None, until_now: bool = False) -> None:
+        """Project the growth of steps or validation batches over so many more, or with None until memory is full.
+
+        `until_now` says that it also lasted into the latest iteration, in which the program released it.
+        """
+        if not (growth := self._iterations.growth.get(loop)):
+            return
+        last = self._iterations.last(loop)
+        if until_now:
+            growth.last, growth.peak = last, self._ledger.iteration_peak
+        if iterations is not None:
+            reached = last if last.run == growth.last.run else growth.last
+            growth.total_iterations = max(growth.total_iterations or 0, reached.number + iterations)
+        elif budget := self._storages.budget:
+            growth.total_iterations = max(growth.total_iterations or 0, growth.passes(budget))
+            growth.endless = True
+
+    def end_growth(self, loop: str) -> None:
+        """Forget the growth of these steps or batches, as it has only filled a buffer."""
+        self._iterations.growth.pop(loop, None)
+
+    def leak(self, every: str, since: int, rate: int, times: int, to_come: int | None) -> None:
+        """Project a leak over the remaining iterations. One of the `times` seen has left what was made `since`."""
+        ledger = self._ledger
+        kept = self._made_since(since)
+        # The last step's own tensors are about to go.
+        kept = [one for one in kept if one.iteration != ledger.iteration or not one.graph] or kept
+        graph = any(one.in_graph and one.iteration != ledger.iteration for one in kept)
+        self._add(Growth(Iteration(every, times + 1), ledger.highest, rate, rate * times, kept, graph, None), to_come)
+
+    def regular_rise(self, every: str, since: int, trend: Trend, times: int, to_come: int | None) -> None:
+        """Project the peak of a loop without a model. Its last iteration has left what was made `since`."""
+        if kept := self._made_since(since):
+            graph = any(allocation.in_graph for allocation in kept)
+            growth = Growth(Iteration(every, times), trend.bytes, trend.slope, trend.slope * times, kept, graph, None)
+            self._add(growth, to_come)
+
+    def discarded_models(self, every: str, last: Discarded, models: int, used: bool) -> None:
+        """Project how many of a loop's `models` would wait for the garbage collector, each like the `last`."""
+        if collector := self._iterations.collector:
+            second = Iteration(every, 2)  # by which the peak has one discarded model, or the one about to be
+            waiting = collector.models_waiting(last.objects, models, used)
+            growth = Growth(second, self._ledger.highest, last.bytes, last.bytes, last.allocations, False, models)
+            growth.in_cycle, growth.stops_at = True, waiting
+            self._iterations.add_leak(growth)
+
+    def host(self, since: int, last: int, rate: float, to_come: int) -> None:
+        """Let what a loop has kept on the host `since` stand for its remaining iterations too, as far as it has room.
+
+        The loop's final iteration began at the moment `last`.
+        """
+        host = self._storages.host
+        if rate * to_come > _WORTH_A_SEARCH and (latest := host.made_since(last)):
+            room = self._iterations.keeper_of(set(latest), costliest(latest).site).iterations_left
+            to_come = to_come if room is None else min(to_come, room)
+        host.extend(host.made_since(since), int(rate * to_come))
+
+    def missing_results(self, loop: Site, since: int, iterations: int, length: int) -> None:
+        """Note that a loop has made the results of only so many `iterations`."""
+        moments = range(since + 1, self._ledger.moment + 1)
+        self._shortfall.add(Cut(loop, moments, length / iterations), length - iterations)
+
+    @property
+    def with_all_results(self) -> tuple[int, Site] | None:
+        """Return the peak that the program's use of a cut loop's results would have at full size, and that loop."""
+        return self._shortfall.worst
+
+    def _made_since(self, moment: int) -> list[Allocation]:
+        return [allocation for allocation in self._ledger.loose() if allocation.born > moment]
+
+    def _add(self, growth: Growth, to_come: int | None) -> None:
+        growth.endless = to_come is None
+        until_full = growth.passes(self._storages.budget or 0)
+        growth.total_iterations = until_full if to_come is None else growth.last.number + to_come
+        self._iterations.add_leak(growth)
