@@ -53,6 +53,9 @@ def run_confined(job: Job, folders: Iterable[Path], seconds: float) -> Outcome:
     """Plan the job in a sandbox, and end the script after so many seconds. It may well write in `folders`."""
     folders = {folder.resolve() for folder in folders}
     caches = environment.download_caches(folders)
+    for cache in caches:
+        with suppress(OSError):  # then a download fails as it would in a real run
+            Path(cache).mkdir(parents=True, exist_ok=True)
     barrier, watched = landlock.version(), seccomp.is_available()
     settings = {
         "job": asdict(job),

@@ -33,6 +33,7 @@ __all__ = [
 parse_to = torch._C._nn._parse_to  # how `Module.to` reads its arguments
 in_function_transform = torch._C._are_functorch_transforms_active
 swap_contents = torch._C._swap_tensor_impl  # of two tensors, on any devices, with their gradients
+_KERNELS = "CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 HUB_DOWNLOADS = torch.hub.download_url_to_file.__name__, torch.hub._get_cache_or_reload.__name__  # files, and code
 _CUDA_AUTOCAST = DispatchKey.AutocastCUDA
 
@@ -145,8 +146,8 @@ def has_kernel(call: OpOverload, key: str) -> bool:
 @passes_through
 def decomposed(call: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run an operator as the other operators that torch makes it of."""
-    key = DispatchKey.CPU if has_kernel(call, "CPU") else DispatchKey.CompositeImplicitAutograd
-    return call._op_dk(key, *args, **kwargs)
+    key = next(key for key in _KERNELS if has_kernel(call, key))  # a key without a kernel would crash the process
+    return call._op_dk(getattr(DispatchKey, key), *args, **kwargs)
 
 
 @passes_through
@@ -247,6 +248,13 @@ def load_in_this_process(patches: Patches, get_batch: Callable[[Any, Callable[[]
 
     patches.set(dataloader.DataLoader, "_get_iterator", without_workers)
     patches.set(iterator, "_next_data", next_batch)
+
+
+def draw_shards_locally(patches: Patches) -> None:
+    """Let a sharded tensor draw random numbers as a plain one does. Its tracker would read CUDA's generator."""
+    from torch.distributed.tensor import _dispatch
+
+    patches.set(_dispatch, "is_rng_supported_mesh", lambda mesh: False)
 
 
 def fake_store() -> Any:

@@ -72,6 +72,7 @@ class Trace:
         self.iterations = Iterations(self.storages)
         self.detector = PhaseDetector(self.iterations)
         self.tracer.observer = self.detector.observe
+        self.tracer.joined_in_full = self.iterations.joined_in_full
         self.weights_made = 0
         self.advisor = advisor or Advisor()
         self._pretend = pretend

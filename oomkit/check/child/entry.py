@@ -1,7 +1,9 @@
 """Starting a script, a module or a notebook as Python or Jupyter would, with the hooks in its loops."""
 
 import os
+import re
 import sys
+from functools import cached_property
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -15,6 +17,9 @@ from oomkit.check.job import Job
 from oomkit.support.messages import InputError, quoted
 from oomkit.support.patches import Patches
 
+_NAMES_A_GPU = (
+    rb"""(?m)^[^#\n]*(\.cuda\(|["'](cuda|nccl)|device_map|accelerator\W+(gpu|auto)|\b(Trainer|Accelerator|Fabric)\()"""
+)
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 
 
@@ -32,6 +37,10 @@ class Program:
 
     def source(self) -> bytes:
         return self.path.read_bytes()
+
+    @cached_property
+    def names_a_gpu(self) -> bool:
+        return re.search(_NAMES_A_GPU, self.source()) is not None
 
     def prepare(self, patches: Patches) -> None:
         patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])

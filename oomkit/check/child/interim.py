@@ -43,8 +43,8 @@ class InterimReports:
     def update(self, peak: int, over_budget: bool) -> None:
         waited = perf_counter() - self._written_at
         is_due = waited > _PAUSE * self._cost and waited > _SECONDS
-        has_risen = waited > self._cost and peak > _RISE * self._peak
-        if (is_due or has_risen or over_budget != self._over_budget) and os.getpid() == self._process:
+        has_moved = waited > self._cost and not self._peak <= peak <= _RISE * self._peak  # it falls as a GPU is used
+        if (is_due or has_moved or over_budget != self._over_budget) and os.getpid() == self._process:
             self._peak, self._over_budget = peak, over_budget
             self._write()
 

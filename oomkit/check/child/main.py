@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from oomkit.check.child.interim import RESULT, write_outcome
@@ -27,9 +26,6 @@ def main(folder: str) -> None:
     atexit.register(_leave, scratch / RESULT)  # first, so that it runs after every other handler
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which asks for a report
     job = json.loads((scratch / "job.json").read_text())
-    for cache in job["caches"]:
-        with suppress(OSError):
-            Path(cache).mkdir(parents=True, exist_ok=True)
     overlays = {}
     if sys.platform == "linux":
         overlays = overlay.cover(job["overlays"], scratch / "overlays")

@@ -4,7 +4,6 @@ import builtins
 import io
 import os
 import random
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -37,8 +36,6 @@ from oomkit.memory.cuda.machine import has_cuda
 from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches, passes_through
 
-_NAMES_A_GPU = rb"""(?m)^[^#\n]*(\.cuda\(|["']cuda|accelerator\W+(gpu|auto)|\b(Trainer|Accelerator|Fabric)\()"""
-
 
 def run(job: Job, held: HeldBack | None = None, interim: bool = False) -> Outcome:
     """Plan the script if its writes are `held` back, with `interim` reports for a parent. Otherwise run it for real."""
@@ -59,7 +56,7 @@ def run(job: Job, held: HeldBack | None = None, interim: bool = False) -> Outcom
                 HeldBackSaves(held).install(patches)
                 keep_downloads(patches, held, torch.hub, *internals.HUB_DOWNLOADS)
                 monitor.observers.append(loops.unfollowed.look)
-            monitor.start(patches, expects_device=not plan and bool(re.search(_NAMES_A_GPU, program.source())))
+            monitor.start(patches, expects_device=not plan and program.names_a_gpu)
             install_adapters(Context(patches, loops, pretend, job.nproc, evidence.notes, evidence.advice))
             compiled.install(patches, plan)
             script.install(patches)

@@ -137,6 +137,11 @@ class Evidence:
             not_seen += loops.optimizers.not_seen()
         return not_seen
 
+    @property
+    def _is_still_on_the_host(self) -> bool:
+        """Tell whether a script for a GPU has yet to use it, so that what it has made says nothing of the card."""
+        return self.program.names_a_gpu and not self.loops.monitor.used_device and not self.loops.monitor.passes
+
     def _report(self) -> Report:
         return self.loops.monitor.report(self.script.settings(), self.advice)
 
@@ -144,6 +149,8 @@ class Evidence:
         self, seen: Report, not_seen: list[str], failure: Failure | None, held_back: dict[str, Any], in_full: bool
     ) -> Outcome:
         job, monitor = self.job, self.loops.monitor
+        if (failure or UNFINISHED in "".join(not_seen)) and seen.planned and self._is_still_on_the_host:
+            seen = replace(seen, stopped_in=None, findings=[])
         host_line = where(*monitor.host.site) if monitor.host.site and monitor.host.site.file else None
         report = _CheckReport(**vars(seen), not_seen=not_seen, ram=job.ram, host_line=host_line)
         report.pages = pages_by_kind()

@@ -34,6 +34,7 @@ class FakeStream:
     """A stream or an event. All work is done as it is asked for, so there is never any to wait for."""
 
     device, device_index, cuda_stream, stream_id = CUDA, 0, 0, 0
+    device_type = 1  # CUDA's number
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass

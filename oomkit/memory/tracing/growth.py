@@ -6,7 +6,7 @@ values is by `cat`. Then each point of an iteration's curve of live bytes is a p
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from oomkit.memory.records.ledger import Allocation, Iteration, Ledger
@@ -70,11 +70,13 @@ class Growth:
     def _peak_after(self, iterations: int) -> int:
         live, share = self.joined or (0, 0)
         iterations = iterations if self.stops_at is None else min(iterations, max(self.stops_at - self.last.number, 0))
-        trends = self.trends or [Trend(self.peak, self.rate, 0), Trend(live, self.rate + share, 0)]
+        trends = [*(self.trends or [Trend(self.peak, self.rate, 0)]), Trend(live, self.rate + share, 0)]
         return max(self.peak, *(trend.after(iterations) for trend in trends))
 
     def passes(self, budget: int) -> int:
         """Return the iteration in which the budget is passed, if the loop is long enough."""
+        if self.joined and (alone := replace(self, joined=None)).final_peak > budget:
+            return alone.passes(budget)  # before the results could be joined
         return self.last.number + bisect_right(range(budget // self.rate + 2), budget, key=self._peak_after)
 
     def describe(self, budget: int | None) -> str:

@@ -180,6 +180,12 @@ class Iterations:
             if not growth.rebuilt and (share := sum(size for allocation, size in parts if allocation in kept)):
                 growth.joined = self.ledger.bytes + sum(size for _, size in parts), share
 
+    def joined_in_full(self, parts: list[Allocation]) -> None:
+        """These have been joined into a tensor that has room for the results of all iterations."""
+        for growth in self.growth.values():
+            if not set(growth.kept).isdisjoint(parts):
+                growth.joined = self.ledger.bytes, 0
+
     def mistook_for_validation(self) -> None:
         """The iteration under way calls `backward`, so it is a training step."""
         made = self.ledger.recorded

@@ -1,5 +1,6 @@
 """What a program makes of the joined results of a cut loop, and how large that would be after the whole loop."""
 
+import math
 from typing import NamedTuple
 
 from oomkit.memory.records.ledger import Allocation, Ledger
@@ -21,14 +22,14 @@ class _Short(NamedTuple):
 
     length: int
     cut: Cut
-    is_text: bool = False  # then a model may shift it by a token, and flatten it into the batch
+    texts: int = 0  # how many have this length. A model may shift them by a token, and flatten them.
 
     def axes(self, shape: tuple[int, ...]) -> int:
         """Count the axes of this shape that have the length."""
-        if not self.is_text:
+        if not self.texts:
             return shape.count(self.length)
         lengths = self.length, max(self.length - 1, 2)
-        is_flattened = len(shape) == 2 and any(shape[0] % length == 0 for length in lengths)
+        is_flattened = len(shape) == 2 and any(shape[0] == self.texts * length for length in lengths)
         return sum(size in lengths for size in shape) or is_flattened
 
 
@@ -66,4 +67,6 @@ class ConcatExtrapolator:
         for allocation in list(self._ledger.live):
             if allocation.extended and allocation.born in cut.moments and not allocation.dtype.is_floating_point:
                 scale = 1 + to_come / allocation.extended
-                self._short[allocation] = _Short(allocation.extended, cut._replace(scale=scale), is_text=True)
+                self._short[allocation] = _Short(
+                    allocation.extended, cut._replace(scale=scale), math.prod(allocation.shape) // allocation.extended
+                )

@@ -106,6 +106,8 @@ class Storages:
     def label_model(self, optimizers: Any = ()) -> None:
         """Weights move and freeze, and gradients and optimizer state are only recognised once they are in place."""
         with internals.untraced():
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                self._parameters.update((weight, None) for weight in group["params"])  # FSDP's shards pass no hook
             for parameter in list(self._parameters):
                 self.add_parameter(parameter)
                 self.label(parameter.grad, GRADIENTS)

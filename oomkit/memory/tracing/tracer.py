@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oomkit.memory import internals
+from oomkit.memory.dryrun.joins import Repeats, repeats_joined
 from oomkit.memory.dryrun.planner import Planner
 from oomkit.memory.dryrun.shapes import Shapes, most_pointwise_bytes, results_in
 from oomkit.memory.dryrun.values import sample_of
@@ -22,6 +23,7 @@ from oomkit.memory.tracing.shortfall import ConcatExtrapolator
 from oomkit.memory.tracing.storages import Storages
 from oomkit.support.patches import pass_on
 
+_JOINS = "cat", "stack"
 _MEAN = 1  # torch's number for that reduction; 0 is none
 
 
@@ -42,6 +44,7 @@ class Tracer(internals.EagerDispatchMode):
         self.composites: dict[OpOverload, Callable[..., Any]] = {}
         self.after_operation: Callable[[Operator, Any, Any], None] | None = None
         self.after_allocating: Callable[[], None] | None = None  # for one who steers the program
+        self.joined_in_full: Callable[[list[Allocation]], None] = lambda parts: None
         self._shapes = Shapes(self.planner.selected if self.planner else lambda mask: int(mask.count_nonzero()))
         self.fusing = False  # then a pointwise result takes no memory until another kind of operation reads it
         self._recording_fused = self._unrecorded = False
@@ -49,7 +52,8 @@ class Tracer(internals.EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if internals.in_fake_mode():
-            return pass_on(func, *args, **kwargs or {})
+            on_host = {"device": torch.device("cpu")} if self.storages.pretending and "device" in (kwargs or ()) else {}
+            return pass_on(func, *args, **(kwargs or {}) | on_host)
         with internals.no_function_modes(), self._one_thread:
             return self._dispatch(func, args, kwargs or {})
 
@@ -67,6 +71,8 @@ class Tracer(internals.EagerDispatchMode):
                 return (torch.mean if reduction == _MEAN else torch.sum)(pass_on(func, *args[:2], 0, *args[3:]))
         if op.view and op.name != "lift_fresh":
             return pass_on(func, *args, **kwargs)
+        if self.planner and op.name in _JOINS and not kwargs and (repeats := repeats_joined(op, *args)):
+            return self._join(op, repeats)
         arguments = tensors_in([*args, *kwargs.values()])
         if any(map(is_wrapper, arguments)):
             return NotImplemented  # the subclass unwraps itself, and its plain tensors come back here
@@ -116,7 +122,7 @@ class Tracer(internals.EagerDispatchMode):
                     self.planner and storage_key(tensor) in self.planner.unbacked
                 )
                 storages.register(allocation, tensor, later=accumulates, fused=self.fusing and op.pointwise)
-                if op.name in ("cat", "stack"):
+                if op.name in _JOINS:
                     storages.host.join(allocation, inputs)
             elif not op.in_place:
                 continue
@@ -129,6 +135,15 @@ class Tracer(internals.EagerDispatchMode):
             self.after_operation(op, args, result)
         if self.after_allocating:
             self.after_allocating()
+        return result
+
+    def _join(self, op: Operator, repeats: Repeats) -> Tensor:
+        """Make the result at its full size, without a look at each of the parts."""
+        with self:
+            result = repeats.parts[0].new_zeros(repeats.shape)
+        for allocation in self.storages.allocations_of(result):
+            allocation.operator, allocation.zeros, allocation.unknown, allocation.sample = op.name, False, True, None
+        self.joined_in_full(self.storages.allocations_of(repeats.parts))
         return result
 
     def _announce(self, op: Operator | None, arguments: list[Tensor], inputs: list[Allocation]) -> bool:

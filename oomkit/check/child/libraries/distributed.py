@@ -31,6 +31,7 @@ def adapt(module: ModuleType, context: Context) -> None:
     def init_process_group(*args: Any, world_size: int = -1, **kwargs: Any) -> None:
         size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
         start("fake", rank=0, world_size=size, store=internals.fake_store())
+        internals.draw_shards_locally(patches)
         patches.callback(lambda: module.is_initialized() and module.destroy_process_group())
 
     def gather_objects(gathered: list[Any], own: Any, *args: Any, **kwargs: Any) -> None:
@@ -41,6 +42,7 @@ def adapt(module: ModuleType, context: Context) -> None:
         fn(0, *args)
 
     patches.set(module, "init_process_group", init_process_group)
+    patches.set(module.device_mesh, "init_process_group", init_process_group)
     patches.set(module, "is_nccl_available", lambda: True)
     patches.set(module, "all_gather_object", gather_objects)
     patches.set(module, "broadcast_object_list", lambda *args, **kwargs: None)

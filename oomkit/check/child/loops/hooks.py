@@ -60,12 +60,20 @@ class Hooks:
 
     def remaining(self, bounds: tuple[Any, Any], line: int) -> None:
         """Correct the length of a `while a < b`, now that the pace of `a` is known."""
-        loop, left = self._loops.open[-1] if self._loops.open else None, _distance(bounds)
-        if not loop or loop.site != _site(line) or left is None:
+        loop, left = self._innermost(_site(line)), _distance(bounds)
+        if not loop or left is None:
             return
         loop.distance = loop.distance or left
         if left < loop.distance:
             loop.length = math.ceil(loop.distance * loop.iterations / (loop.distance - left))
+
+    def collects(self, results: tuple[Any, ...], line: int) -> None:
+        """Note the lists to which a library's loop adds its results."""
+        if (loop := self._innermost(_site(line))) and not loop.iterations:
+            loop.results = [(result, len(result)) for result in results if type(result) is list]
+
+    def _innermost(self, site: Site) -> Loop | None:
+        return next((loop for loop in self._loops.open[-1:] if loop.site == site), None)
 
     def trims(self, buffer: Any, limit: Any, line: int) -> None:
         if type(limit) is int:

@@ -18,6 +18,11 @@ _COUNTS_ITERATIONS = re.compile(r"step|iter|epoch|batch_(idx|nb|num|i)|count|upd
 _READS_A_CLOCK = re.compile(r"\b(time|perf_counter|monotonic|now)\(|elapsed")
 _HARMLESS = re.compile(r"^(print|len|int|float|min|max|str|round|math\..*|time\..*)$|\b(log|writer)|\.(format|item)$")
 _TESTS = {ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt", ast.LtE: "le", ast.Lt: "lt"}
+# These have hooks from the start, which only spares a plan the second start that would find them.
+_KNOWN_FOR_LOOPS = (
+    *("diffusers.pipelines.", "ultralytics.engine.", "sentence_transformers.sentence_transformer.model"),
+    *(f"stable_baselines3.{part}" for part in ("common.on_policy", "common.off_policy", "ppo.ppo")),
+)
 _rewritten: set[str] = set()  # the files
 
 
@@ -35,6 +40,9 @@ class NoHooks:
 
     def iterations(self, bounds: Any, line: int) -> Iterable[None]:
         return repeat(None)
+
+    def collects(self, results: Any, line: int) -> None:
+        pass
 
     def remaining(self, bounds: Any, line: int) -> None:
         pass
@@ -71,6 +79,17 @@ def _may_take_memory(statements: Sequence[ast.stmt]) -> bool:
             case ast.Assign([ast.Name() | ast.Attribute()], value) if not isinstance(value, ast.BinOp):
                 return True
     return False
+
+
+def _lists_filled_by(loop: ast.For) -> list[str]:
+    """Name the variables that each iteration adds to, and that were assigned before the loop."""
+    names = (part for part in ast.walk(loop) if isinstance(part, ast.Name))
+    assigned, filled = {name.id for name in names if isinstance(name.ctx, ast.Store)}, []
+    for statement in loop.body:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append" | "extend"))) if name not in assigned:
+                filled.append(name)
+    return filled
 
 
 def has_hooks(code: CodeType) -> bool:
@@ -153,6 +172,9 @@ class _Hooks(ast.NodeTransformer):
         if not _holds(node.body, ast.Yield):  # a generator's loop is cut by the one that draws from it
             skips = isinstance(node.iter, ast.Name) or "range(" in ast.unparse(node.iter)
             node.iter = _followed(node.iter, node.lineno, skips)
+            if not self.is_users and (results := _lists_filled_by(node)):
+                names = ast.Tuple([ast.Name(name, ast.Load()) for name in results], ast.Load())
+                node.body.insert(0, ast.Expr(_call("collects", node, names, ast.Constant(node.lineno))))
             if skips:  # try: BODY; except: if not ends_turn(line): raise
                 passes_on = ast.UnaryOp(ast.Not(), _call("ends_iteration", node, ast.Constant(node.lineno)))
                 handler = ast.ExceptHandler(None, None, [ast.If(passes_on, [ast.Raise()], [])])
@@ -258,7 +280,7 @@ class Importer(MetaPathFinder):
         if not spec or not isinstance(spec.loader, SourceFileLoader) or not spec.origin:
             return None
         is_users = self.is_users(spec.origin, fullname)
-        if not is_users and fullname not in self.followed:
+        if not is_users and fullname not in self.followed and not fullname.startswith(_KNOWN_FOR_LOOPS):
             return None
         spec.loader = loader = _Loader(fullname, spec.origin)
         loader.is_users = is_users

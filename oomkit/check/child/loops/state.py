@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from oomkit.check.child.loops.batches import Batches
 from oomkit.check.child.loops.steady import Windows
@@ -51,6 +51,7 @@ class Loop:
     ending: bool = False  # whether it is steady, and runs on only so that its branches can be forced
     host_levels: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=4))  # iterations, and live bytes
     collections: int = 0  # that the program had asked for as it began
+    results: list[tuple[list[Any], int]] = field(default_factory=list)  # a library's lists, with their first lengths
     discards: list[Discarded] = field(default_factory=list)  # of each iteration that has built a model
 
     def traced(self, now: Progress) -> Counter[str]:
@@ -71,3 +72,9 @@ class Loop:
     @property
     def to_come(self) -> int | None:
         return None if self.length is None else max(self.length - self.iterations, 0)
+
+    def fill_results(self) -> None:
+        """Repeat the last results in place of those left out, since a library counts on one for each input."""
+        for results, first_length in self.results:
+            if each := round((len(results) - first_length) / self.iterations):
+                results += results[-each:] * (self.to_come or 0)

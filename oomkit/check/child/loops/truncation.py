@@ -138,7 +138,8 @@ class Loops:
             loop.windows.iteration_ended(
                 loop.iterations, monitor.operations - loop.start.operations, monitor.live_bytes
             )
-        loop.host_levels.append((loop.iterations, monitor.host.bytes))
+        if with_batch or not loop.levels:
+            loop.host_levels.append((loop.iterations, monitor.host.bytes))
 
     def _next(self, loop: Loop, items: Iterator[Any]) -> Any:
         self._drawing += 1
@@ -242,6 +243,8 @@ class Loops:
             return
         now = self.monitor.progress()
         run = loop.traced(now)
+        if not cut and loop.distance and not now.batches[STEP] and self.optimizers.unused:
+            self._whole.add(loop.site)  # it has filled a buffer to train on, and so has to each time
         costly = now.operations - loop.start.operations > _COSTLY_STEP * run[STEP] > 0
         if costly and self.open and not loop.branches and not now.rising:
             self.open[-1].costly_inner.add(loop.site)
@@ -266,7 +269,10 @@ class Loops:
         elif not loop.builds:
             self._weights_at_cut.setdefault(loop.site, monitor.weights_made)
         if loop.length and not trains:
-            monitor.projections.missing_results(loop.site, loop.start.moment, loop.iterations, loop.length)
+            if loop.results:
+                loop.fill_results()
+            else:
+                monitor.projections.missing_results(loop.site, loop.start.moment, loop.iterations, loop.length)
             self.last_affordable = loop.site if loop.whole_cost(monitor.operations) <= _WHOLE_IF_NEEDED else None
         if loop.to_come and (rate := host_rate(loop)):
             monitor.projections.host(loop.start.moment, loop.began, rate, loop.to_come)
