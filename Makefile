@@ -19,11 +19,15 @@ test-all: lint
 
 # These two test the built package, and not the checkout, in environments of their own.
 INSTALLED := -q -n 2 --dist worksteal --confcutdir tests/installed -o pythonpath=
+SHOWN := torch|torchvision|pytorch-lightning|hydra-core|transformers|huggingface-hub|accelerate|peft|bitsandbytes
 
-test-newest:  ## with what pip installs today, and the libraries whose scripts `check` follows
+test-newest:  ## with the newest releases, and the libraries whose scripts `check` follows
 	rm -rf build
 	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install --quiet --upgrade --upgrade-strategy eager ".[libraries]" pytest pytest-xdist
+	.venv-newest/bin/pip install --quiet --upgrade uv
+	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade --reinstall-package oomkit \
+		".[libraries]" pytest pytest-xdist
+	.venv-newest/bin/uv pip freeze --python .venv-newest | grep -E "^($(SHOWN))=="
 	OMP_NUM_THREADS=1 .venv-newest/bin/pytest $(INSTALLED) tests/installed
 
 test-oldest:  ## with the lowest version of each dependency that pyproject.toml allows

@@ -172,3 +172,108 @@ def test_advice_under_lightning_names_its_settings(plan):
     report = plan(PRELUDE + SCRIPTS["a Lightning module that keeps its outputs"].body, 30, "fixed", budget=2 * MiB)
     advice = " ".join(finding["fix"] for finding in report["findings"])
     assert "accumulate_grad_batches" in advice and 'precision="bf16-mixed"' in advice, report["text"]
+
+
+HOOKED = """\
+import gc, torch
+class Probe(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(16384, 16384, bias=False)  # 1 GiB
+        self.register_forward_hook(lambda *call: self.train() and None)
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for trial in range(10**5):\n    model = Probe().cuda()",
+        "for fold in range(10):\n    model = Probe().cuda()\n    model(torch.ones(16384).cuda()).sum().backward()",
+        "gc.disable()\n" + "model = Probe().cuda()\n" * 7,
+    ],
+)
+def test_discarded_models_in_a_cycle_are_not_the_model_itself(plan, source):
+    report = plan(HOOKED + source, budget=5 * GiB)
+    assert report["status"] == "over_budget" and "gc.collect()" in report["findings"][0]["fix"], report["text"]
+    assert "smaller model" not in report["text"]
+
+
+def test_models_that_the_script_collects_do_not_pile_up(plan):
+    report = plan(HOOKED + "for trial in range(20):\n    gc.collect()\n    model = Probe().cuda()", budget=5 * GiB)
+    assert (report["status"], report["findings"]) == ("ok", []), report["text"]
+
+
+def test_growth_is_not_blamed_for_a_large_tensor_that_is_only_old(plan):
+    script = """\
+import torch
+net = torch.nn.Linear(64, 8).cuda()
+with torch.no_grad():
+    net(torch.ones(2, 64, device="cuda"))
+    features = torch.ones(200 * 2**16, 64, device="cuda")  # here
+    torch.cat([net(features[at : at + 2**16]) for at in range(0, len(features), 2**16)])
+"""
+    report = plan(script, budget=2 * GiB)
+    assert "# here" in line_at(report["findings"][0]) and "validation" not in report["text"], report["text"]
+
+
+def test_kept_views_are_named_in_inference_mode_too(plan):
+    script = """\
+import torch
+net, kept = torch.nn.Linear(64, 1024).cuda(), []
+with torch.inference_mode():
+    for batch in range(5000):
+        kept.append(net(torch.ones(16, 256, 64, device="cuda"))[:, 0])
+"""
+    assert "clone()" in plan(script)["findings"][0]["fix"]
+
+
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        "net(x), torch.autograd.grad(net(x).sum(), x)",
+        "with torch.no_grad(): net(x)\nstate = net[0].weight.new_zeros(2**20)",
+    ],
+)
+def test_no_grad_is_not_advised_where_it_would_break_the_script_or_do_nothing(plan, evaluation):
+    script = """\
+import torch
+net = torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)).cuda()
+x = torch.rand(50_000, 1, device="cuda", requires_grad=True)
+torch.autograd.grad(net(x).sum(), x, create_graph=True)[0].sum().backward()
+net.eval()
+"""
+    assert all("no_grad" not in plan(script + evaluation, budget=budget)["text"] for budget in (GiB, MiB))
+
+
+@pytest.mark.parametrize(
+    ("loss", "accumulates"),
+    [
+        ("(a - b).square().mean()", True),
+        ("(a @ b.T).log_softmax(1).diag().mean()", False),
+        ("torch.cdist(a, b).mean()", False),
+        ("torch.cosine_similarity(a[:, None], b[None], dim=-1).mean()", False),
+    ],
+)
+def test_accumulation_is_not_advised_for_in_batch_negatives(plan, loss, accumulates):
+    script = f"""\
+import torch
+net = torch.nn.Sequential(torch.nn.Linear(64, 2048), torch.nn.Tanh(), torch.nn.Linear(2048, 16)).cuda()
+for step in range(9):
+    a, b = (net(torch.randn(256, 512, 64, device="cuda")).mean(1) for view in range(2))
+    {loss}.backward()
+"""
+    assert ("accumul" in plan(script, budget=GiB)["findings"][0]["fix"]) == accumulates
+
+
+def test_a_cache_of_keys_is_no_leak_and_a_smaller_batch_helps(plan):
+    script = """\
+import torch
+class Decoder(torch.nn.Linear):
+    def forward(self, token, keys):
+        return torch.cat([keys, super().forward(token)], 2)
+net, keys = Decoder(128, 128).cuda(), torch.zeros(64, 32, 0, 128, device="cuda")
+with torch.no_grad():
+    for position in range(50_000):
+        keys = net(torch.ones(64, 32, 1, 128, device="cuda"), keys)
+"""
+    first = plan(script)["findings"][0]
+    assert (first["kind"], first["phase"], first["smaller_batch_helps"]) == ("kv_cache", "inference", True)

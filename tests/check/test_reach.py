@@ -145,7 +145,7 @@ for i in range(10**5):
 
 
 def test_an_optimizer_that_never_steps_leaves_the_plan_incomplete(plan, monkeypatch):
-    monkeypatch.setattr("oomkit.check.child.loops.truncation._PATIENCE", {"an optimizer's step": 200})
+    monkeypatch.setattr("oomkit.check.child.loops.truncation._PATIENCE", loops._PATIENCE | {"an optimizer's step": 200})
     report = plan(f"""{MODEL}
 for i in range(10**5):
     loss_of().backward()

@@ -43,7 +43,7 @@ def measured(plan, tmp_path, use):
 def test_a_real_run_stops_when_a_graph_that_was_cut_reaches_a_loss(plan, tmp_path, use):
     outcome = measured(plan, tmp_path, use)
     assert outcome.status == "incomplete" and not (tmp_path / "weight.pt").exists()
-    assert "the graph that no_grad cut at script.py:14" in outcome.not_seen[0]
+    assert "no_grad would not be exact: at script.py:14" in outcome.not_seen[0]
 
 
 @pytest.mark.parametrize("use", ["other.detach()", "other.data", "other.argmax(1)", "torch.ones_like(other)"])

@@ -26,8 +26,9 @@ OFFERED = ("single_tensor_step", "checkpointing", "offload", "bf16", "adafactor"
 class Arithmetic:
     """Plans a model under Adam by arithmetic. The job's one argument, if any, multiplies the activations."""
 
-    def __init__(self, weights, activations, room, logits=0, fails=(), growth=lambda value: value):
+    def __init__(self, weights, activations, room, logits=0, fails=(), refuses=(), growth=lambda value: value):
         self.weights, self.activations, self.logits, self.room = weights, activations, logits, room
+        self.refuses = refuses
         self.fails, self.growth, self.planned = fails, growth, []
 
     def __call__(self, job, label=None):
@@ -46,13 +47,16 @@ class Arithmetic:
         peak = sum(held.values())
         status = "failed" if changes & set(self.fails) else "ok" if peak <= self.room else "over_budget"
         memory = {"peak_tensor_bytes": peak, "budget_bytes": self.room, "by_owner": held}
-        survey = Survey({name: [f"Edit <{name}>."] for name in OFFERED}, moments=moments)
+        memory["peak_host_bytes"] = int(0.9 * self.activations) if "offload" in changes else 0
+        refusals = dict.fromkeys(changes & set(self.refuses), "at line 3, no")
+        how = {name: [f"Edit <{name}>."] for name in OFFERED if name not in refusals}
+        survey = Survey(how, refusals=refusals, moments=moments)
         return Trial(job, Outcome(status, {"memory": memory, "findings": []}, survey))
 
     def search(self):
         first = self(Job("train.py"))
         self.planned.clear()
-        return summarise(first, find_remedies(first, self))
+        return summarise(first, *find_remedies(first, self))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +99,16 @@ def test_weights_that_pass_the_budget_take_one_plan_and_are_named_in_the_nearest
         1,
     )
     assert "The weights alone pass" in str(summary)
+
+
+def test_a_change_that_would_not_be_exact_is_not_offered_and_the_summary_says_why():
+    summary = Arithmetic(10, 1000, room=700, refuses=["checkpointing"]).search()
+    assert all("checkpointing" not in remedy.changes for remedy in summary.remedies) and summary.remedies
+    assert "checkpointing is not offered, as it would not be exact: at line 3, no." in str(summary)
+
+
+def test_the_price_of_offload_is_in_bytes():
+    assert "and take 900 B there" in Arithmetic(10, 1000, room=200).search().remedies[0].price
 
 
 def test_the_page_draws_the_remedies_and_shows_their_text_as_text():
@@ -163,7 +177,7 @@ def test_fix_plans_its_remedy_quietly_and_leaves_the_script_alone(tmp_path):
     assert best["peak_tensor_bytes"] < report["memory"]["budget_bytes"] < report["memory"]["peak_tensor_bytes"]
     assert best["how"].startswith("At train.py:5, ") and "AdamW8bit" in best["how"]
     assert "Planning with adam_8bit" in report["output"]
-    assert report["output"].count("the script speaks") == 1
+    assert report["output"].count("the script speaks") == 0
     assert "fix.py" not in report["output"]
     assert (tmp_path / "train.py").read_text() == DEEP
 

@@ -9,14 +9,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import torch
 from helpers import ROOT, matrix
 
-from oomkit.check import process
+from oomkit.check import environment
 from oomkit.check.child.sandbox import landlock
 from oomkit.cli import main
 from oomkit.support.units import GiB
 
 needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this system has no Landlock")
+WORK = "__import__('torch').ones(1)"
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def overlay(folder):
 
 @pytest.fixture
 def no_overlay(monkeypatch):
-    monkeypatch.setattr(process, "_overlays", lambda *_: [])
+    monkeypatch.setattr(environment, "overlays", lambda *_: [])
 
 
 @pytest.fixture
@@ -55,9 +57,13 @@ def contents(folder):
     return {path: (path.is_file() and path.read_bytes(), path.stat().st_mode, path.stat().st_mtime) for path in paths}
 
 
+def files_in(folder):
+    return sorted(path for path in Path(folder).rglob("*") if path.is_file())
+
+
 def plan(folder, script, status=0):
     """The report, once it is known that nothing has changed and nothing is left behind."""
-    (folder / "script.py").write_text(script)
+    (folder / "script.py").write_text(f"{script}\n{WORK}")
     before = contents(folder)
     assert main(["check", "--budget", "64GiB", "--json", "report.json", "script.py"]) == status
     report = json.loads((folder / "report.json").read_text())
@@ -144,7 +150,7 @@ def test_a_file_that_is_really_missing_is_the_scripts_own_fault(folder, no_overl
     assert plan(folder, "import os\nos.mkdir('out')\nopen('out/last.pt')", status=2)["held_back"]["stopped"] == []
 
 
-def test_a_large_model_is_saved_without_taking_room_and_caches_take_only_downloads(folder, monkeypatch):
+def test_a_large_model_is_saved_without_taking_room(folder, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache := folder.with_name("cache")))
     cache.mkdir()
     (cache / "kept").write_text("mine")
@@ -156,10 +162,51 @@ assert os.stat("m.safetensors").st_blocks < 1000
 assert safetensors.safe_open("m.safetensors", "numpy").get_slice("w").get_shape() == [7 * 2**14, 2**16]
 torch.save(weights, f"{cache}/w.tmp"), os.rename(f"{cache}/w.tmp", f"{cache}/w.pt")
 assert torch.load(f"{cache}/w.pt")["w"].shape == weights["w"].shape
-open(f"{cache}/a.part", "w").close(), os.rename(f"{cache}/a.part", f"{cache}/download"), open(f"{cache}/kept", "w")
 """
     assert plan(folder, script)["memory"]["peak_rss_bytes"] < GiB
-    assert {path.name: path.read_text() for path in cache.iterdir()} == {"download": "", "kept": "mine"}
+    assert [path.name for path in files_in(cache)] == ["kept"]
+
+
+FEATURES = """
+import os, shutil, subprocess, sys, numpy as np, torch
+from pathlib import Path
+torch.manual_seed(0)
+features = (torch.randn(512, 512) @ torch.randn(512, 512)).numpy()  # which a plan does not compute
+found = []
+for folder in Path(os.environ["XDG_CACHE_HOME"], "mine"), Path(torch.hub.get_dir()), Path(os.environ["SHARED"], "mine"):
+    if not (folder / "features.npy").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        np.save(folder / "part.npy", features)
+        shutil.move(folder / "part.npy", folder / "features.npy")
+    found.append(np.load(folder / "features.npy").std())
+if not (by_child := Path(os.environ["SHARED"], "new", "by child")).exists():
+    subprocess.run(f"mkdir new && echo {features.std()} > 'new/by child'", shell=True, cwd=os.environ["SHARED"])
+weights = torch.hub.load_state_dict_from_url(sys.argv[1], progress=False)
+print(found, by_child.read_text(), weights)
+"""
+
+
+@needs_landlock
+@pytest.mark.parametrize("layers", matrix(["overlay", "no_overlay"], "no_overlay"))
+def test_after_a_plan_the_real_run_ends_as_it_does_without_one_and_only_a_download_stays(
+    folder, layers, request, monkeypatch
+):
+    request.getfixturevalue(layers)
+    torch.save({"weight": torch.arange(3)}, remote := folder.with_name("weights.pt"))
+    (folder / "script.py").write_text(FEATURES)
+    words, outputs = ("script.py", remote.as_uri()), []
+    monkeypatch.delenv("TORCH_HOME", raising=False)
+    for with_plan in (False, True):
+        with TemporaryDirectory(dir="/dev/shm") as shared:
+            monkeypatch.setenv("XDG_CACHE_HOME", str(cache := folder.with_name(f"cache {with_plan}")))
+            monkeypatch.setenv("SHARED", shared)
+            if with_plan:
+                assert main(["check", "--budget", "1GiB", *words]) == 0
+                assert [path.read_bytes() for path in files_in(cache)] == [remote.read_bytes()]
+                assert not list(Path(shared).iterdir())
+            done = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
+            outputs.append(done.stdout[done.stdout.index("[") :])
+    assert outputs[0] == outputs[1]
 
 
 def test_trackers_are_switched_off(folder, monkeypatch):
@@ -192,7 +239,7 @@ for root in map(Path, (os.environ["XDG_CACHE_HOME"], os.environ["SHARED"])):
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="this system has no /dev/shm")
 @pytest.mark.parametrize("layers", matrix(["overlay", "no_overlay", "no_barrier"], "overlay"))
-def test_what_a_cache_and_shared_memory_held_before_stays_as_it_was(folder, layers, request, monkeypatch):
+def test_what_a_cache_and_shared_memory_hold_stays_as_it_was(folder, layers, request, monkeypatch):
     request.getfixturevalue(layers)
     with TemporaryDirectory(dir="/dev/shm") as shared:
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache := folder.with_name("cache")))
@@ -207,8 +254,9 @@ def test_what_a_cache_and_shared_memory_held_before_stays_as_it_was(folder, laye
         child = f"    subprocess.run({command!r}, shell=True, cwd=root)"
         report = plan(folder, HARM + child * bool(landlock.version()), status=5 if landlock.version() else 0)
         assert {path: path.read_text() for path in files} == files
-        assert not landlock.version() or (cache / "own").read_text() == "new\n"
-        assert (cache / "models" / "whole").read_text() == "download"
+        assert [*files_in(cache), *files_in(shared)] == sorted(
+            files, key=lambda path: (cache not in path.parents, path)
+        )
         assert {str(cache / "gone"), f"{shared}/gone"} <= set(report["held_back"]["deleted"])
 
 
@@ -235,7 +283,7 @@ def test_without_a_barrier_no_way_of_starting_a_program_works(folder, no_barrier
 
 
 def test_a_measured_run_writes_for_real(folder):
-    (folder / "script.py").write_text("open('log.txt', 'w').write('real')")
+    (folder / "script.py").write_text(f"open('log.txt', 'w').write('real'); {WORK}")
     arguments = "-m", "oomkit", "check", "--budget", "1GiB", "--measure", "script.py"
     subprocess.run([sys.executable, *arguments], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     assert Path("log.txt").read_text() == "real"
@@ -243,13 +291,14 @@ def test_a_measured_run_writes_for_real(folder):
 
 @pytest.mark.skipif(os.name == "nt", reason="it sends signals")
 @pytest.mark.parametrize("number", matrix([signal.SIGINT, signal.SIGTERM], signal.SIGINT))
-def test_an_interrupted_plan_leaves_nothing_behind(folder, number):
-    (folder / "script.py").write_text("open('log.txt', 'w'); print('ready', flush=True); input()")
+def test_an_interrupted_plan_reports_what_it_has_seen_and_leaves_nothing_behind(folder, number):
+    (folder / "script.py").write_text(f"{WORK}; open('log.txt', 'w'); print('ready', flush=True); input()")
     before, scratch = contents(folder), folder.with_name("tmp")
-    words = sys.executable, "-m", "oomkit", "check", "--budget", "1GiB", "script.py"
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(scratch)}
-    with subprocess.Popen(words, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
+    words = sys.executable, "-m", "oomkit", "check", "--budget", "1GiB", "--show-output", "script.py"
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(scratch)}
+    with subprocess.Popen(words, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
         assert running.stdout.readline() == b"ready\n" and list(scratch.iterdir())
         running.send_signal(number)
         assert running.wait() == 128 + number
+        assert running.stdout.read().startswith(b"Incomplete: what was seen needs 4 B")
     assert contents(folder) == before and not list(scratch.iterdir())

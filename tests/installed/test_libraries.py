@@ -130,6 +130,33 @@ model.generate(torch.ones(512, 4, dtype=torch.long).cuda(), max_new_tokens=2044)
     assert "cache_implementation" in report["findings"][0]["fix"]
 
 
+def test_generated_texts_have_their_greatest_length(check):
+    source = """\
+texts = model.cuda().generate(torch.ones(2, 4, dtype=torch.long).cuda(), max_new_tokens=5000, eos_token_id=[0, 5])
+assert texts.shape == (2, 5004) and not torch.isin(texts, torch.tensor([0, 5]).cuda()).any()
+"""
+    report = check("--gpu", "t4", source=GPT2.replace("n_positions=64", "n_positions=8192") + source)
+    assert report["status"] == "ok", report["output"]
+
+
+def test_what_datasets_maps_in_a_plan_does_not_reach_the_real_run(check):
+    Path("rows.csv").write_text("seed\n1\n2\n")
+    source = """\
+import datasets, torch
+spread = lambda row: {"spread": (torch.ones(512, 512) * torch.arange(512) * row["seed"]).std().item()}
+print(min(datasets.load_dataset("csv", data_files="rows.csv")["train"].map(spread)["spread"]) > 100)
+"""
+    report = check("--budget", "1GiB", "--show-output", source=source)
+    assert report["status"] == "ok" and "False" in report["output"], report["output"]
+    assert subprocess.run([sys.executable, "script.py"], capture_output=True, text=True).stdout == "True\n"
+
+
+def test_layers_that_accelerate_offloads_come_to_the_card_one_at_a_time(check):
+    source = "import accelerate\nwith torch.no_grad():\n    accelerate.cpu_offload(model, 0)(torch.ones(4096).cuda())"
+    report = check("--gpu", "t4", source=MLP + source)
+    assert report["memory"]["peak_tensor_bytes"] == pytest.approx(MLP_BYTES / 4, rel=0.01), report["output"]
+
+
 def test_nothing_is_pushed_to_the_hub(check, monkeypatch):
     requests = []
 
@@ -207,6 +234,18 @@ for step in range(1000):
     owners = report["memory"]["by_owner"]
     assert owners["weights"] == pytest.approx(128 * MiB, rel=0.1)
     assert owners["optimizer state"] == pytest.approx(32 * MiB, rel=0.05)
+
+
+@pytest.mark.parametrize(("rows", "mebibytes"), [(1, 0), (2048, 256 + 16 + 128)])
+def test_a_four_bit_product_over_many_rows_dequantizes_its_weight(check, rows, mebibytes):
+    source = f"""\
+import torch, bitsandbytes as bnb
+layer = bnb.nn.Linear4bit(4096, 32768, bias=False, compute_dtype=torch.float16).cuda()
+with torch.no_grad():
+    layer(torch.ones({rows}, 4096, dtype=torch.float16, device="cuda"))
+"""
+    held = check("--gpu", "t4", source=source)["memory"]["by_phase"]["inference"]
+    assert held == pytest.approx((66 + mebibytes) * MiB, rel=0.05)
 
 
 def test_a_triton_launch_is_skipped(check):

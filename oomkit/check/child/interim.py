@@ -16,7 +16,7 @@ INTERIM, RESULT = "interim.json", "result.json"
 REPORT_NOW = getattr(signal, "SIGUSR2", None)  # scripts take the usual signals for themselves; Windows has no such one
 _SECONDS = 2.0  # between reports, while the peak stays
 _RISE = 1.1  # of the peak, which is worth a report at once
-_PAUSE = 20  # times as long as the last report took
+_FREE_SECONDS, _SHARE = 0.5, 0.05  # the time that reports may take: so much, and this share of the plan's
 
 
 def write_outcome(path: Path, outcome: Outcome) -> None:
@@ -33,7 +33,8 @@ class InterimReports:
         self._path, self._outcome = scratch / INTERIM, outcome
         self._process = os.getpid()
         self._peak, self._over_budget = 0, False  # as last reported
-        self._written_at = self._cost = 0.0
+        self._began = self._written_at = perf_counter()
+        self._spent = 0.0
 
     def start(self) -> None:
         if REPORT_NOW:
@@ -41,10 +42,11 @@ class InterimReports:
         self._write()
 
     def update(self, peak: int, over_budget: bool) -> None:
-        waited = perf_counter() - self._written_at
-        is_due = waited > _PAUSE * self._cost and waited > _SECONDS
-        has_moved = waited > self._cost and not self._peak <= peak <= _RISE * self._peak  # it falls as a GPU is used
-        if (is_due or has_moved or over_budget != self._over_budget) and os.getpid() == self._process:
+        now = perf_counter()
+        has_moved = not self._peak <= peak <= _RISE * self._peak  # it falls as a GPU comes into use
+        is_due = has_moved or now - self._written_at > _SECONDS
+        has_time = self._spent < _FREE_SECONDS + _SHARE * (now - self._began)
+        if ((is_due and has_time) or over_budget != self._over_budget) and os.getpid() == self._process:
             self._peak, self._over_budget = peak, over_budget
             self._write()
 
@@ -52,7 +54,7 @@ class InterimReports:
         began = perf_counter()
         write_outcome(self._path, self._outcome(is_last))
         self._written_at = perf_counter()
-        self._cost = self._written_at - began
+        self._spent += self._written_at - began
 
     def _leave(self, number: int, frame: FrameType | None) -> None:
         with suppress(Exception):  # the signal may have come while the books were half written

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from oomkit.memory.internals import base_of
+from oomkit.memory.internals import base_of, tree_leaves
 from oomkit.memory.records.operators import is_wrapper
 from oomkit.memory.records.sites import Site
 
@@ -42,6 +43,8 @@ def find_keeper(
     level = {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), Tensor) and is_kept(thing)}
     is_view = _are_small_views(level.values())
     names, left = _names_of_holders(level, limits)
+    if left is None:
+        left = _room_for_arrays(is_kept, limits)
     candidates = [
         (-len(shared), min(map(names.index, shared)), file != made_at.file, abs(line - made_at.line), Site(file, line))
         for file in (files if names else ())
@@ -69,7 +72,7 @@ def _names_of_holders(level: dict[int, Any], limits: Mapping[int, int]) -> tuple
         seen |= {*level, id(holders)}
         for holder in gc.get_referrers(*level.values()) if level else ():
             fields = _fields(holder)
-            limit = limits.get(id(holder), holder.maxlen if type(holder) is deque else None)
+            limit = _limit_of(holder, limits)
             if (
                 limit
                 and issubclass(type(holder), _CONTAINERS)
@@ -83,6 +86,25 @@ def _names_of_holders(level: dict[int, Any], limits: Mapping[int, int]) -> tuple
         level.clear()
         level = holders
     return [name for name in names if name != "self"], left
+
+
+def _room_for_arrays(is_kept: Callable[[Tensor], bool], limits: Mapping[int, int]) -> int | None:
+    """Return the room in a buffer that holds the tensors as NumPy arrays, through which the collector cannot see."""
+
+    def is_array_of_kept(leaf: Any) -> bool:
+        while type(leaf) is np.ndarray:
+            leaf = leaf.base
+        return issubclass(type(leaf), Tensor) and is_kept(leaf)
+
+    for buffer in gc.get_objects():
+        limit = _limit_of(buffer, limits) if type(buffer) in (list, deque) else None
+        if limit and (added := sum(any(map(is_array_of_kept, tree_leaves(entry))) for entry in list(buffer))):
+            return max(limit - len(buffer), 0) // added
+    return None
+
+
+def _limit_of(holder: Any, limits: Mapping[int, int]) -> int | None:
+    return limits.get(id(holder), holder.maxlen if type(holder) is deque else None)
 
 
 def _fields(holder: Any) -> dict[Any, Any]:

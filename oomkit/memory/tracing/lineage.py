@@ -101,8 +101,9 @@ def compares_samples(allocation: Allocation, op: Operator, inputs: list[Allocati
         return False
     if op.name in ("mm", "_cdist_forward", "_euclidean_dist"):
         return len(allocation.shape) == 2
-    is_square = len(allocation.shape) == 3 and allocation.shape[0] == allocation.shape[1]
-    return op.pointwise and is_square and all(len(source.shape) == 2 for source in inputs)
+    shape = allocation.shape  # [samples, samples, features], broadcast from [samples, features]
+    is_square = len(shape) == 3 and shape[0] == shape[1] != shape[2]
+    return op.pointwise and is_square and any(source.shape == shape[1:] for source in inputs)
 
 
 def _is_data(allocation: Allocation) -> bool:
