@@ -44,7 +44,7 @@ def server():
 
 
 def check(folder, script, *flags):
-    (folder / "script.py").write_text(script)
+    (folder / "script.py").write_text(f"{script}\n__import__('torch').ones(1)")
     status = main(["check", "--budget", "1GiB", "--json", str(folder / "r.json"), *flags, str(folder / "script.py")])
     return status, json.loads((folder / "r.json").read_text())
 

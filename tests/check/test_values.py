@@ -33,6 +33,11 @@ def test_a_check_of_validity_passes(plan, check):
     assert plan(SKIPPED + check)["status"] == "ok"
 
 
+def test_a_check_of_validity_in_a_helper_passes(plan):
+    script = "import torch\nvalid = lambda x: bool((x > 0).all())\nassert valid(torch.eye(999).matrix_power(2))"
+    assert plan(script)["status"] == "ok"
+
+
 def test_a_check_on_known_values_still_fails(plan):
     assert plan(SKIPPED + "assert torch.tensor([float('nan')]).isfinite().all()")["status"] != "ok"
 
@@ -134,7 +139,7 @@ def test_the_first_step_keeps_nothing_of_its_own(tmp_path):
     (tmp_path / "script.py").write_text(
         source + "x.log_softmax(1).sum().backward()\nprint(torch.cuda.memory_allocated())"
     )
-    done = command("-m", "oomkit", "check", "--gpu", "t4", "script.py", cwd=tmp_path)
+    done = command("-m", "oomkit", "check", "--gpu", "t4", "--show-output", "script.py", cwd=tmp_path)
     assert int(done.stdout.split()[0]) == pytest.approx(128 * MiB, rel=0.01)
 
 

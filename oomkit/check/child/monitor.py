@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -223,6 +224,10 @@ class TraceController:
     @property
     def collections_asked_for(self) -> int:
         return self._iterations.collector.times_asked if self._iterations.collector else 0
+
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Return a context whose garbage does not count as the program's."""
+        return self._iterations.collector.uncounted() if self._iterations.collector else nullcontext()
 
     def sweep(self) -> Discarded:
         """Collect all garbage, and return the models among it."""

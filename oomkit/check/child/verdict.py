@@ -99,7 +99,7 @@ class Evidence:
         """Return the outcome of a script that is still running. Only one that `is_last` has the slow parts."""
         site = self.script.here()
         rest = f"what follows {where(*site)}" if site.file else "the rest of the script"
-        with untraced():
+        with untraced(), self.loops.monitor.uncounted():
             held_back: dict[str, Any] = self.held.changes() | {"stopped": []} if self.held and is_last else {}
             not_seen = [*self.program.not_seen, f"{rest}, {UNFINISHED}"]
             return replace(self._outcome(self._report(), not_seen, None, held_back, is_last), unfinished=True)
@@ -129,7 +129,7 @@ class Evidence:
             return [*not_seen, failure.not_seen] if failure.not_seen else not_seen
         if loops.unfollowed.modules:
             return [*not_seen, f"the end of a loop in {loops.unfollowed.modules[0]}, which a plan cannot cut"]
-        if not monitor.has_worked:
+        if not monitor.has_worked and (loops.cut or has_left):
             return not_seen or ["any work: the script ended before it made a tensor"]
         if has_left and not monitor.passes and not monitor.used_device:
             return not_seen or ["any work: the script left before it ran a model or used a GPU"]

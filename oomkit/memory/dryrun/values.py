@@ -100,7 +100,15 @@ def passing_answer() -> bool | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and (frame.f_code.co_filename.startswith(INSTRUMENTS) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
+    while frame and _is_returned(frame.f_code, frame.f_lasti):  # by a helper such as `is_valid`
+        frame = frame.f_back
     return frame and _passing(frame.f_code, frame.f_lasti)
+
+
+@cache
+def _is_returned(code: CodeType, offset: int) -> bool:
+    following = (step.opname for step in dis.get_instructions(code) if step.offset > offset)
+    return next((name for name in following if name not in ("PRECALL", "CALL")), None) == "RETURN_VALUE"
 
 
 @cache

@@ -5,6 +5,8 @@ program alone does. So from the first iteration on it is held off, and is run on
 """
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from oomkit.memory.records.ledger import MODEL, Allocation, Ledger
@@ -36,6 +38,7 @@ class Collector:
         self._discarded = Discarded()
         self._asked = False  # whether the collection under way is the program's own
         self.times_asked = 0
+        self._our_own: list[object] = []
         patches.callback(gc.enable if gc.isenabled() else gc.disable)
         patches.callback(gc.set_threshold, *self._threshold)
         gc.set_threshold(*self._threshold[:2], _RARELY)
@@ -57,6 +60,14 @@ class Collector:
         if not garbage or any(allocation in self._ledger.live for allocation in kept):
             return None
         return max(self._threshold[0] * iterations // garbage, 1)
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Keep alive what this block leaves behind, or its cycles would count as the program's garbage."""
+        before = set(map(id, gc.get_objects(0)))
+        yield
+        if not gc.isenabled():
+            self._our_own += [thing for thing in gc.get_objects(0) if id(thing) not in before]
 
     def sweep(self) -> Discarded:
         """Collect all garbage. Return what the collector has freed of models since the last sweep."""
