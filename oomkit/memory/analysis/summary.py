@@ -26,7 +26,9 @@ from oomkit.memory.tracing.iterations import Iterations
 from oomkit.memory.tracing.tracer import Tracer
 from oomkit.support import system
 from oomkit.support.cards import CONTEXT_BYTES, Card
-from oomkit.support.units import format_bytes
+from oomkit.support.units import KiB, format_bytes
+
+_LEAST_GRAPH = 1 * KiB  # in an evaluation. Less is a few scalars, which no advice is worth.
 
 
 def summarise(iterations: Iterations, tracer: Tracer, card: Card | None, advisor: Advisor) -> Report:
@@ -190,7 +192,11 @@ def _explain(
     kinds = {finding.kind for finding in findings}
     if growth and not any(finding.is_growth for finding in findings):
         findings.append(growth_finding(growth, storages.budget, min(growth.held, peak.bytes) + projected, advisor))
-    if iterations.recorded and "grad_in_eval" not in kinds and not storages.differentiates_inputs:
+    if (
+        total(iterations.recorded) >= _LEAST_GRAPH
+        and "grad_in_eval" not in kinds
+        and not storages.differentiates_inputs
+    ):
         alive = set(iterations.recorded) & set(peaks.get("validation", peak).allocations)
         # Over the budget its allocations already count toward another cause, or are too few to matter.
         size = 0 if over else min(sum(allocation.bytes for allocation in alive or iterations.recorded), peak.bytes)

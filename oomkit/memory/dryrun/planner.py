@@ -87,6 +87,9 @@ class Planner:
         on_meta = str(kwargs.get("device")) == "meta"
         if on_meta or any(not tensor.is_cpu for tensor in tensors) or not schema_of(op.call).returns + list(op.written):
             return pass_on(op.call, *args, **kwargs)
+        if op.name == "nms" and unknown:  # on boxes that are all alike it would compare every pair
+            self.skipped = True
+            return torch.arange(len(args[0]))
         if op.name == "_embedding_bag_backward" and args[9]:
             return self._sparse_bag_gradient(op, args)
         if op.name == "_pack_padded_sequence" and unbacked:

@@ -86,7 +86,7 @@ def adapt_generate(module: ModuleType, context: Context) -> None:
     def is_done(criteria: Any, tokens: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         left = criteria.max_length and criteria.max_length - tokens.size(1)
         if not hasattr(criteria, "oomkit_iterations"):
-            criteria.oomkit_iterations = loops.iterations(loops.monitor.locator.here(), left)
+            criteria.oomkit_iterations = loops.tokens(loops.monitor.locator.here(), left)
         done = next(criteria.oomkit_iterations, "cut") == "cut" or (left is not None and left <= 0)
         if done:
             del criteria.oomkit_iterations

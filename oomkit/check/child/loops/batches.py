@@ -13,6 +13,7 @@ from oomkit.memory.tracing.batches import LARGER, Place, cost_of, sizes_of
 # How far the search goes where sizes vary. Where none has so far, it goes a quarter as far.
 _MAX_BATCHES, _MAX_OPERATIONS, _MAX_COST = 100_000, 400_000, 2**28
 _MAX_PICKS = 4
+_TINY = 0.01
 _MIN_DRAWN = 3  # fewer are a look at the data, and no training
 _TIMES_FOR_A_LIMIT = 3  # a largest size that comes up this often is where the data is truncated
 
@@ -33,6 +34,13 @@ class Batches:
     @property
     def may_grow(self) -> bool:
         return any(may_grow(sizes) for place, sizes in self.sizes.items() if place[-1] != "all")
+
+    @property
+    def only_labels_vary(self) -> bool:
+        """Tell whether what varies is a tiny part of each batch, as the boxes beside pictures are."""
+        totals = [sizes for place, sizes in self.sizes.items() if place[-1] == "all"]
+        varying = sum(max(sizes) for sizes in totals if len(sizes) > 1)
+        return 0 < varying < _TINY * sum(map(max, totals))
 
     def largest_in(self, items: Iterator[Any], monitor: TraceController) -> tuple[list[Any], int | None]:
         """Return the batches that are larger in some way than any that has run, and the number left, if the end is

@@ -17,6 +17,7 @@ _EPOCHS_TRIED, _STEPS_TRIED, _SLICES_TRIED = 3, 8, 5_000
 _MAX_OPERATIONS = 200_000
 _MUCH_LARGER, _MAX_PICKS = 1.25, 4  # for a whole epoch to run, or a step after so many
 _LARGEST_OUTLIER = 64  # inputs of unknown sizes are taken to need at most this many times the memory of those seen
+_LABELS_OUTLIER = 16  # and labels at most this many times what their sizes have been seen to change
 
 
 class LargestBatchSearch:
@@ -49,6 +50,8 @@ class LargestBatchSearch:
             else:
                 unsure |= loop.is_innermost(now) and self.needs_more_iterations(loop) and not decodes
         worst = now.live_bytes + _LARGEST_OUTLIER * (now.batch_peak - min(loop.levels))
+        if loop.batches.only_labels_vary and loop.transients:
+            worst = now.batch_peak + _LABELS_OUTLIER * (max(loop.transients) - min(loop.transients))
         if unsure and worst > (self._monitor.budget or 0):
             self._not_seen[f"the later batches of the loop at {where(*loop.site)}, which may be larger"] = None
 

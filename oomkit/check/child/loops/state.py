@@ -31,6 +31,7 @@ class Loop:
     start: Progress
     skipped_before: Counter[str]
     values: range | None = None  # if it is a `for` statement over these numbers
+    decodes: bool = False  # whether an adapter makes up for the tokens that a cut leaves out
     iterations: int = 0
     builds: bool = False  # whether its last iteration made new weights
     least_iterations: int = 2
@@ -40,6 +41,7 @@ class Loop:
     levels: deque[int] = field(
         default_factory=lambda: deque(maxlen=4)
     )  # live bytes after its last iterations with a batch
+    transients: list[int] = field(default_factory=list)  # by how much each batch's peak lay above the level after it
     early_batches: dict[str, Iteration] = field(default_factory=dict)  # one of each kind
     branches: dict[Site, Branch] = field(default_factory=dict)
     costly_inner: set[Site] = field(default_factory=set)  # loops in it with slow steps, no branches and no growth

@@ -68,8 +68,17 @@ class Loops:
     def iterations(self, site: Site, length: int | None) -> Iterator[None]:
         return iter(self.over(repeat(None), site, length))
 
-    def _follow(self, items: Iterator[Any], site: Site, length: int | None, values: range | None) -> Iterator[Any]:
-        loop, cut = Loop(site, length, self.monitor.progress(), +self._skipped, values if length else None), False
+    def tokens(self, site: Site, length: int | None) -> Iterator[None]:
+        """Follow a loop that decodes, for a caller who gives its texts their full length afterwards."""
+        if self.monitor.inside_module:
+            return repeat(None)
+        return self._follow(repeat(None), site, length, None, decodes=True)
+
+    def _follow(
+        self, items: Iterator[Any], site: Site, length: int | None, values: range | None, decodes: bool = False
+    ) -> Iterator[Any]:
+        loop = Loop(site, length, self.monitor.progress(), +self._skipped, values if length else None, decodes)
+        cut = False
         if self.open and site in self.open[-1].costly_inner and not self.open[-1].builds:
             loop.least_batches = _BATCHES_AGAIN
         loop.collections = self.monitor.collections_asked_for
@@ -160,6 +169,7 @@ class Loops:
             return
         loop.early_batches.setdefault(kind, now.batch)
         if loop.is_innermost(now, kind):
+            loop.transients.append(now.batch_peak - now.live_bytes)
             loop.input_sizes[self.rest.probes.first_size or 0] += 1
             rise, flat = now.rising.get(kind), max(loop.levels) - min(loop.levels)
             if rise and not (rise.rebuilt or rise.bounded) and loop.iterations >= BATCHES and flat < rise.rate / 2:
@@ -208,7 +218,7 @@ class Loops:
         innermost = loop.is_innermost(now, kind) and not now.over_budget
         latest = now.rising.get(kind)  # a buffer that has begun to drop its oldest entries is not known to be full yet
         waits = {
-            "an optimizer's step": self.optimizers.pending(now, training=kind == STEP),
+            "an optimizer's step": not loop.decodes and self.optimizers.pending(now, training=kind == STEP),
             "a buffer to fill": innermost
             and latest
             and not (latest.graph or latest.bounded)
@@ -221,7 +231,9 @@ class Loops:
         return True
 
     def _is_short(self, loop: Loop, now: Progress) -> bool:
-        return loop.whole_cost(now.operations) <= (_WHOLE_LOOP if now.batches[STEP] else _WHOLE_LOOP_BEFORE_TRAINING)
+        return loop.whole_cost(now.operations) <= (
+            _WHOLE_LOOP if now.batches[STEP] or loop.decodes else _WHOLE_LOOP_BEFORE_TRAINING
+        )
 
     def piling_up(self, loop: Loop, now: Progress, kind: str) -> Rise | None:
         """Return the memory that has grown since this loop's first iterations, and has not been released in between."""

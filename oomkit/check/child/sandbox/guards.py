@@ -24,7 +24,7 @@ from oomkit.check.child.sandbox.seccomp import Call
 CONNECTING, DOWNLOADING = "connecting", "downloading"
 SHARED_MEMORY = "/dev/shm"
 _DNS_PORT = 53
-_NAME_SERVICES = re.compile(r"/(nscd|sss|systemd/(resolve|userdb))/")  # where the C library looks up hosts and users
+_NAME_SERVICES = re.compile(r"/(nscd|sss|uuidd|systemd/(resolve|userdb))/")  # the C library's lookups of names and ids
 # Which arguments of a call are paths, if not just the first. A relative one follows the folder that it counts from.
 _RELATIVE = {"openat": [1], "mkdirat": [1], "unlinkat": [1], "renameat": [1, 3], "renameat2": [1, 3]}
 _PATHS = _RELATIVE | {"rename": [0, 1]}
