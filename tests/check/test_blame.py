@@ -277,3 +277,10 @@ with torch.no_grad():
 """
     first = plan(script)["findings"][0]
     assert (first["kind"], first["phase"], first["smaller_batch_helps"]) == ("kv_cache", "inference", True)
+
+
+@pytest.mark.parametrize(("gpu", "advised"), [("t4", False), ("l4", True)])
+def test_bf16_is_advised_only_for_a_card_that_has_it(plan, gpu, advised):
+    script = "import torch\ntorch.nn.Linear(64, 4096).cuda()(torch.ones(2**21, 64).cuda()).tanh().sum().backward()"
+    fix = plan(script, budget=None, gpu=gpu)["findings"][0]["fix"]
+    assert "float16" in fix and ("bf16" in fix) == advised

@@ -94,3 +94,9 @@ def test_the_verdict_is_tight_only_where_the_margin_decides(room, word):
     assert result.verdict.startswith(word)
     assert (result.full_in is None) == (word == "Fits")
     assert sum(result.parts.values()) == result.total
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_a_request_beyond_the_capacity_fills_the_card(expandable):
+    peaks = replay([Request(1, 100 * MiB, "forward")], 50 * MiB, expandable)
+    assert (peaks.full_in, peaks.reserved) == ("forward", 100 * MiB)

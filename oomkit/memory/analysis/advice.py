@@ -1,7 +1,7 @@
 """What to do about each cause. It leaves out what the program does already, and uses its libraries' own settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # For each cause, its remedies. The key of a remedy is its topic, for which a library may have a setting.
 _REMEDIES = {
@@ -12,7 +12,7 @@ _REMEDIES = {
     },
     "model": {
         "foreach": "pass foreach=False or fused=True to the optimizer, which spares a temporary as large as the model",
-        "adafactor": "use an optimizer with less state (Adafactor, SGD)",
+        "adafactor": "use an optimizer with less state (Adafactor, or SGD without momentum)",
         "": "train fewer of the weights (LoRA, frozen layers)",
         "smaller": "take a smaller model",
     },
@@ -92,10 +92,11 @@ _REMEDIES = {
         "": "compute the loss a chunk of positions at a time, and recompute each chunk in the backward pass",
         "batch": "lower the batch size",
         "bf16": "use bf16 or float16 under torch.autocast",
+        "checkpointing": "recompute the layers' activations with torch.utils.checkpoint",
     },
     "activations": {
         "batch": "lower the batch size and accumulate gradients",
-        "": "shorten the inputs",
+        "": "make the inputs shorter or smaller",
         "bf16": "use bf16 or float16 under torch.autocast",
         "checkpointing": "recompute activations with torch.utils.checkpoint",
     },
@@ -105,8 +106,7 @@ _REMEDIES = {
     },
     "temporaries": {"": "work on a slice at a time, and free each result before the next is made"},
 }
-# Where the samples of a batch are compared, a smaller batch has another loss, however its gradients are added up.
-KEEP_THE_BATCH = (
+_KEEP_THE_BATCH = (
     "keep the batch, whose samples are compared with each other, and encode it in parts with cached gradients "
     "(GradCache, or the Cached losses of sentence-transformers)"
 )
@@ -124,6 +124,20 @@ class Advisor:
     done: frozenset[str] = frozenset()  # the topics that the program has seen to, or that do not apply to it
     settings: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by topic: a library, and its words
     own: Mapping[str, str] = field(default_factory=dict)  # by topic: what suits this program better, and comes first
+    has_bf16: bool = True
+
+    def keeping_the_batch(self) -> "Advisor":
+        """Advise no smaller batch: its samples are compared, so it has another loss however its gradients add up."""
+        settings = {topic: words for topic, words in self.settings.items() if topic != "batch"}
+        return replace(self, settings=settings, own={**self.own, "batch": _KEEP_THE_BATCH})
+
+    def without_bf16(self) -> "Advisor":
+        """Advise float16 alone, for a card before Ampere. There bf16 has no fused attention, and may need more."""
+        settings = dict(self.settings)
+        for topic in settings.keys() & {"bf16", "half"}:
+            library, words = settings[topic]
+            settings[topic] = library, words.replace("bf16-", "16-").replace("bf16", "fp16").replace("bfloat", "float")
+        return replace(self, settings=settings, has_bf16=False)
 
     def fix(self, cause: str, grows_with_batch: bool = False) -> str:
         remedies = {topic: text for topic, text in _REMEDIES[cause].items() if topic not in self.done}
@@ -132,6 +146,10 @@ class Advisor:
         remedies = own | remedies | own
         *first, last = remedies.values()
         text = f"{'; '.join(first)}; or {last}." if first else f"{last}."
+        if not self.has_bf16:
+            text = text.replace("bf16 or float16", "float16").replace(
+                "that the card has", "that the card has (float16)"
+            )
         by_library: dict[str, list[str]] = {}
         for library, words in filter(None, map(self.settings.get, remedies)):
             by_library.setdefault(library, []).append(words)

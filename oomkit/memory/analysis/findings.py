@@ -115,14 +115,11 @@ def workspace_finding(workspace: Workspace, advisor: Advisor) -> Finding:
 
 
 def costliest(allocations: list[Allocation]) -> Allocation:
-    """Return the largest allocation of the line that holds the most."""
+    """Return the largest allocation of the line that holds the most. Of equals, the first: a later one is a copy."""
     by_site: Counter[Site] = Counter()
     for allocation in allocations:
         by_site[allocation.site] += allocation.bytes
-    return max(
-        allocations,
-        key=lambda allocation: (by_site[allocation.site], allocation.site, allocation.bytes, -allocation.born),
-    )
+    return max(allocations, key=lambda allocation: (by_site[allocation.site], allocation.bytes, -allocation.born))
 
 
 def total(allocations: list[Allocation]) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from oomkit.memory.analysis.advice import KEEP_THE_BATCH, Advisor
+from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.diagnose import Diagnosis
 from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding, total, workspace_finding
 from oomkit.memory.analysis.report import Report, where
@@ -73,8 +73,9 @@ def summarise(iterations: Iterations, tracer: Tracer, card: Card | None, advisor
     by_owner[ACTIVATIONS] += tensors - sum(by_owner.values())
     advisor = replace(advisor, done=_topics_done(iterations, peak))
     if tracer.samples_meet:
-        settings = {topic: words for topic, words in advisor.settings.items() if topic != "batch"}
-        advisor = replace(advisor, settings=settings, own={**advisor.own, "batch": KEEP_THE_BATCH})
+        advisor = advisor.keeping_the_batch()
+    if card and card.capability < (8, 0):
+        advisor = advisor.without_bf16()
     findings, notes = _explain(iterations, peak, growth, projected, advisor, over=stopped_in is not None)
     if storages.own_limit:
         notes.append(f"set_per_process_memory_fraction leaves the program {format_bytes(storages.own_limit)}.")

@@ -89,6 +89,8 @@ class Allocator:
 
     def allocate(self, request: Request) -> None:
         self.used[request.key] = self._find_block(request.bytes)
+        if self.reserved > self.capacity:  # the driver refuses, so all that is free goes back to it first
+            self._release()
         self._note_peaks(request.phase)
 
     def free(self, key: int) -> None:
@@ -114,8 +116,6 @@ class Allocator:
         if self.expandable:
             for page in _pages_of(block) - self.segments:
                 self.reserve(*page)
-        if self.reserved > self.capacity:  # the driver refuses, so all that is free goes back to it first
-            self._release()
         return block
 
     def add_segment(self, size: int, small: bool) -> Block:
