@@ -123,11 +123,6 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return a number that rises with each write to a tensor."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def schema_of(call: OpOverload) -> Any:
     return call._schema
 

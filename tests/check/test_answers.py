@@ -104,7 +104,7 @@ for iteration in range(50):
 
 
 def test_training_on_texts_from_a_loop_that_was_cut_is_no_fit(plan, monkeypatch):
-    monkeypatch.setattr("oomkit.check.child.loops.truncation._WHOLE_LOOP_BEFORE_TRAINING", 100)
+    monkeypatch.setattr("oomkit.check.child.loops.stopping._WHOLE_LOOP_BEFORE_TRAINING", 100)
     script = """
 import torch
 model = torch.nn.Sequential(torch.nn.Embedding(50_000, 64), torch.nn.Linear(64, 50_000)).cuda()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from oomkit.check.child.loops import steady, truncation
+from oomkit.check.child.loops import steady, stopping
 from oomkit.cli import main
 from oomkit.support.units import GiB, MiB
 
@@ -14,7 +14,7 @@ START = "import collections, torch\nx, kept = torch.ones(2**16, device='cuda'), 
 @pytest.fixture(autouse=True)
 def _short_windows(monkeypatch):
     monkeypatch.setattr(steady, "_OPERATIONS", 40)
-    monkeypatch.setattr(truncation, "_WHOLE_PLAIN_LOOP", 2000)
+    monkeypatch.setattr(stopping, "_WHOLE_PLAIN_LOOP", 2000)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,9 @@ def _short_windows(monkeypatch):
         ("for i in range(10**6):\n    y = x * 2\n    if i == 900_000:\n        x.repeat(5000)", 5000),
         ("for i in range(10**6):\n    y = x.repeat(1 + i // 1000)", 1000),
         ("for i in range(1, 10**6):\n    kept.append(x * 2)\n    if i % 4000 == 0:\n        kept = []", 4000),
+        ("for i in range(10**5):\n    y = x * 2\n    if i >= 60_000:\n        kept.append(y)", 40_000),
+        ("for i in range(10**6):\n    y = x * 2\n    if i % 25 == 0:\n        kept.append(y)", 40_000),
+        ("for i in range(10**8):\n    y = x.repeat(8)\n    if i % 10**4 == 0:\n        kept.append(y)", 80_000),
         ("kept = collections.deque(maxlen=5000)\nfor i in range(10**6):\n    kept.append(x * 2)", 5000),
     ],
 )
@@ -74,8 +77,40 @@ def test_a_list_that_is_trimmed_by_hand_is_bounded(plan, trim):
     assert report["findings"] == []
 
 
+STEPS = """
+import collections, numpy as np, torch
+model, kept, rows = torch.nn.Linear(512, 512, bias=False).cuda(), %s, 512
+for step in range(20_000):
+    (out := model(torch.ones(rows, 512, device="cuda"))).sum().backward()
+    out = out.detach()  # 1 MiB
+    %s
+"""
+
+
+@pytest.mark.parametrize(
+    ("kept", "line", "figure", "mebibytes"),
+    [
+        ("[]", "if step > 15_000: kept.append(out)", "tensor", 5000),
+        ("[]", "if step in (5000, 9000, 30_000): rows *= 32", "tensor", 3 * 1024),
+        ("[]", "kept.append(out)\n    if len(kept) == 1500: torch.cat(kept); kept = []", "tensor", 3000),
+        ("collections.deque(maxlen=500)", "kept.append(out.cpu())", "host", 500),
+        ("[]", "kept.append(out.cpu())\n    if len(kept) > 500: kept.pop(0)", "host", 500),
+        ("[]", "if step % 10 == 0: kept.append(out.cpu())", "host", 2000),
+        ("[]", "kept.append(out.cpu().numpy())\nnp.concatenate(kept, axis=0)", "host", 40_000),
+    ],
+)
+def test_what_training_keeps_late_rarely_or_for_a_while_is_projected(plan, kept, line, figure, mebibytes):
+    report = plan(STEPS % (kept, line))
+    assert report["memory"][f"peak_{figure}_bytes"] == pytest.approx(mebibytes * MiB, rel=0.05), report["text"]
+
+
+def test_a_batch_that_grows_with_the_step_is_no_leak(plan):
+    first = plan(STEPS % ("[]", "rows += 500"))["findings"][0]
+    assert (first["kind"], first["smaller_batch_helps"]) == ("activations", True)
+
+
 def test_a_length_that_is_only_compared_is_no_limit(plan, monkeypatch):
-    monkeypatch.setitem(truncation._PATIENCE, "a buffer to fill", 200)
+    monkeypatch.setitem(stopping._PATIENCE, "a buffer to fill", 200)
     assert plan(REPLAY % "if len(kept) > LIMIT: model.train()")["status"] == "over_budget"
 
 

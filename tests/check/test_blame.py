@@ -261,7 +261,8 @@ for step in range(9):
     a, b = (net(torch.randn(256, 512, 64, device="cuda")).mean(1) for view in range(2))
     {loss}.backward()
 """
-    assert ("accumul" in plan(script, budget=GiB)["findings"][0]["fix"]) == accumulates
+    findings = plan(script, budget=GiB)["findings"]
+    assert ("accumul" in findings[0]["fix"]) == accumulates and all(one["kind"] != "graph_growth" for one in findings)
 
 
 def test_a_cache_of_keys_is_no_leak_and_a_smaller_batch_helps(plan):

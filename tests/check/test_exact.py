@@ -1,6 +1,7 @@
 """A change that is called exact ends with the same weights and logged values, or does not apply."""
 
 import os
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,11 +15,17 @@ from oomkit.check.job import Job
 from oomkit.support.units import GiB
 
 SCRIPT = """\
-import itertools, random, sys, numpy as np, torch, torch.nn.functional as F
+import itertools, logging, random, sys, numpy as np, torch, torch.nn.functional as F
 from torch import nn
 torch.manual_seed(0), random.seed(0), np.random.seed(0)
 WORDS, kept, log, calls, ticks = 8192, [], [], 0, itertools.count()
 own, noise = np.random.default_rng(0), torch.Generator().manual_seed(0)
+class Meter(logging.Handler):
+    __slots__ = ("calls",)
+    emit = lambda self, record: log.append(record.msg.item())
+meter, logger = Meter(), logging.Logger("script")
+meter.calls = 0
+logger.addHandler(meter)
 class Centred(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x.clone())
     backward = staticmethod(lambda context, outer: outer - outer.mean(0))
@@ -97,6 +104,10 @@ PARTS = {
         "global calls; calls += 1",
         "kept.append(h)",
         "log.append(h.mean().item())",
+        "logger.warning(h.detach().mean())",
+        "h = h - h.mean(0) if len(h) > 7 else h",
+        "meter.calls += 1; h = h / meter.calls",
+        "self.inner[2].bias.data += h.detach().mean((0, 1))",
     ],
     "model": [
         "pass",
@@ -107,6 +118,7 @@ PARTS = {
     ],
     "setup": [
         "",
+        "model.body.words.scale_grad_by_freq = True",
         "model.body.blocks[0].inner[0].register_forward_hook(lambda layer, inputs, output: kept.append(output))",
         "model.body.register_forward_hook(lambda layer, inputs, output: output - output.mean(0))",
         "model.body.blocks[1].register_full_backward_hook(lambda *call: log.append(call[2][0].norm().item()))",
@@ -114,6 +126,8 @@ PARTS = {
     "before": [
         "pass",
         "model.body.blocks[0].gain += 0.5",
+        "model.body.blocks[0].inner[0].bias.data += 0.5",
+        "model.body.blocks[0].inner.requires_grad_(step == 1)",
         "if logits.ndim: logits[..., 10:] = -1e4",
         "if logits.ndim: flat = flat[:, None].reshape(-1, WORDS).clone(); logits.mul_(2)",
         "log.append(logits.detach().max().item())",
@@ -142,7 +156,8 @@ def trained(folder, parts, changes):
     job = Job(str(script), [str(after)], GiB, changes=changes)
     outcome = run(replace(job, unused_graphs=plain.survey.unused_graphs))
     if outcome.status == "incomplete":
-        assert "would not be exact" in outcome.not_seen[0] and not after.exists(), outcome.text + outcome.errors
+        assert re.search("would not be exact|failed with", outcome.not_seen[0]), outcome.text + outcome.errors
+        assert not after.exists()
     else:
         assert outcome.status == "ok", outcome.errors
         torch.testing.assert_close(torch.load(after), torch.load(before), rtol=1e-3, atol=1e-5)
@@ -188,11 +203,46 @@ def test_a_change_applies_to_the_largest_part_that_allows_it(tmp_path, parts, ch
         ({"block": "h = F.dropout(h)"}, "micro_batches", "Model draws random numbers"),
         ({"block": "h = h - h.mean(0)"}, "micro_batches", "Model works across its batch, in mean"),
         ({"block": "h = self.norm(h)"}, "micro_batches", "as batch norm does"),
-        ({"setup": PARTS["setup"][1]}, "micro_batches", "Model keeps something of each call"),
+        ({"setup": PARTS["setup"][2]}, "micro_batches", "Model keeps something of each call"),
         ({"after": PARTS["after"][1]}, "chunked_loss", "after a backward pass"),
-        ({"before": PARTS["before"][2]}, "chunked_loss", "used for more than the loss"),
+        ({"before": "logits[..., 10:] = -1e4"}, "chunked_loss", "used for more than the loss"),
     ],
 )
 def test_a_plan_says_why_a_change_is_not_exact(plan, parts, change, reason):
     report = plan(SCRIPT.format(**PLAIN | parts | {"rows": 4096}), "unused.pt", changes=[change])
     assert reason in " ".join(report["text"].split())
+
+
+@pytest.mark.parametrize(
+    ("layers", "loss", "change", "status"),
+    [
+        ("Turned(nn.Conv1d(8, 8, 1)), nn.Dropout()", "model(x).mT.view(-1).square().mean()", "micro_batches", "ok"),
+        ("Both(nn.Linear(8, 8), nn.Tanh()),", "slope(*model(x))", "micro_batches", "ok"),
+        ("nn.Linear(8, 8), in_place(), in_place()", "model(x).sum()", "checkpointing", "incomplete"),
+        ("nn.Linear(8, 8192),", "clipped(model(x[0]))", "chunked_loss", "incomplete"),
+    ],
+)
+def test_a_change_keeps_the_layout_and_the_graph_that_a_script_relies_on(tmp_path, layers, loss, change, status):
+    (script := tmp_path / "script.py").write_text(f"""
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+class Turned(nn.Sequential):
+    forward = lambda self, x: self[0](x).mT
+class Both(nn.Sequential):
+    forward = lambda self, x: (self[1](inner := self[0](x)), inner)
+in_place = lambda: nn.Sequential(nn.LeakyReLU(0.2, True), nn.Linear(8, 8))
+slope = lambda outer, inner: torch.autograd.grad(outer.sum(), inner, create_graph=True)[0].sum()
+def clipped(logits):
+    loss = nn.functional.cross_entropy(logits, torch.arange(8))
+    logits.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+    return loss
+model, x = nn.Sequential({layers}), torch.randn(16, 8, 8)
+({loss}).backward()
+torch.save([weight.grad for weight in model.parameters()], sys.argv[1])
+""")
+    before, after = tmp_path / "before.pt", tmp_path / "after.pt"
+    assert run(Job(str(script), [str(before)], GiB)).status == "ok"
+    assert run(Job(str(script), [str(after)], GiB, changes=[change])).status == status
+    if status == "ok":
+        torch.testing.assert_close(torch.load(after), torch.load(before))

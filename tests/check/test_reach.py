@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import torch_threads
 
-from oomkit.check.child.loops import truncation as loops
+from oomkit.check.child.loops import stopping as loops
 from oomkit.support.units import MiB
 
 MODEL = """\
@@ -110,7 +110,7 @@ def test_what_is_kept_now_and_then_is_projected_and_what_is_replaced_is_not(plan
 
 
 def test_a_product_of_the_results_of_a_cut_loop_is_no_fit(plan, monkeypatch):
-    monkeypatch.setattr("oomkit.check.child.loops.truncation._WHOLE_LOOP", 100)
+    monkeypatch.setattr("oomkit.check.child.loops.stopping._WHOLE_LOOP", 100)
     script = """
 step()
 with torch.no_grad():
@@ -145,7 +145,7 @@ for i in range(10**5):
 
 
 def test_an_optimizer_that_never_steps_leaves_the_plan_incomplete(plan, monkeypatch):
-    monkeypatch.setattr("oomkit.check.child.loops.truncation._PATIENCE", loops._PATIENCE | {"an optimizer's step": 200})
+    monkeypatch.setattr("oomkit.check.child.loops.stopping._PATIENCE", loops._PATIENCE | {"an optimizer's step": 200})
     report = plan(f"""{MODEL}
 for i in range(10**5):
     loss_of().backward()

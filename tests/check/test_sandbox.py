@@ -5,6 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -180,8 +183,10 @@ for folder in Path(os.environ["XDG_CACHE_HOME"], "mine"), Path(torch.hub.get_dir
         shutil.move(folder / "part.npy", folder / "features.npy")
     found.append(np.load(folder / "features.npy").std())
 if not (by_child := Path(os.environ["SHARED"], "new", "by child")).exists():
-    subprocess.run(f"mkdir new && echo {features.std()} > 'new/by child'", shell=True, cwd=os.environ["SHARED"])
+    subprocess.run(f"mkdir a && echo {features.std()} > 'a/by child' && mv a new", shell=True, cwd=os.environ["SHARED"])
 weights = torch.hub.load_state_dict_from_url(sys.argv[1], progress=False)
+torch.save(torch.tensor(found), "own.pt")
+found += torch.hub.load_state_dict_from_url(Path("own.pt").resolve().as_uri(), progress=False).tolist()
 print(found, by_child.read_text(), weights)
 """
 
@@ -194,7 +199,10 @@ def test_after_a_plan_the_real_run_ends_as_it_does_without_one_and_only_a_downlo
     request.getfixturevalue(layers)
     torch.save({"weight": torch.arange(3)}, remote := folder.with_name("weights.pt"))
     (folder / "script.py").write_text(FEATURES)
-    words, outputs = ("script.py", remote.as_uri()), []
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=remote.parent))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    request.addfinalizer(server.shutdown)
+    words, outputs = ("script.py", f"http://127.0.0.1:{server.server_port}/{remote.name}"), []
     monkeypatch.delenv("TORCH_HOME", raising=False)
     for with_plan in (False, True):
         with TemporaryDirectory(dir="/dev/shm") as shared:

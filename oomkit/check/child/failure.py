@@ -32,12 +32,13 @@ class Failure(NamedTuple):
 
 
 def assign_blame(
-    error: BaseException, locator: Locator, steered: bool, write_stopped: bool, needs_flag: bool
+    error: BaseException, locator: Locator, steered: bool, write_stopped: bool, needs_flag: bool, changes: str | None
 ) -> Failure:
     """Decide who is to blame.
 
     `steered` says that loops were cut or branches forced, so that the program has not run as it expects to.
     `needs_flag` says that it may have missed something that only `--allow-side-effects` lets it do.
+    `changes` are those that may have caused the error.
     """
     frames, what = traceback.extract_tb(error.__traceback__), f"{type(error).__name__}: {error}"
     own = [frame for frame in frames if locator.is_users(frame.filename, "")]
@@ -48,6 +49,14 @@ def assign_blame(
         )
         message = f"The script ended after oomkit's write barrier stopped a write: {error}"
         return Failure(message, f"{_traceback(error)}{advice}\n", None)
+    if changes:
+        advice = f"This may be no fault of the script's. If it runs without --with, then {changes} does not suit it."
+        message = f"The script failed with {changes}: {what}"
+        return Failure(message, f"{_traceback(error)}{advice}\n", f"{rest}, where it failed with {changes}")
+    if isinstance(error, MemoryError):
+        advice = "A plan skips large tensors, but NumPy's arrays and other objects take this machine's RAM for real."
+        message = f"This machine's RAM ran out: {what}"
+        return Failure(message, f"{_traceback(error)}{advice}\n", f"{rest}, where this machine's RAM ran out")
     if _is_ours(error, locator):
         advice = "This failure is oomkit's, and not the script's: it cannot pretend or plan what was asked for here."
         errors = f"{''.join(traceback.format_exception(error))}{advice}\n"

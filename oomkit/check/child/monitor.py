@@ -15,7 +15,7 @@ from oomkit.memory.analysis.report import Report
 from oomkit.memory.cuda.attention import fused_attention
 from oomkit.memory.cuda.history import snapshot
 from oomkit.memory.cuda.usage import expandable_segments
-from oomkit.memory.internals import no_function_modes
+from oomkit.memory.internals import no_function_modes, storage_key
 from oomkit.memory.records.ledger import GRADIENTS, STATE, Iteration
 from oomkit.memory.records.operators import dense_parts, tensors_in
 from oomkit.memory.records.requests import Free, Request
@@ -32,6 +32,7 @@ class Rise(NamedTuple):
     rate: int  # bytes an iteration
     graph: bool  # whether it is part of a graph
     rebuilt: bool  # whether it is made anew in each iteration, as a cache is by `cat`
+    collected: bool  # whether it is a collection of small tensors, which rises as evenly as a rebuilt one
     bounded: bool  # whether it is known where it stops
 
 
@@ -118,6 +119,12 @@ class TraceController:
         allocations = self._storages.allocations_of(value) if isinstance(value, Tensor) else []
         return any(allocation.unknown and not allocation.sample for allocation in allocations)
 
+    def writes_to(self, tensor: Tensor) -> list[tuple[int, int]]:
+        """Return a mark that changes with a tensor's values. Unlike its version, it sees writes through `.data`."""
+        with no_function_modes():
+            parts = [(storage_key(part), self._storages.allocation_of(part)) for part in dense_parts([tensor])]
+        return [(key, allocation.writes if allocation else 0) for key, allocation in parts]
+
     # These are asked for in every iteration of every loop, where a whole record would cost too much.
 
     @property
@@ -189,6 +196,7 @@ class TraceController:
                 growth.rate,
                 growth.graph,
                 growth.rebuilt,
+                growth.collected,
                 growth.stops_at is not None,
             )
             for loop, growth in iterations.growth.items()

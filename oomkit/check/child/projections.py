@@ -29,6 +29,7 @@ class Projections:
         last = self._iterations.last(loop)
         if until_now:
             growth.last, growth.peak = last, self._ledger.iteration_peak
+            growth.trends = () if growth.collected else growth.trends  # a collection weighs on that peak too
         if iterations is not None:
             reached = last if last.run == growth.last.run else growth.last
             growth.total_iterations = max(growth.total_iterations or 0, reached.number + iterations)

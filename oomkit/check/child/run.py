@@ -45,7 +45,7 @@ def run(job: Job, held: HeldBack | None = None, interim: bool = False) -> Outcom
         job.budget, job.gpu, plan=plan, pretend=pretend, own_packages=program.own_packages, lowest=job.lowest
     )
     loops = Loops(monitor, Optimizers(monitor), cut=plan, whole=[Site(*site) for site in job.whole])
-    hooks, script, compiled = Hooks(loops), Script(monitor.locator), Compiled(monitor)
+    hooks, script, compiled = Hooks(loops), Script(monitor), Compiled(monitor)
     changes = Changes(job, script, for_real=not plan)
     evidence = Evidence(job, program, loops, hooks, script, changes, compiled, held)
     try:

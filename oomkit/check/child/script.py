@@ -7,7 +7,8 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from oomkit.check.child import entry
-from oomkit.memory.records.sites import Locator, Site
+from oomkit.check.child.monitor import TraceController
+from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches, after_import, passes_through
 
 
@@ -75,8 +76,8 @@ class Setting(NamedTuple):
 class Script:
     """What the script's source and running frames say of its libraries and settings."""
 
-    def __init__(self, locator: Locator) -> None:
-        self.locator = locator
+    def __init__(self, monitor: TraceController) -> None:
+        self.locator, self.writes_to = monitor.locator, monitor.writes_to
         self._in_use: dict[str, tuple[Site, str]] = {}  # by a library's module: where its object is made, and its class
 
     def install(self, patches: Patches) -> None:

@@ -113,7 +113,8 @@ class Evidence:
         write_stopped, failure = bool(held_back.get("stopped")), None
         if error:
             steered, needs_flag = loops.has_cut or bool(self.hooks.forced), bool(held and held.may_explain(error))
-            failure = assign_blame(error, loops.monitor.locator, steered, write_stopped, needs_flag)
+            changes = self.changes.may_have_caused(error)
+            failure = assign_blame(error, loops.monitor.locator, steered, write_stopped, needs_flag, changes)
         outcome = self._outcome(report, self._not_seen(failure, write_stopped, has_left), failure, held_back, True)
         to_run_whole = loops.last_affordable if failure and failure.lacks_results else None
         return replace(outcome, to_follow=loops.unfollowed.modules, to_run_whole=to_run_whole)

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from oomkit.memory.analysis.advice import WITH_A_CASE, Advisor
-from oomkit.memory.records.ledger import MODEL, VALIDATION, Allocation, Workspace
+from oomkit.memory.records.ledger import MODEL, STEP, VALIDATION, Allocation, Workspace
 from oomkit.memory.records.modules import Node, holder
 from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.growth import Growth
 from oomkit.support.units import format_bytes
 
 DISCARDED = "Models that were discarded are in a reference cycle, and wait for the garbage collector"
-_KINDS = {"cache": "kv_cache", "context": "activations"}  # of growth that is the work itself, and no leak
+_KINDS = {"cache": "kv_cache", "context": "activations", "activations": "activations"}  # of growth that is no leak
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,10 @@ def growth_finding(growth: Growth, budget: int | None, size: int, advisor: Advis
         what, remedy = "Views pile up, and each keeps all of the tensor that it was cut from", "kept_views"
     elif growth.graph:
         what, remedy = "Graphs pile up: each one's activations stay alive", "graph_growth"
-    elif growth.rebuilt and not growth.collected and is_like_a_cache(allocation):
+    elif growth.rebuilt and not growth.collected and growth.last.loop != STEP and is_like_a_cache(allocation):
         what, remedy = "The model's cache gets longer", "cache"
+    elif growth.rebuilt and not growth.collected and growth.last.loop == STEP and allocation.operator != "cat":
+        what, remedy = "Each step's tensors are larger than the last one's", "activations"
     elif growth.rebuilt and not growth.collected and allocation.module:
         what, remedy = "The model's input gets longer", "context"
     else:

@@ -57,6 +57,7 @@ class Allocation:
     cast_from: Allocation | None = None  # the weight that autocast made this copy of
     trainable: bool = False
     pairwise: Allocation | None = None  # the broadcast or outer product that this descends from
+    writes: int = 0  # by operations in place, through any tensor on this storage
     discarded: bool = False  # part of a model that only a reference cycle was holding when the budget was passed
     extended: int = 0  # if `cat` has made it a little longer than an earlier one from the same line, its length
     unbacked: bool = False  # in a plan: not backed by memory

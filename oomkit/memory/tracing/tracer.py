@@ -127,6 +127,7 @@ class Tracer(internals.EagerDispatchMode):
             elif not op.in_place:
                 continue
             allocation.sample = sample
+            allocation.writes += 1
             counted |= allocation.counted
             allocation.unknown |= unknown and not (arguments and arguments[0].is_sparse and tensor.dtype == torch.int64)
             if self.planner and tensor is self.planner.chosen:

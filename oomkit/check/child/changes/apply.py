@@ -1,6 +1,7 @@
 """In the script's process: applying a job's changes, and handing back what a search needs to know."""
 
 import os
+from textwrap import shorten
 
 from oomkit.check.catalog import CHANGES
 from oomkit.check.child.changes.change import Change
@@ -18,6 +19,7 @@ from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches
 
 _ALLOCATOR, _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"
+_ALTER_THE_GRAPH = "no_grad", "chunked_loss", "checkpointing", "micro_batches", "offload"
 
 
 class ExpandableSegments(Change):
@@ -38,6 +40,7 @@ class Changes:
 
     def __init__(self, job: Job, script: Script, for_real: bool) -> None:
         self._job, self._script = job, script
+        self._failures: dict[str, str] = {}  # by the changes under which the script has raised
         self._no_grad = NoGrad(script, "no_grad" in job.changes, for_real, job.unused_graphs)
         kinds: dict[str, type[Change]] = {
             "expandable_segments": ExpandableSegments,
@@ -74,6 +77,14 @@ class Changes:
                 notes.append(f"{name} found nothing to change in this script.")
         return notes
 
+    def may_have_caused(self, error: BaseException) -> str | None:
+        """Name the changes in use, if this is an error that torch raises at a graph or a layout that they alter."""
+        in_use = ",".join(name for name in self._job.changes if name in _ALTER_THE_GRAPH and self._how(name))
+        if not in_use or not isinstance(error, RuntimeError):
+            return None
+        self._failures[in_use] = f"the script then raises {type(error).__name__}: {shorten(str(error), 160)}"
+        return in_use
+
     def not_seen(self) -> list[str]:
         return [
             f"the rest of the run, as {name} would not be exact: {change.refusal}. The run was stopped before that "
@@ -94,9 +105,9 @@ class Changes:
             moments.append((max(report.by_phase, key=report.by_phase.__getitem__), report.by_owner))
         accumulation = self._script.setting("accumulation")
         return Survey(
-            {name: how for name in self._changes if (how := self._how(name))},
+            {name: how for name in self._changes if name not in self._failures and (how := self._how(name))},
             self._no_grad.unused(),
-            {name: change.refusal for name, change in self._changes.items() if change.refusal},
+            {name: change.refusal for name, change in self._changes.items() if change.refusal} | self._failures,
             moments,
             any(finding.like_a_case for finding in report.findings[:1]),
             f"`{accumulation.text}` at {where(*accumulation.site)}" if accumulation else None,

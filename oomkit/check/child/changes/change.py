@@ -15,6 +15,7 @@ from oomkit.memory.records.sites import Site, layer_being_built
 from oomkit.support.patches import Patches, passes_through
 
 BACKWARD = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
+ON_GRADIENTS = torch.Tensor.register_hook, torch.Tensor.retain_grad
 Call = Callable[..., Any]  # takes the module, and then its arguments
 
 

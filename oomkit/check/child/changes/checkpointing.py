@@ -65,7 +65,7 @@ class Checkpointing(Change):
 
     def _can_use_own_switch(self, model: nn.Module) -> bool:
         """The switch does nothing in eval mode. It puts back no running statistics, nor what a user's hook changes."""
-        has_own_code = ProgramState([model], (), self.script.locator, values=False).has_own_code
+        has_own_code = ProgramState([model], (), self.script, values=False).has_own_code
         return model.training and not _has_statistics(model) and not has_own_code
 
     def _use_own_switch(self, model: Any) -> None:

@@ -18,9 +18,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oomkit.check.child.changes.change import BACKWARD, Change
+from oomkit.check.child.changes.change import BACKWARD, ON_GRADIENTS, Change
 from oomkit.memory.analysis.report import where
-from oomkit.memory.internals import base_of, in_custom_function, tree_map_only, version_of
+from oomkit.memory.internals import base_of, in_custom_function, tree_map_only
 from oomkit.memory.records.operators import tensors_in
 from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.lineage import WIDE
@@ -47,21 +47,15 @@ class _Head:
     bias: Tensor | None
     autocast: torch.dtype | None
     site: Site
-    backward_passes: int  # before it
+    history: Any  # of its tensors' writes and the program's backward passes, as it was called
+    is_in_a_loss: bool = False
     logits: list[weakref.ref["_Logits"]] = field(
         default_factory=list
     )  # its result, and all that stand for a form of it
 
-    def __post_init__(self) -> None:
-        self._versions = self._present_versions()
-
     def of(self, inputs: Tensor) -> Tensor:
         with torch.autocast(inputs.device.type, self.autocast, enabled=self.autocast is not None):
             return F.linear(inputs, self.weight, self.bias)
-
-    @property
-    def was_written(self) -> bool:
-        return self._versions != self._present_versions()
 
     def form_all(self) -> None:
         """Give all of them their values at once, so that a write to one reaches its views, and none of its copies."""
@@ -71,9 +65,6 @@ class _Head:
                 logits.values = logits.make() if logits.make else logits.values
         for logits in alive:
             logits.make = None
-
-    def _present_versions(self) -> list[int]:
-        return [version_of(tensor) for tensor in tensors_in([self.inputs, self.weight, self.bias])]
 
 
 @dataclass(eq=False)
@@ -141,15 +132,18 @@ class ChunkedLoss(Change, TorchFunctionMode):
         return logits.values
 
     def _check_unchanged(self, head: _Head) -> None:
-        if head.backward_passes != self._backward_passes or head.was_written:
+        if head.history != self._history(head.inputs, head.weight, head.bias):
             self.stop(
                 f"the logits of {where(*head.site)} are used after a backward pass or a write, too late to form them"
             )
 
+    def _history(self, *tensors: Tensor | None) -> Any:
+        return self._backward_passes, [self.script.writes_to(tensor) for tensor in tensors_in(tensors)]
+
     def _defer_head(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         device = inputs.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        head = _Head(inputs, weight, bias, autocast, self.script.here(), self._backward_passes)
+        head = _Head(inputs, weight, bias, autocast, self.script.here(), self._history(inputs, weight, bias))
         return self._defer(_Logits(head, inputs, autocast or inputs.dtype, lambda: head.of(inputs)))
 
     def _defer(self, logits: _Logits) -> Tensor:
@@ -160,6 +154,8 @@ class ChunkedLoss(Change, TorchFunctionMode):
 
     def _without_values(self, logits: _Logits, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the result of a call that does not need the logits' values, or else NotImplemented."""
+        if func in ON_GRADIENTS and logits.head.is_in_a_loss:
+            self.stop(f"the gradient of the logits of {where(*logits.head.site)} is asked for, which chunks never form")
         if logits.values is not None:
             return NotImplemented
         is_attribute = func.__name__ == "__get__"
@@ -172,7 +168,7 @@ class ChunkedLoss(Change, TorchFunctionMode):
             self._check_unchanged(logits.head)
             loss = _cross_entropy(logits, **signature(F.cross_entropy).bind(*args, **kwargs).arguments)
             if loss is not NotImplemented:
-                self._edits[self.script.here()] = _EDIT
+                self._edits[self.script.here()], logits.head.is_in_a_loss = _EDIT, True
             return loss
         rest = args[1:]
         derived = replace(logits, make=lambda: func(logits.values, *rest, **kwargs))

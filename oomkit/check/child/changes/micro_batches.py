@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from oomkit.check.child.changes.change import Call, Change, around_models, around_modules
-from oomkit.check.child.changes.rehearsal import MIN_ROWS, why_not_in_parts
+from oomkit.check.child.changes.rehearsal import MIN_ROWS, Rehearsal
 from oomkit.check.child.changes.replay import recomputed
 from oomkit.memory import internals
 from oomkit.memory.records.operators import is_wrapper, tensors_in
@@ -29,6 +29,7 @@ class MicroBatches(Change):
 
     def install(self, patches: Patches) -> None:
         self._refused: WeakSet[nn.Module] = WeakSet()
+        self._shapes_tried: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
         self._thread = threading.local()
         if self.applied:
             around_modules(patches, self._call)
@@ -39,7 +40,7 @@ class MicroBatches(Change):
     def _look(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Offer the change for a plan of its own, which alone can rehearse it."""
         if size := _batch_size(model, args, kwargs):
-            self._note(model, size)
+            self._note(model, _part_size(size))
         return call(model, *args, **kwargs)
 
     def _call(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,16 +56,21 @@ class MicroBatches(Change):
             part, options = arguments(take)
             return self._run_part(call, module, *part, **options)
 
-        if reason := _evident_obstacle(module) or why_not_in_parts(self, module, run_on, [args, kwargs], size):
+        step, shapes = _part_size(size), (module.training, *(tensor.shape for tensor in tensors_in(leaves)))
+        tried = self._shapes_tried.setdefault(module, set())
+        sizes = () if shapes in tried else (size, step, size % step or step)
+        tried.add(shapes)
+        if reason := _evident_obstacle(module) or Rehearsal(self, module, run_on, [args, kwargs]).obstacle(size, sizes):
             self._refused.add(module)
             self.refuse(f"{type(module).__name__} {reason}")
             return pass_on(call, module, *args, **kwargs)
-        step, results = self._note(module, size), []
+        self._note(module, step)
+        results = []
         for start in range(0, size, step):
             part, options = arguments(lambda tensor: tensor[start : start + step])  # noqa: B023
             results.append(recomputed(self, partial(self._run_part, call, module), [module], part, options)[0])
         outputs, layouts = zip(*map(internals.tree_flatten, results), strict=True)
-        joined = [torch.cat(parts) if parts[0] is not None else None for parts in zip(*outputs, strict=True)]
+        joined = [_joined(parts) if parts[0] is not None else None for parts in zip(*outputs, strict=True)]
         return layouts[0].unflatten(joined)
 
     @passes_through
@@ -75,15 +81,24 @@ class MicroBatches(Change):
         finally:
             self._thread.in_a_part = False
 
-    def _note(self, module: nn.Module, size: int) -> int:
-        """Note the edit, and return the size of a part. A part of one sample would broadcast where others do not."""
-        step = next(step for step in range(max(-(-size // _PARTS), 2), size + 1) if size % step != 1)
+    def _note(self, module: nn.Module, step: int) -> None:
         self._edits.setdefault(
             self.script.here(),
             f"run each {type(module).__name__} on parts of its batch, as "
             f"`torch.cat([checkpoint(module, part, use_reentrant=False) for part in x.split({step})])`",
         )
-        return step
+
+
+def _part_size(size: int) -> int:
+    """No part has a single sample, which would broadcast where others do not."""
+    return next(step for step in range(max(-(-size // _PARTS), 2), size + 1) if size % step != 1)
+
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    """Join them in their own order in memory, on which a later `view`, or the mask of a dropout, depends."""
+    order = sorted(range(parts[0].ndim), key=lambda dim: -parts[0].stride()[dim])
+    whole = torch.cat([part.permute(order) for part in parts], order.index(0))
+    return whole if order == sorted(order) else whole.permute([order.index(dim) for dim in range(whole.ndim)])
 
 
 def _rows(leaf: Any) -> int:

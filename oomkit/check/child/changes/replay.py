@@ -1,7 +1,9 @@
 """A checkpoint whose second run sees the program as the first one did, and leaves no trace in it."""
 
+import io
+import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 from torch import nn
@@ -9,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from oomkit.check.child.changes.change import Change
 from oomkit.check.child.changes.state import ProgramState
-from oomkit.support.patches import pass_on, passes_through
+from oomkit.memory.internals import in_function_transform
+from oomkit.support.patches import Patches, pass_on, passes_through
 
 
 class _Replay:
@@ -19,14 +22,24 @@ class _Replay:
     to its list.
     """
 
-    def __init__(self, state: ProgramState) -> None:
-        self._state = state
+    def __init__(self, state: ProgramState, check: Callable[[], None]) -> None:
+        self._state, self._check = state, check
 
     def __enter__(self) -> None:
-        self._undo = self._state.swap_in()
+        self._check()
+        self._undo = silenced()
+        self._undo.callback(self._state.swap_in())
 
     def __exit__(self, *error: object) -> None:
-        self._undo()
+        self._undo.close()
+
+
+def silenced() -> Patches:
+    """Return a context that has begun, in which what the program prints or logs is dropped."""
+    undo = Patches()
+    undo.set(logging.Logger, "handle", lambda logger, record: None)
+    undo.enter_context(redirect_stdout(io.StringIO()))
+    return undo
 
 
 def recomputed(
@@ -34,19 +47,23 @@ def recomputed(
 ) -> tuple[Any, bool]:
     """Call a function of these modules under a checkpoint. Return its result, and whether it has changed any state."""
     name = type(modules[0]).__name__
-    state = ProgramState(modules, [args, kwargs], change.script.locator, values=True)
-    if state.has_iterator:
-        change.refuse(f"{name} can reach an iterator, which a second run might advance")
+    state = ProgramState(modules, [args, kwargs], change.script, values=True)
+    if state.has_iterator or in_function_transform():
+        obstacle = "can reach an iterator" if state.has_iterator else "runs under torch.func"
+        change.refuse(f"{name} {obstacle}, so it cannot be run a second time")
         return pass_on(function, *args, **kwargs), False
 
     @passes_through
     def run(*values: Any) -> Any:  # a checkpoint finds the device, and so its generator, in positional arguments
         return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
-    count, names, replay = len(args), list(kwargs), _Replay(state)
+    def check() -> None:
+        if not state.is_restorable:
+            change.stop(f"the input, a weight or a large tensor of {name} is written to before its second run", site)
+
+    count, names, site, replay = len(args), list(kwargs), change.script.here(), _Replay(state, check)
     result = pass_on(
         checkpoint, run, *args, *kwargs.values(), use_reentrant=False, context_fn=lambda: (nullcontext(), replay)
     )
-    if not state.is_restorable:
-        change.stop(f"{name} writes to a large tensor of its own, as a second run would again")
+    check()
     return result, bool(state.changed())

@@ -83,6 +83,23 @@ class Names:
                 self._values[name] = value
 
 
+class Fields:
+    """Attributes that an object keeps in no dict, such as its `__slots__`."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self._owner, self._names = owner, names
+
+    def read(self) -> dict[str, Any]:
+        return {name: getattr(self._owner, name) for name in self._names if hasattr(self._owner, name)}
+
+    def differs(self, content: dict[str, Any]) -> bool:
+        return not _same(list(self.read().values()), list(content.values()))
+
+    def write(self, content: dict[str, Any]) -> None:
+        for name, value in content.items() if self.differs(content) else ():
+            setattr(self._owner, name, value)
+
+
 class Cell:
     """A variable of an enclosing function."""
 

@@ -11,17 +11,26 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oomkit.check.child.changes.slots import Cell, Generator, Items, Names, Slot, Values
-from oomkit.memory.internals import no_function_modes, version_of
+from oomkit.check.child.changes.slots import Cell, Fields, Generator, Items, Names, Slot, Values
+from oomkit.check.child.script import Script
+from oomkit.memory.internals import no_function_modes
 from oomkit.memory.records.operators import is_wrapper
-from oomkit.memory.records.sites import Locator
 
 _MAX_FOLLOWED = 1_000  # the entries of a longer container are data, and are not looked into
 _MAX_COPIED = 2**20  # values. An array of this size is a mask or a table, and no running statistic.
@@ -32,12 +41,12 @@ _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.G
 class ProgramState:
     """What some modules and arguments can reach, as it is now. With `values`, small tensors are copied too."""
 
-    def __init__(self, modules: Iterable[nn.Module], arguments: Any, locator: Locator, values: bool) -> None:
-        self._locator, self._copies_values = locator, values
+    def __init__(self, modules: Iterable[nn.Module], arguments: Any, script: Script, values: bool) -> None:
+        self._locator, self._writes_to, self._copies_values = script.locator, script.writes_to, values
         self.has_own_code = False  # whether any function of the user's is within reach
         self.has_iterator = False  # which cannot be put back
         self._slots: list[Slot] = [Generator(random), Generator(np.random)]
-        self._uncopied: list[tuple[Tensor, int]] = []  # with their versions
+        self._uncopied: list[tuple[Tensor, Any]] = []  # with the marks of their writes
         self._seen: set[int] = set()
         with no_function_modes():
             self._visit(arguments, is_argument=True)
@@ -50,8 +59,8 @@ class ProgramState:
 
     @property
     def is_restorable(self) -> bool:
-        """Tell whether the tensors that were too large to copy are as they were."""
-        return all(version_of(tensor) == version for tensor, version in self._uncopied)
+        """Tell whether the tensors that were not copied are as they were: the arguments, the weights and the large."""
+        return all(self._writes_to(tensor) == mark for tensor, mark in self._uncopied)
 
     def restore(self) -> None:
         self._write(self._saved)
@@ -80,8 +89,7 @@ class ProgramState:
         """Add the slots of one object, and return what it leads to. A library's counts only as an argument."""
         kind = type(value)  # isinstance would run the code of lazy objects
         if issubclass(kind, Tensor | np.ndarray):
-            if not is_argument:
-                self._note_array(value)
+            self._note_array(value, is_argument)
         elif issubclass(kind, _GENERATORS):
             self._slots.append(Generator(value))
         elif issubclass(kind, dict | list | set | deque | tuple):
@@ -99,19 +107,25 @@ class ProgramState:
         elif issubclass(kind, type | ModuleType):
             return self._note_names(value, vars(value)) if self._is_users(value) else ()
         elif is_argument or issubclass(kind, nn.Module | SimpleNamespace | Namespace) or self._is_users(kind):
-            return [*kind.__mro__, getattr(value, "__dict__", None)]
+            self._slots.append(slots := Fields(value, _slot_names(kind)))
+            return [*kind.__mro__, getattr(value, "__dict__", None), *slots.read().values()]
         return ()
 
-    def _note_array(self, array: Any) -> None:
+    def _note_array(self, array: Any, is_argument: bool) -> None:
         if isinstance(array, np.ndarray):
             if array.size < _MAX_COPIED and array.flags.writeable:
                 self._slots.append(Values(array))
-        elif self._copies_values and not array.requires_grad and not isinstance(array, nn.Parameter):
-            is_plain = array.layout is torch.strided and not is_wrapper(array) and not array.is_inference()
-            if is_plain and array.numel() < _MAX_COPIED and array.is_contiguous():
-                self._slots.append(Values(array.data))  # whose writes leave the tensor's version alone
-            else:
-                self._uncopied.append((array, version_of(array)))
+            return
+        if not self._copies_values or is_wrapper(array):  # FSDP gathers such a weight anew for each run
+            return
+        if isinstance(array, nn.Parameter):
+            self._slots.append(Fields(array, ["requires_grad"]))
+        is_small = array.layout is torch.strided and array.numel() < _MAX_COPIED and array.is_contiguous()
+        is_state = not (is_argument or array.requires_grad or isinstance(array, nn.Parameter) or array.is_inference())
+        if is_small and is_state:
+            self._slots.append(Values(array.data))  # whose writes leave the tensor's version alone
+        else:
+            self._uncopied.append((array, self._writes_to(array)))
 
     def _note_callable(self, function: Any) -> Iterable[Any]:
         if not isinstance(function, FunctionType):
@@ -138,3 +152,8 @@ def _globals_of(code: CodeType) -> frozenset[str]:
     own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
     inner = (_globals_of(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(own).union(*inner)
+
+
+def _slot_names(kind: type) -> list[str]:
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for base in bases for name, part in vars(base).items() if type(part) is MemberDescriptorType]

@@ -3,12 +3,15 @@
 import math
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from oomkit.check.child.loops.rewrite import NoHooks
+from oomkit.check.child import arrays
+from oomkit.check.child.loops.leaks import host_rate, piling_up
+from oomkit.check.child.loops.no_hooks import NoHooks
 from oomkit.check.child.loops.state import Branch, Loop
+from oomkit.check.child.loops.stopping import MAX_MODELS
 from oomkit.check.child.loops.truncation import Loops, length_of
 from oomkit.memory.records.ledger import STEP
 from oomkit.memory.records.sites import Site
@@ -17,6 +20,7 @@ from oomkit.support.patches import pass_on
 
 _BATCHES_BEFORE_FORCING = ITERATIONS_TO_SEE_GROWTH + 1
 _BATCHES_AFTER_FORCING = 2  # what is forced may be the optimizer's first step
+_MAX_MILESTONES = 16
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Hooks:
     def __init__(self, loops: Loops) -> None:
         self._loops, self._monitor = loops, loops.monitor
         self.forced: Site | None = None  # the latest condition that was made to hold ahead of its time
-        self._counters: dict[tuple[Site, int], _Counter] = {}
+        self._counters: dict[tuple[Site, Hashable], _Counter] = {}
         self._last_forced: tuple[Loop, int] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -46,6 +50,15 @@ class Hooks:
 
     def over(self, iterable: Iterable[Any], line: int, skips: bool = False) -> Iterable[Any]:
         return self._loops.over(iterable, _site(line), skips=skips)
+
+    def each(self, iterable: Iterable[Any], line: int) -> Iterable[Any]:
+        """A comprehension. A short one, as over the views of a picture, is part of one step."""
+        if isinstance(iterable, range) and len(iterable[: MAX_MODELS + 1]) <= MAX_MODELS:
+            return iterable
+        return self._loops.over(iterable, _site(line))
+
+    def joins(self, function: Any) -> Any:
+        return arrays.counted(function) if self._loops.cut else function
 
     def ends_iteration(self, line: int) -> bool:
         return self._loops.rest.probes.ends_iteration(_site(line), sys.exception())
@@ -75,9 +88,21 @@ class Hooks:
     def _innermost(self, site: Site) -> Loop | None:
         return next((loop for loop in self._loops.open[-1:] if loop.site == site), None)
 
-    def trims(self, buffer: Any, limit: Any, line: int) -> None:
-        if type(limit) is int:
-            self._monitor.container_trimmed(_site(line), buffer, limit)
+    def trims(self, buffer: Any, limit: Any, flushes_at: int | None, line: int) -> None:
+        """Note a buffer's limit. One that is used whole once it `flushes_at` so many more is filled up, once."""
+        if type(limit) is not int:
+            return
+        self._monitor.container_trimmed(site := _site(line), buffer, limit)
+        if flushes_at is None or type(buffer) is not list or not self._loops.cut or not self._loops.open:
+            return
+        loop, now = self._loops.open[-1], self._monitor.progress()
+        if (
+            buffer
+            and site not in loop.branches
+            and (loop.ending or piling_up(loop, self._monitor, now, loop.kind(now)))
+        ):
+            buffer += buffer[-1:] * (limit + flushes_at - len(buffer))
+            loop.branches[site], loop.period, self.forced = Branch(None, 0, 0), limit, site
 
     def breaks(self, value: Any, loop_line: int, is_bounded: bool) -> Any:
         """Return the value of a test that ends a loop. Made-up values do not end it, as real ones may not."""
@@ -97,9 +122,11 @@ class Hooks:
         if not (loop := next((loop for loop in loops if loop.levels or loop_line), None)):
             return value
         self._loops.check_period(loop)
+        period = period if type(period) is int and period > 0 else None
+        if period and not loop.levels:
+            loop.windows.align(period)
         if (site := _site(line)) in loop.branches or not (loop.levels or loop.ending):
             return value
-        period = period if type(period) is int and period > 0 else None
         if not loop.levels:
             loop.period, self.forced = max(period or 0, loop.period or 0), site
         elif bool(value) != when:
@@ -107,9 +134,9 @@ class Hooks:
             if (steps := loop.traced(now)[STEP]) < _BATCHES_BEFORE_FORCING:
                 return value
             loop.least_batches = max(loop.least_batches, steps + _BATCHES_AFTER_FORCING)
-            loop.period = period if self._loops.piling_up(loop, now, STEP) else None
+            loop.period = period if piling_up(loop, self._monitor, now, STEP) else None
             self.forced = site
-        loop.branches[site] = Branch(period, self._monitor.loose_bytes())
+        loop.branches[site] = Branch(period, self._monitor.loose_bytes(), self._monitor.host.bytes)
         return when
 
     def threshold(self, left: Any, test: str, right: Any, ends: bool, line: int, column: int) -> Any:
@@ -117,11 +144,24 @@ class Hooks:
 
         If the loop would get there, it is made to now. One that `ends` it is not.
         """
+        return self._threshold(left, test, right, ends, _site(line), column)
+
+    def milestone(self, value: Any, milestones: Any, line: int, column: int) -> Any:
+        """Return the value of `epoch in (20, 40)`. Each that the loop would get to is made to hold, in turn."""
+        if type(milestones) not in (list, tuple, set) or len(milestones) > _MAX_MILESTONES:
+            return pass_on(operator.contains, milestones, value)
+        if not all(type(number) is int for number in (value, *milestones)):
+            return pass_on(operator.contains, milestones, value)
+        site = _site(line)
+        held = [self._threshold(value, "eq", number, False, site, (column, number)) for number in sorted(milestones)]
+        return any(held)
+
+    def _threshold(self, left: Any, test: str, right: Any, ends: bool, site: Site, place: Hashable) -> Any:
         value = pass_on(getattr(operator, test), left, right)
         steers = self._loops.cut and self._loops.open and not self._loops.rest.probes.loop
         if not steers or type(left) is not int or type(right) is not int:
             return value
-        counter, beyond = self._observe((site := _site(line), column), left), test in ("eq", "ge", "gt")
+        counter, beyond = self._observe((site, place), left), test in ("eq", "ge", "gt")
         if counter.forced and test not in ("eq", "ne"):
             return beyond
         counter.reached |= value == beyond and left >= right
@@ -144,9 +184,22 @@ class Hooks:
         loop.least_iterations = loop.iterations + 1 + _BATCHES_AFTER_FORCING
         counter.forced = counter.reached = True
         self.forced, self._last_forced = site, (loop, loop.iterations)
+        if test not in ("eq", "ne"):
+            self._begin_stage(loop, 0 if counter.outlives_loop else (right - left) // counter.step)
         return beyond
 
-    def _observe(self, key: tuple[Site, int], value: int) -> _Counter:
+    def _begin_stage(self, loop: Loop, iterations_early: int) -> None:
+        now = self._monitor.progress()
+        if loop.levels:
+            has_grown = bool(piling_up(loop, self._monitor, now, loop.kind(now)))
+        else:
+            has_grown = bool((trend := loop.windows.trend()) and trend.slope)
+            loop.ending = False
+            loop.windows.restart()
+        if not has_grown and not host_rate(loop):
+            loop.begin_late_stage(iterations_early)
+
+    def _observe(self, key: tuple[Site, Hashable], value: int) -> _Counter:
         iterations = {loop: loop.iterations for loop in self._loops.open}
         counter = self._counters.setdefault(key, _Counter(value, iterations))
         if value != counter.value:

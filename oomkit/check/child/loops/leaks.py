@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from oomkit.check.child.loops.state import Loop
-from oomkit.check.child.monitor import TraceController
+from oomkit.check.child.monitor import Progress, Rise, TraceController
 from oomkit.memory.records.sites import Site, layer_being_built
+from oomkit.memory.tracing.growth import Trend
 from oomkit.support.units import MiB
 
 _MIN_BYTES, _MIN_TIMES = 1 * MiB, 3
+_MIN_ON_HOST = 256 * MiB  # in all
 _PATIENCE = 60_000  # operations, in which a buffer with a limit may fill
 
 
@@ -24,13 +26,16 @@ def repeat_leaks(loop: Loop, items: Iterator[Any], monitor: TraceController) -> 
     for site, branch in list(loop.branches.items()):
         if branch.period:
             yield from _repeat(loop, items, monitor, monitor.loose_bytes() - branch.loose_bytes, site, branch.period)
+            yield from _repeat_on_host(
+                loop, items, monitor, monitor.host.bytes - branch.host_bytes, site, branch.period
+            )
 
 
 def _repeat(
     loop: Loop, items: Iterator[Any], monitor: TraceController, rise: int, branch: Site | None, period: int
 ) -> Iterator[Any]:
     def to_come() -> int:
-        return (loop.length or 2**40) // period - (times + 1 if branch else loop.iterations)
+        return ((loop.length or 2**40) - loop.jumped) // period - (times + 1 if branch else loop.iterations)
 
     start, times, moment = monitor.operations, 0, 0
     while rise >= _MIN_BYTES and monitor.budget and monitor.peak_bytes + rise * to_come() > monitor.budget:
@@ -45,6 +50,49 @@ def _repeat(
         if loop.iterations == iterations or (branch and branch not in loop.branches):
             return
         rise, times = monitor.loose_bytes() - level, times + 1
+
+
+def _repeat_on_host(
+    loop: Loop, items: Iterator[Any], monitor: TraceController, rise: int, branch: Site, period: int
+) -> Iterator[Any]:
+    to_come = (loop.to_come or 0) // period
+    if host_rate(loop):  # each iteration adds to the host, and not just this branch
+        return
+    for _ in range(_MIN_TIMES - 1):
+        if rise * to_come < _MIN_ON_HOST or loop.branches.pop(branch, None) is None:
+            return
+        level, moment = monitor.host.bytes, monitor.moment
+        yield from islice(items, 2)
+        rise = monitor.host.bytes - level
+    if rise > 0:
+        monitor.projections.host(loop.start.moment, moment, rise, to_come)
+        loop.host_projected = True
+
+
+def piling_up(loop: Loop, monitor: TraceController, now: Progress, kind: str) -> Rise | None:
+    """Return the memory that has grown since this loop's first iterations, and has not been released in between."""
+    rise, early = now.rising.get(kind), loop.early_batches.get(kind)
+    if not rise or not early or not now.batch:
+        return None
+    if rise.rebuilt and (not rise.collected or monitor.still_holds(early)):
+        same_pass = kind != now.batch.loop or now.batch.run == early.run
+        return rise if loop.is_innermost(now, kind) or (same_pass and rise.first <= early.number) else None
+    return rise if monitor.still_holds(early) else None
+
+
+def project_regular_rise(loop: Loop, trend: Trend, monitor: TraceController) -> None:
+    """Project the even growth of a loop without a model."""
+    windows, to_come = loop.windows, loop.to_come
+    trend = trend._replace(bytes=max(trend.bytes, windows.peak))
+    if loop.period and monitor.live_bytes < windows.level:  # a forced branch has freed the pile
+        to_come = max(min(loop.period, loop.length or loop.period) - loop.iterations, 0)
+    if not windows.is_periodic or not (width := windows.width):
+        monitor.projections.regular_rise(each_iteration(loop), loop.began, trend, loop.iterations, to_come)
+        return
+    every, trend = f"run of {width:,} iterations at line {loop.site.line}", trend._replace(slope=trend.slope * width)
+    monitor.projections.regular_rise(
+        every, windows.last_began, trend, loop.iterations // width, to_come and to_come // width
+    )
 
 
 def each_iteration(loop: Loop) -> str:

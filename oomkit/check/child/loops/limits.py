@@ -1,32 +1,43 @@
 """Finding, in a program's source, the buffers that it trims by hand, and the length to which it does."""
 
 import ast
+from typing import NamedTuple
 
 _REMOVES = {"pop", "popleft", "popitem", "remove", "clear"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "vstack"}
 _ADDS = {"append", "appendleft", "extend", "insert"}
 
 
-def limit_in(statement: ast.stmt) -> tuple[ast.expr, ast.expr] | None:
-    """Return the expressions for the buffer and its limit, if this statement keeps one to the other."""
+class Limit(NamedTuple):
+    """The expressions for a buffer and its greatest length."""
+
+    buffer: ast.expr
+    length: ast.expr
+    flushes_at: int | None = None  # how far past that length it is, when it is used whole and emptied
+
+
+def limit_in(statement: ast.stmt) -> Limit | None:
+    """Return the limit to which this statement keeps a buffer, if it does."""
     match statement:
         case ast.If(test, body, other) | ast.While(test, body, other):
             return _limit_in_test(test, body, other)
         case ast.Delete([ast.Subscript(buffer, ast.Slice(None, ast.UnaryOp(ast.USub(), limit), None))]):
-            return buffer, limit
+            return Limit(buffer, limit)
         case ast.Assign([target], ast.Subscript(_, ast.Slice(ast.UnaryOp(ast.USub(), limit), None, None))):
             buffer = target.value if isinstance(target, ast.Subscript) else target
-            return buffer, limit
+            return Limit(buffer, limit)
     return None
 
 
-def _limit_in_test(test: ast.expr, body: list[ast.stmt], other: list[ast.stmt]) -> tuple[ast.expr, ast.expr] | None:
+def _limit_in_test(test: ast.expr, body: list[ast.stmt], other: list[ast.stmt]) -> Limit | None:
     match test:
-        case ast.Compare(ast.Call(ast.Name("len"), [buffer]), [ast.Gt() | ast.GtE() | ast.Eq()], [limit]):
+        case ast.Compare(ast.Call(ast.Name("len"), [buffer]), [ast.Gt() | ast.GtE() | ast.Eq() as relation], [limit]):
             is_trimmed = _calls(body, buffer, _REMOVES) or _replaces(body, buffer)
-            return (buffer, limit) if is_trimmed else None
+            flushes_at = int(isinstance(relation, ast.Gt)) if _joins(body, buffer) else None
+            return Limit(buffer, limit, flushes_at) if is_trimmed else None
         case ast.Compare(ast.Call(ast.Name("len"), [buffer]), [ast.Lt() | ast.LtE()], [limit]):
             stops_adding = _calls(body, buffer, _ADDS) and not _calls(other, buffer, _ADDS)
-            return (buffer, limit) if stops_adding else None
+            return Limit(buffer, limit) if stops_adding else None
     return None
 
 
@@ -44,3 +55,12 @@ def _replaces(statements: list[ast.stmt], buffer: ast.expr) -> bool:
     targets = (target for part in parts if isinstance(part, ast.Assign | ast.Delete) for target in part.targets)
     changed = (target.value if isinstance(target, ast.Subscript) else target for target in targets)
     return ast.unparse(buffer) in map(ast.unparse, changed)
+
+
+def _joins(statements: list[ast.stmt], buffer: ast.expr) -> bool:
+    for part in (part for statement in statements for part in ast.walk(statement)):
+        match part:
+            case ast.Call(ast.Attribute(attr=name), [first, *_]) if name in _JOINS:
+                if ast.unparse(first) == ast.unparse(buffer):
+                    return True
+    return False

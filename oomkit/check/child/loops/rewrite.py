@@ -1,13 +1,11 @@
 """Compiling a program's files with a hook in each loop. Line numbers stay as they are, and no file is changed."""
 
 import ast
-import operator
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from itertools import repeat
 from types import CodeType
 from typing import Any
 
@@ -17,6 +15,7 @@ HOOKS = "__oomkit_loops__"  # a builtin, while a check runs
 _COUNTS_ITERATIONS = re.compile(r"step|iter|epoch|batch_(idx|nb|num|i)|count|update", re.IGNORECASE)
 _READS_A_CLOCK = re.compile(r"\b(time|perf_counter|monotonic|now)\(|elapsed")
 _HARMLESS = re.compile(r"^(print|len|int|float|min|max|str|round|math\..*|time\..*)$|\b(log|writer)|\.(format|item)$")
+_NUMPY_JOINS = "concatenate", "stack", "vstack"
 _TESTS = {ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt", ast.LtE: "le", ast.Lt: "lt"}
 # These have hooks from the start, which only spares a plan the second start that would find them.
 _KNOWN_FOR_LOOPS = (
@@ -24,40 +23,6 @@ _KNOWN_FOR_LOOPS = (
     *(f"stable_baselines3.{part}" for part in ("common.on_policy", "common.off_policy", "ppo.ppo")),
 )
 _rewritten: set[str] = set()  # the files
-
-
-class NoHooks:
-    """What the rewritten code calls, doing nothing."""
-
-    def over(self, iterable: Iterable[Any], line: int, skips: bool = False) -> Iterable[Any]:
-        return iterable
-
-    def ends_iteration(self, line: int) -> bool:
-        return False
-
-    def together(self, line: int, combine: Any, *iterables: Any, **options: Any) -> Iterable[Any]:
-        return combine(*iterables, **options)
-
-    def iterations(self, bounds: Any, line: int) -> Iterable[None]:
-        return repeat(None)
-
-    def collects(self, results: Any, line: int) -> None:
-        pass
-
-    def remaining(self, bounds: Any, line: int) -> None:
-        pass
-
-    def trims(self, buffer: Any, limit: Any, line: int) -> None:
-        pass
-
-    def breaks(self, value: Any, loop_line: int, is_bounded: bool) -> Any:
-        return value
-
-    def periodic(self, value: Any, *where: Any) -> Any:
-        return value
-
-    def threshold(self, left: Any, test: str, right: Any, *where: Any) -> Any:
-        return getattr(operator, test)(left, right)
 
 
 def _is_pure(node: ast.expr) -> bool:
@@ -77,6 +42,8 @@ def _may_take_memory(statements: Sequence[ast.stmt]) -> bool:
             case ast.Call(function) if not _HARMLESS.search(ast.unparse(function)):
                 return True
             case ast.Assign([ast.Name() | ast.Attribute()], value) if not isinstance(value, ast.BinOp):
+                return True
+            case ast.AugAssign(op=ast.Mult(), value=ast.Constant(int())):  # a size, where a rate is scaled by a float
                 return True
     return False
 
@@ -136,10 +103,12 @@ class _Hooks(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         """Report a buffer's limit beside the statement that trims it."""
         limit = limit_in(node) if isinstance(node, ast.stmt) else None
-        if not limit or not all(map(_is_pure, limit)):
+        if not limit or not all(map(_is_pure, limit[:2])):
             return super().visit(node)
-        copies = [ast.parse(ast.unparse(part), mode="eval").body for part in limit]  # which read, where a target writes
-        report = ast.Expr(_call("trims", node, *copies, ast.Constant(getattr(node, "lineno", 0))))
+        copies = [ast.parse(ast.unparse(part), mode="eval").body for part in limit[:2]]  # which only read
+        report = ast.Expr(
+            _call("trims", node, *copies, *map(ast.Constant, (limit.flushes_at, getattr(node, "lineno", 0))))
+        )
         for part in ast.walk(report):
             ast.copy_location(part, node)
         return [super().visit(node), report] if isinstance(node, ast.Assign) else [report, super().visit(node)]
@@ -184,7 +153,17 @@ class _Hooks(ast.NodeTransformer):
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         if not node.is_async:
-            node.iter = _followed(node.iter, node.iter.lineno)
+            is_range = isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func) == "range"
+            line = node.iter.lineno
+            node.iter = (
+                _call("each", node.iter, node.iter, ast.Constant(line)) if is_range else _followed(node.iter, line)
+            )
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and node.func.attr in _NUMPY_JOINS:
+            node.func = _call("joins", node.func, node.func)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -234,6 +213,10 @@ class _Hooks(ast.NodeTransformer):
                 ast.unparse(left)
             ):
                 return _call("periodic", test, test, *map(ast.Constant, (True, None, self.loop_line, test.lineno)))
+            case ast.Compare(counter, [ast.In()], [milestones]) if worth_forcing and self._may_count_iterations(
+                counter
+            ):
+                return _call("milestone", test, counter, milestones, *map(ast.Constant, (test.lineno, test.col_offset)))
             case ast.Compare(counter, [kind], [bound]) if type(kind) in _TESTS and (worth_forcing or stops):
                 if self._may_count_iterations(counter) and not _holds([counter], ast.Call | ast.Mod):
                     where = map(ast.Constant, (stops, test.lineno, test.col_offset))

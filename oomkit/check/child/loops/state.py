@@ -20,6 +20,7 @@ class Branch(NamedTuple):
 
     period: int | None
     loose_bytes: int  # just before it did
+    host_bytes: int
 
 
 @dataclass(eq=False)
@@ -50,6 +51,9 @@ class Loop:
     began: int = 0  # the moment at which its last iteration with an operation did
     distance: int | None = None  # of a `while a < b`: from a to b, at its start
     windows: Windows = field(default_factory=Windows)
+    forced_at: int | None = None  # the iteration in which a late stage was last made to begin
+    jumped: int = 0  # by how many iterations that was early, if nothing had grown until then
+    host_projected: bool = False
     ending: bool = False  # whether it is steady, and runs on only so that its branches can be forced
     host_levels: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=4))  # iterations, and live bytes
     collections: int = 0  # that the program had asked for as it began
@@ -73,10 +77,22 @@ class Loop:
 
     @property
     def to_come(self) -> int | None:
-        return None if self.length is None else max(self.length - self.iterations, 0)
+        return None if self.length is None else max(self.length - self.jumped - self.iterations, 0)
 
     def fill_results(self) -> None:
         """Repeat the last results in place of those left out, since a library counts on one for each input."""
         for results, first_length in self.results:
             if each := round((len(results) - first_length) / self.iterations):
-                results += results[-each:] * (self.to_come or 0)
+                results += results[-each:] * ((self.length or 0) - self.iterations)
+
+    @property
+    def rises_since_forcing(self) -> bool:
+        """Tell whether a stage that was made to begin may be keeping something, and has not run long enough to show."""
+        is_recent = self.forced_at is not None and self.iterations - self.forced_at < BATCHES
+        return is_recent and len(self.levels) > 1 and self.levels[-1] > self.levels[-2]
+
+    def begin_late_stage(self, iterations_early: int) -> None:
+        """Start looking for growth afresh, as a branch will now hold that would have later."""
+        self.forced_at, self.jumped = self.iterations, max(iterations_early, self.jumped)
+        self.early_batches.clear()
+        self.host_levels.clear()

@@ -17,6 +17,7 @@ _ALIKE = 1.1  # the most by which the rises of regular growth differ
 class _Window(NamedTuple):
     level: int  # the live bytes at its end
     peak: int
+    moment: int  # at its end
 
 
 class Windows:
@@ -24,17 +25,31 @@ class Windows:
 
     def __init__(self) -> None:
         self.peak = 0  # of the window under way
-        self._width: int | None = None  # in iterations
+        self.width: int | None = None  # in iterations
+        self.is_periodic = False  # whether the width is a multiple of a branch's period
         self._ended_at = 0
         self._last: deque[_Window] = deque(maxlen=_WINDOWS)
 
-    def iteration_ended(self, iterations: int, operations: int, level: int) -> None:
+    def iteration_ended(self, iterations: int, operations: int, level: int, moment: int) -> None:
         """`iterations` and `operations` are the loop's so far."""
-        if self._width is None and operations >= _OPERATIONS:
-            self._width = iterations
-        if self._width and iterations - self._ended_at >= self._width:
-            self._last.append(_Window(level, self.peak))
+        if self.width is None and operations >= _OPERATIONS:
+            self.width = iterations
+        if self.width and iterations - self._ended_at >= self.width:
+            self._last.append(_Window(level, self.peak, moment))
             self._ended_at, self.peak = iterations, 0
+
+    def restart(self) -> None:
+        self._last.clear()
+
+    def align(self, period: int) -> None:
+        """Give each window as many runs of a periodic branch, unless that is too rare to show in them."""
+        if self.width and period <= _WINDOWS * self.width and not self.is_periodic:
+            self.width, self.is_periodic = -(-self.width // period) * period, True
+            self.restart()
+
+    @property
+    def last_began(self) -> int:
+        return self._last[-2].moment
 
     @property
     def level(self) -> int:
@@ -42,14 +57,14 @@ class Windows:
 
     def trend(self) -> Trend | None:
         """Return the peak and its rise an iteration, which is 0 if it is steady. None if it is not regular either."""
-        if len(self._last) < _WINDOWS or not self._width:
+        if len(self._last) < _WINDOWS or not self.width:
             return None
-        levels, peaks = zip(*self._last, strict=True)
+        levels, peaks, _ = zip(*self._last, strict=True)
         rises = [after - before for before, after in pairwise(levels)]
         if min(rises) > 0 and max(rises) <= _ALIKE * min(rises):
             # The peak rises faster than the level if a tensor is rebuilt, as the old one is then held too.
             rise = max(levels[-1] - levels[1], peaks[-1] - peaks[1]) // (_WINDOWS - 2)
-            return Trend(peaks[-1], -(-rise // self._width), 0)
+            return Trend(peaks[-1], -(-rise // self.width), 0)
         if max(rises) < 0:
             return None  # it is freeing something, and the program may count on that
         is_steady = levels[-1] <= max(levels[:-1]) and peaks[-1] <= max(peaks[:-1]) and peaks[-1] <= LARGER * peaks[0]

@@ -1,7 +1,6 @@
-"""Cutting a program's long loops short. `_should_stop` alone decides where one ends, and by counts alone.
+"""Following a program's loops, and cutting the long ones short where stopping.py says.
 
-A loop ends once its memory is steady or regular: from step to step if it runs a model, and otherwise over windows of
-iterations. The iterations that may need more then run too, and growing memory is projected over the rest.
+The iterations that may need more then run too, and growing memory is projected over the rest.
 """
 
 from collections import Counter
@@ -11,31 +10,30 @@ from itertools import chain, repeat
 from typing import Any
 
 from oomkit.check.child.loops.later_batches import LargestBatchSearch
-from oomkit.check.child.loops.leaks import discards_models, each_iteration, host_rate, look_for_discards, repeat_leaks
+from oomkit.check.child.loops.leaks import (
+    discards_models,
+    each_iteration,
+    host_rate,
+    look_for_discards,
+    piling_up,
+    project_regular_rise,
+    repeat_leaks,
+)
 from oomkit.check.child.loops.optimizers import Optimizers
 from oomkit.check.child.loops.state import BATCHES, Loop
+from oomkit.check.child.loops.stopping import MAX_MODELS, StopRule
 from oomkit.check.child.loops.unfollowed import UnfollowedLoops
-from oomkit.check.child.monitor import Progress, Rise, TraceController
+from oomkit.check.child.monitor import TraceController
 from oomkit.memory.analysis.report import where
-from oomkit.memory.records.ledger import STEP, VALIDATION
+from oomkit.memory.records.ledger import STEP
 from oomkit.memory.records.sites import Site
 from oomkit.support.patches import pass_on, passes_through
 from oomkit.support.units import format_bytes
 
-_MAX_MODELS = 8
 _MAX_FETCHED_AHEAD = 2
 _IDLE = 64  # iterations, after which a loop without an operation is only counted
-# Patience, in torch operations, of which a plan runs some 15,000 a second.
-_COSTLY_STEP, _BATCHES_AGAIN = 4_000, 3  # of such steps, a later epoch runs only so many
-_WHOLE_LOOP = 60_000  # code after a validation loop may expect all of its results
-_WHOLE_LOOP_BEFORE_TRAINING = 200_000  # which may be the training data
-_WHOLE_PLAIN_LOOP = 150_000  # without a model, such as one that prepares the data
-_WHOLE_IF_NEEDED = 600_000  # in a second try, if the script has failed without all of its results
-_PATIENCE = {  # in all, for each thing that a loop may have to wait for
-    "an optimizer's step": 400_000,
-    "a buffer to fill": 80_000,
-    "the largest input": 60_000,
-}
+_COSTLY_STEP, _BATCHES_AGAIN = 4_000, 3  # of steps with so many operations, a later epoch runs only so many
+_WHOLE_IF_NEEDED = 600_000  # operations, in a second try, if the script has failed without all of a loop's results
 
 
 class Loops:
@@ -43,15 +41,15 @@ class Loops:
 
     def __init__(self, monitor: TraceController, optimizers: Optimizers, cut: bool, whole: Collection[Site]) -> None:
         self.monitor, self.optimizers, self.cut = monitor, optimizers, cut
-        self.unfollowed, self._whole = UnfollowedLoops(monitor), set(whole)
+        self.unfollowed = UnfollowedLoops(monitor)
         self.last_affordable: Site | None = None  # the latest loop that was cut, if it could be run whole
         self._weights_at_cut: dict[Site, int] = {}  # how many had been made as a loop without a model was cut
         self.open: list[Loop] = []
         self.has_cut = False
         self.not_seen: dict[str, None] = {}
         self._skipped: Counter[str] = Counter()  # batches
-        self._patience = dict(_PATIENCE)
         self.rest = LargestBatchSearch(monitor, self.not_seen)
+        self._should_stop = StopRule(monitor, optimizers, self.rest, whole)
         self._drawing = 0  # how many loops are taking their next item
 
     def over(
@@ -59,7 +57,7 @@ class Loops:
     ) -> Iterable[Any]:
         """Follow a loop over these items. One that `skips` can leave an iteration halfway."""
         # A short list holds settings, such as sizes, and each may need other memory.
-        if self.monitor.inside_module or (isinstance(iterable, list | tuple) and len(iterable) <= _MAX_MODELS):
+        if self.monitor.inside_module or (isinstance(iterable, list | tuple) and len(iterable) <= MAX_MODELS):
             return iterable
         values = vars(iterable).get("iterable") if "tqdm" in type(iterable).__name__ else iterable
         values = values if skips and isinstance(values, range) else None
@@ -86,7 +84,7 @@ class Loops:
         try:
             while not (cut := self.cut and self._should_stop(loop)):
                 yield from self._iteration(loop, items)
-            items = self._worth_running(loop, items) if loop.levels else self._last_value(loop)
+            items = self._worth_running(loop, items) if loop.levels else self._last_values(loop, items)
             while True:
                 yield from self._iteration(loop, items)
         except _Exhausted:
@@ -99,13 +97,12 @@ class Loops:
         leaks = () if self.monitor.progress().rising else repeat_leaks(loop, items, self.monitor)
         return chain(leaks, self.rest.largest(loop, items))
 
-    def _last_value(self, loop: Loop) -> Iterator[Any]:
+    def _last_values(self, loop: Loop, items: Iterator[Any]) -> Iterator[Any]:
         """Project a loop without a model, and yield its last number, at which a schedule is largest."""
-        trend, to_come = loop.windows.trend(), loop.to_come
-        if trend and trend.slope and not loop.builds:
-            if loop.period and self.monitor.live_bytes < loop.windows.level:  # a forced branch has freed the pile
-                to_come = max(min(loop.period, loop.length or loop.period) - loop.iterations, 0)
-            self.monitor.projections.regular_rise(each_iteration(loop), loop.began, trend, loop.iterations, to_come)
+        if (trend := loop.windows.trend()) and trend.slope and not loop.builds:
+            project_regular_rise(loop, trend, self.monitor)
+        else:
+            yield from repeat_leaks(loop, items, self.monitor)
         loop.period = None
         yield from loop.values[-1:] if loop.values and loop.to_come else ()
 
@@ -121,8 +118,7 @@ class Loops:
         if monitor.passes > passes:
             self._after_batch(loop)
         if self.cut and monitor.operations > operations:
-            loop.began = moment
-            self._after_work(loop, with_batch=monitor.passes > passes)
+            self._after_work(loop, moment, with_batch=monitor.passes > passes)
 
     @passes_through
     def _while_idle(self, loop: Loop, items: Iterator[Any], operations: int) -> Iterator[Any]:
@@ -135,7 +131,7 @@ class Loops:
                     return
             raise _Exhausted
 
-    def _after_work(self, loop: Loop, with_batch: bool) -> None:
+    def _after_work(self, loop: Loop, began: int, with_batch: bool) -> None:
         monitor = self.monitor
         self.unfollowed.iteration_ended(with_batch)
         if loop.builds:
@@ -144,10 +140,10 @@ class Loops:
         for around in self.open:
             around.windows.peak = max(around.windows.peak, peak)
         if not loop.ending:
-            loop.windows.iteration_ended(
-                loop.iterations, monitor.operations - loop.start.operations, monitor.live_bytes
-            )
+            operations = monitor.operations - loop.start.operations
+            loop.windows.iteration_ended(loop.iterations, operations, monitor.live_bytes, monitor.moment)
         if with_batch or not loop.levels:
+            loop.began = began
             loop.host_levels.append((loop.iterations, monitor.host.bytes))
 
     def _next(self, loop: Loop, items: Iterator[Any]) -> Any:
@@ -175,76 +171,6 @@ class Loops:
             if rise and not (rise.rebuilt or rise.bounded) and loop.iterations >= BATCHES and flat < rise.rate / 2:
                 self.monitor.projections.end_growth(kind)
 
-    def _should_stop(self, loop: Loop) -> bool:
-        """Tell whether further iterations of this loop would show nothing new about its memory."""
-        if loop.iterations < loop.least_iterations or loop.iterations == loop.length or loop.site in self._whole:
-            return False
-        # A loop over a few models or settings is no training loop: each of its iterations may need other memory.
-        if loop.builds and loop.iterations < _MAX_MODELS:
-            return False
-        return self._has_seen_its_batches(loop) if loop.levels else self._is_steady(loop)
-
-    def _is_steady(self, loop: Loop) -> bool:
-        """Decide on a loop that no model's batches pace. It gets two last iterations, to force its branches in."""
-        if loop.ending:
-            return True
-        if loop.builds:  # the layers of a model all count, and only discarded models can be projected
-            return discards_models(loop, self.monitor)
-        spent = self.monitor.operations - max(loop.operations, loop.start.operations)
-        loop.operations = self.monitor.operations
-        if loop.whole_cost(self.monitor.operations) <= _WHOLE_PLAIN_LOOP or loop.windows.trend() is None:
-            return False
-        may_train_later = self.optimizers.unused and not self.monitor.over_budget
-        if may_train_later and self._patience["an optimizer's step"] > 0:  # as once a replay buffer is full
-            self._patience["an optimizer's step"] -= max(spent, 1)
-            return False
-        loop.ending, loop.least_iterations = True, loop.iterations + 2
-        return False
-
-    def _has_seen_its_batches(self, loop: Loop) -> bool:
-        now = self.monitor.progress()
-        batches, spent, loop.operations = loop.traced(now), now.operations - loop.operations, now.operations
-        kind = loop.kind(now)
-        rise = self.piling_up(loop, now, kind)
-        if kind == VALIDATION and loop.iterations > 2 * batches[kind]:  # it is mostly something else
-            return batches[kind] >= BATCHES and self._is_steady(loop)
-        if batches[kind] < loop.least_batches:  # too few to see growth
-            return False
-        if kind == VALIDATION:  # it runs on if it has only begun, or is short anyway
-            if loop.iterations < BATCHES and batches[kind] <= 2 * BATCHES:
-                return False
-            if not (rise and (rise.graph or now.over_budget)) and self._is_short(loop, now):
-                return False
-        innermost = loop.is_innermost(now, kind) and not now.over_budget
-        latest = now.rising.get(kind)  # a buffer that has begun to drop its oldest entries is not known to be full yet
-        waits = {
-            "an optimizer's step": not loop.decodes and self.optimizers.pending(now, training=kind == STEP),
-            "a buffer to fill": innermost
-            and latest
-            and not (latest.graph or latest.bounded)
-            and (rise or not latest.rebuilt),
-            "the largest input": innermost and not rise and self.rest.needs_more_iterations(loop),
-        }
-        for reason in (reason for reason, waiting in waits.items() if waiting and self._patience[reason] > 0):
-            self._patience[reason] -= max(min(spent, (now.operations - loop.start.operations) // loop.iterations), 1)
-            return False
-        return True
-
-    def _is_short(self, loop: Loop, now: Progress) -> bool:
-        return loop.whole_cost(now.operations) <= (
-            _WHOLE_LOOP if now.batches[STEP] or loop.decodes else _WHOLE_LOOP_BEFORE_TRAINING
-        )
-
-    def piling_up(self, loop: Loop, now: Progress, kind: str) -> Rise | None:
-        """Return the memory that has grown since this loop's first iterations, and has not been released in between."""
-        rise, early = now.rising.get(kind), loop.early_batches.get(kind)
-        if not rise or not early or not now.batch:
-            return None
-        if rise.rebuilt:
-            same_pass = kind != now.batch.loop or now.batch.run == early.run
-            return rise if loop.is_innermost(now, kind) or (same_pass and rise.first <= early.number) else None
-        return rise if self.monitor.still_holds(early) else None
-
     def _end(self, loop: Loop, cut: bool) -> None:
         if discards_models(loop, self.monitor):
             models, used = loop.length or loop.iterations, bool(loop.levels)
@@ -256,7 +182,7 @@ class Loops:
         now = self.monitor.progress()
         run = loop.traced(now)
         if not cut and loop.distance and not now.batches[STEP] and self.optimizers.unused:
-            self._whole.add(loop.site)  # it has filled a buffer to train on, and so has to each time
+            self._should_stop.whole.add(loop.site)  # it has filled a buffer to train on, and so has to each time
         costly = now.operations - loop.start.operations > _COSTLY_STEP * run[STEP] > 0
         if costly and self.open and not loop.branches and not now.rising:
             self.open[-1].costly_inner.add(loop.site)
@@ -264,9 +190,13 @@ class Loops:
             skipped = self._skipped[kind] - loop.skipped_before[kind]  # by the loops inside it
             # A library may have fetched a few batches that it has not run yet.
             iterations = run[kind] if 0 < loop.iterations - run[kind] <= _MAX_FETCHED_AHEAD else loop.iterations
-            later = (run[kind] + skipped) * max((loop.length or 0) - iterations, 0) // iterations if cut else 0
+            later = (
+                (run[kind] + skipped) * max((loop.length or 0) - loop.jumped - iterations, 0) // iterations
+                if cut
+                else 0
+            )
             self._skipped[kind] += later
-            if rise := self.piling_up(loop, now, kind):
+            if rise := piling_up(loop, self.monitor, now, kind):
                 endless = cut and loop.length is None
                 if endless and rise.rebuilt:  # as decoding is, which goes on until the model writes its last token
                     self.not_seen[f"the end of the loop at {where(*loop.site)}, in which memory grows"] = None
@@ -286,14 +216,14 @@ class Loops:
             else:
                 monitor.projections.missing_results(loop.site, loop.start.moment, loop.iterations, loop.length)
             self.last_affordable = loop.site if loop.whole_cost(monitor.operations) <= _WHOLE_IF_NEEDED else None
-        if loop.to_come and (rate := host_rate(loop)):
+        if loop.to_come and not loop.host_projected and (rate := host_rate(loop)):
             monitor.projections.host(loop.start.moment, loop.began, rate, loop.to_come)
 
     def check_period(self, loop: Loop) -> None:
         """Project growth over one whole period, if a forced branch has freed what was piling up."""
         if not loop.levels:
             return
-        if loop.period and not self.piling_up(loop, now := self.monitor.progress(), STEP):
+        if loop.period and not piling_up(loop, self.monitor, now := self.monitor.progress(), STEP):
             steps, iterations = loop.traced(now)[STEP], min(loop.period, loop.length or loop.period)
             self.monitor.projections.batches(
                 STEP, iterations * max(steps // loop.iterations, 1) - steps, until_now=True

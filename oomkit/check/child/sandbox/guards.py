@@ -7,6 +7,7 @@ to a cache. /dev/shm, where semaphores live, keeps what it had, and loses what a
 import errno
 import os
 import re
+import shutil
 import socket
 import struct
 import sys
@@ -66,9 +67,12 @@ class Guards:
 
     def clear_shared_memory(self) -> None:
         """Remove the files and folders that the plan has left there."""
-        for path in sorted(self._shared, reverse=True):  # a folder's content comes before it
+        for path in self._shared:
             with suppress(OSError):  # the plan has removed it itself
-                (path.rmdir if path.is_dir() else path.unlink)()
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
     def _may_change(self, path: Path, thread: int) -> bool:
         if path.is_relative_to(self._scratch):

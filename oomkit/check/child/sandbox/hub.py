@@ -5,6 +5,7 @@ such file becomes a sparse one with just that header. It lies in the scratch fol
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
@@ -18,12 +19,13 @@ _SMALL = 2**20  # bytes, up to which a file is simply downloaded
 
 
 def keep_downloads(patches: Patches, held: HeldBack, module: ModuleType, *names: str) -> None:
-    """Let what these functions add to the caches stay there."""
+    """Let what these functions add to the caches stay there. A local file may be the plan's own work."""
 
     def kept(download: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(download)
         def downloaded(*args: Any, **kwargs: Any) -> Any:
-            with held.downloading():
+            is_local = any(str(value).startswith("file:") for value in (*args[:1], kwargs.get("url")))
+            with nullcontext() if is_local else held.downloading():
                 return pass_on(download, *args, **kwargs)
 
         return downloaded
