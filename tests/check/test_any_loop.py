@@ -131,6 +131,12 @@ with torch.no_grad():
     assert plan(script, ram=GiB)["status"] == ("ok" if batches < 1024 else "over_budget")
 
 
+def test_a_host_that_grows_for_an_unknown_time_is_not_shown_to_fit_its_limit(plan):
+    script = STEPS.replace("range(20_000)", "iter(int, 1)")
+    assert plan(script % ("[]", "kept.append(out.cpu())"), ram=GiB)["status"] == "incomplete"
+    assert plan(script % ("collections.deque(maxlen=500)", "kept.append(out.cpu())"), ram=GiB)["status"] == "ok"
+
+
 def test_a_host_that_passes_this_machines_ram_is_warned_of_beside_the_verdict(plan):
     report = plan("import torch\ntorch.ones(2).cuda()\nkept = [torch.ones(2**39) for _ in range(2)]\ntorch.cat(kept)")
     assert report["text"].splitlines()[1].startswith("Warning: it keeps 8 TiB of tensors on the host")

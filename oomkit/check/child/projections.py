@@ -10,6 +10,7 @@ from oomkit.memory.tracing.shortfall import Cut
 from oomkit.support.units import MiB
 
 _WORTH_A_SEARCH = 64 * MiB  # on the host, from which the limit of what keeps the tensors is looked for
+_MANY = 10_000  # iterations, for a loop that does not say
 
 
 class Projections:
@@ -18,6 +19,7 @@ class Projections:
     def __init__(self, trace: Trace) -> None:
         self._iterations, self._ledger, self._storages = trace.iterations, trace.iterations.ledger, trace.storages
         self._shortfall = trace.tracer.shortfall
+        self.endless_on_host: Site | None = None  # a loop of unknown length, in which the host's memory grows
 
     def batches(self, loop: str, iterations: int | None, until_now: bool = False) -> None:
         """Project the growth of steps or validation batches over so many more, or with None until memory is full.
@@ -66,16 +68,21 @@ class Projections:
             growth.in_cycle, growth.stops_at = True, waiting
             self._iterations.add_leak(growth)
 
-    def host(self, since: int, last: int, rate: float, to_come: int) -> None:
+    def host(self, loop: Site, since: int, last: int, rate: float, to_come: int | None) -> None:
         """Let what a loop has kept on the host `since` stand for its remaining iterations too, as far as it has room.
 
         The loop's final iteration began at the moment `last`.
         """
         host = self._storages.host
-        if rate * to_come > _WORTH_A_SEARCH and (latest := host.made_since(last)):
+        is_large = rate * (_MANY if to_come is None else to_come) > _WORTH_A_SEARCH
+        if is_large and (latest := host.made_since(last)):
             room = self._iterations.keeper_of(set(latest), costliest(latest).site).iterations_left
-            to_come = to_come if room is None else min(to_come, room)
-        host.extend(host.made_since(since), int(rate * to_come))
+            if room is not None:
+                to_come = room if to_come is None else min(to_come, room)
+        if to_come is not None:
+            host.extend(host.made_since(since), int(rate * to_come))
+        elif is_large:
+            self.endless_on_host = loop
 
     def missing_results(self, loop: Site, since: int, iterations: int, length: int) -> None:
         """Note that a loop has made the results of only so many `iterations`."""

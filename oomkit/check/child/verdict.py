@@ -124,6 +124,8 @@ class Evidence:
         if failure and not failure.not_seen and not write_stopped:
             return list(self.program.not_seen)
         not_seen = [*self.program.not_seen, *self.changes.not_seen(), *loops.doubts()]
+        if self.job.ram is not None and (endless := monitor.projections.endless_on_host):
+            not_seen.append(f"the end of the loop at {where(*endless)}, in which the host's memory grows")
         if write_stopped:
             not_seen.append("what depends on a write that oomkit's barrier stopped")
         if failure:
@@ -166,7 +168,7 @@ class Evidence:
             held_back | {"barrier": self.held.barrier} if self.held else None,
             seconds=round(perf_counter() - self.began, 2),
             text="" if status == "failed" else f"{report}\n",
-            errors=failure.errors if failure else "",
+            errors=failure.errors if failure and not (failure.lacks_results and status == "over_budget") else "",
             opened=self.opened,
             guesses=list(monitor.guesses),
             snapshot=monitor.snapshot(report) if job.snapshot and in_full else None,
@@ -182,6 +184,10 @@ class Evidence:
             notes.append(NOTE)
         if not self.loops.monitor.used_device:
             notes.append(_WHOLE)
+        elif endless := self.loops.monitor.projections.endless_on_host:
+            notes.append(
+                f"On the host: more with each iteration of the loop at {where(*endless)}, whose end is not known."
+            )
         elif report.peak_host_bytes:
             notes.append(f"On the host: at most {format_bytes(report.peak_host_bytes)} of tensors.")
         if not report.usage:

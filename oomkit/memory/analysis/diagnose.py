@@ -1,9 +1,7 @@
 """From the allocations alive at a peak to their causes. Each is put down to the first cause that claims it."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from oomkit.memory.analysis.advice import Advisor
@@ -18,14 +16,20 @@ from oomkit.memory.analysis.findings import (
     is_like_a_cache,
     total,
 )
+from oomkit.memory.analysis.patterns import (
+    describe_companions,
+    describe_other_lines,
+    is_square_matrix,
+    logits_among,
+    remedy_for_pairs,
+    vocabulary_sizes,
+)
 from oomkit.memory.records.ledger import GRADIENTS, INPUTS, STATE, STEP, VALIDATION, WEIGHTS, Allocation, Snapshot
-from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.growth import Growth
 from oomkit.memory.tracing.lineage import WIDE, repeated_size
 from oomkit.support.units import format_bytes
 
 _MIN_SHARE = 0.03  # of the peak, for a finding
-_DECOMPOSITIONS = ("svd", "_qr", "eig")  # in the names of their operators
 
 
 class Diagnosis:
@@ -111,7 +115,7 @@ class Diagnosis:
         for allocation in self._model:
             by_shape.setdefault(tuple(sorted(allocation.shape)), []).append(allocation)
         all_weights = [allocation for allocation in self._model if allocation.owner == WEIGHTS]
-        vocabularies = _vocabularies(all_weights)
+        vocabularies = vocabulary_sizes(all_weights)
         ordinary = []
         for sides, allocations in by_shape.items():
             weights = [allocation for allocation in allocations if allocation.owner == WEIGHTS]
@@ -126,11 +130,11 @@ class Diagnosis:
             trained &= len(weights) < len(ordinary) or self.peak.phase != "validation"
             kind, remedy = ("dense_optimizer_state", "model") if trained else ("frozen_table", "frozen_model")
             what = "The model itself" if len(ordinary) == len(self._model) else "The rest of the model"
-            cause = f"{what}: {format_bytes(total(weights))} of weights{_companions(ordinary)}.{_other_lines(weights)}"
+            cause = f"{what}: {format_bytes(total(weights))} of weights{describe_companions(ordinary)}.{describe_other_lines(weights)}"
             yield self._finding(kind, costliest(weights), weights, cause, remedy, bytes=total(ordinary))
 
     def _large_weight(self, weight: Allocation, allocations: list[Allocation], own: int) -> Iterator[Finding]:
-        size, width, companions = total(allocations), max(weight.shape), _companions(allocations)
+        size, width, companions = total(allocations), max(weight.shape), describe_companions(allocations)
         if not weight.trainable:
             cause = f"A frozen table of {arithmetic(weight)} is held whole, though a batch reads few of its rows."
             yield self._finding("frozen_table", weight, allocations, cause, "frozen_table")
@@ -246,12 +250,14 @@ class Diagnosis:
             if len(allocations) > 1:
                 size = format_bytes(total(allocations))
                 cause += f"; with those made from it, {len(allocations)} are alive at once, {size} in all"
-            remedy = _on_pairs(origin, allocations)
+            remedy = remedy_for_pairs(origin, allocations)
             yield self._finding("pairwise_tensor", origin, allocations, f"{cause}.", remedy, origin.batched)
-        if allocations := self._take(_is_square_matrix):
+        if allocations := self._take(is_square_matrix):
             allocation = costliest(allocations)
             cause = f"A dense matrix over all pairs, {arithmetic(allocation)}."
-            yield self._finding("pairwise_tensor", allocation, allocations, cause, _on_pairs(allocation, allocations))
+            yield self._finding(
+                "pairwise_tensor", allocation, allocations, cause, remedy_for_pairs(allocation, allocations)
+            )
 
     def _cache(self) -> Iterator[Finding]:
         """Keys and values that earlier calls have left: a cache that was allocated whole, or passed the limit early."""
@@ -283,7 +289,7 @@ class Diagnosis:
             remedy = "temporaries"
         elif self.peak.phase == "validation":
             remedy = "evaluation"
-        elif (logits := _logits(allocations)) and 3 * total(logits) >= total(allocations):
+        elif (logits := logits_among(allocations)) and 3 * total(logits) >= total(allocations):
             remedy, allocations = "logits", logits
         else:
             remedy, allocations = "activations", [allocation for allocation in allocations if allocation not in logits]
@@ -294,58 +300,3 @@ class Diagnosis:
         yield self._finding(
             "activations", allocation, allocations, cause, remedy, batched=True, bytes=total(self._left)
         )
-
-
-def _vocabularies(weights: list[Allocation]) -> set[int]:
-    """Return the lengths of the tables for which sparse gradients are no cure.
-
-    A language model scores every row in each step, and a deep encoder has most of its weights elsewhere.
-    """
-    tables = [allocation for allocation in weights if allocation.table and len(allocation.shape) == 2]
-    layers = [allocation for allocation in weights if allocation.multiplied and len(allocation.shape) == 2]
-    deep = total([layer for layer in layers if max(layer.shape) < 6 * min(layer.shape)]) > total(tables) / 2
-    scored = {layer.shape[0] for layer in layers}
-    return {table.shape[0] for table in tables if deep or table.shape[0] in scored}
-
-
-def _logits(allocations: list[Allocation]) -> list[Allocation]:
-    """Wide tensors that come from a model's head and its loss, and not from each of its layers."""
-    wide = [allocation for allocation in allocations if len(allocation.shape) > 1 and allocation.shape[-1] >= WIDE]
-    makers = Counter(
-        width for width, module in {(allocation.shape[-1], allocation.module) for allocation in wide} if module
-    )
-    return [allocation for allocation in wide if makers[allocation.shape[-1]] <= 2]
-
-
-def _is_square_matrix(allocation: Allocation) -> bool:
-    least = 1024 if allocation.zeros or allocation.multi_hot else WIDE
-    return len(allocation.shape) == 2 and (repeated_size(allocation.shape) or 0) >= least
-
-
-def _on_pairs(origin: Allocation, allocations: list[Allocation]) -> str:
-    operators = {allocation.operator for allocation in allocations}
-    if any(word in origin.operator for word in _DECOMPOSITIONS):
-        return "decomposition"
-    if "_safe_softmax" in operators:  # which only the plain formula inside scaled_dot_product_attention calls
-        return "unfused_attention"
-    if "_softmax" in operators and len(origin.shape) > 2:
-        return "attention"
-    return "pairwise_tensor" if origin.pairwise else "adjacency"
-
-
-def _other_lines(weights: list[Allocation]) -> str:
-    """A teacher or a moving average is as large as the model."""
-    sizes: Counter[Site] = Counter()
-    for allocation in weights:
-        sizes[allocation.site] += allocation.bytes
-    lines = sorted(site for site, size in sizes.items() if 5 * size >= total(weights))
-    return f" They are made at {', '.join(f'{Path(file).name}:{line}' for file, line in lines)}." if lines[1:] else ""
-
-
-def _companions(allocations: list[Allocation]) -> str:
-    sizes: Counter[str] = Counter()
-    for allocation in allocations:
-        if allocation.owner != WEIGHTS:
-            sizes[allocation.owner] += allocation.bytes
-    parts = [f"{format_bytes(size)} of {owner}" for owner, size in sizes.items()]
-    return ", with " + " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]])) if parts else ""

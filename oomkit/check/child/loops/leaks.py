@@ -65,7 +65,7 @@ def _repeat_on_host(
         yield from islice(items, 2)
         rise = monitor.host.bytes - level
     if rise > 0:
-        monitor.projections.host(loop.start.moment, moment, rise, to_come)
+        monitor.projections.host(loop.site, loop.start.moment, moment, rise, to_come)
         loop.host_projected = True
 
 

@@ -216,8 +216,8 @@ class Loops:
             else:
                 monitor.projections.missing_results(loop.site, loop.start.moment, loop.iterations, loop.length)
             self.last_affordable = loop.site if loop.whole_cost(monitor.operations) <= _WHOLE_IF_NEEDED else None
-        if loop.to_come and not loop.host_projected and (rate := host_rate(loop)):
-            monitor.projections.host(loop.start.moment, loop.began, rate, loop.to_come)
+        if loop.to_come != 0 and not loop.host_projected and (rate := host_rate(loop)):
+            monitor.projections.host(loop.site, loop.start.moment, loop.began, rate, loop.to_come)
 
     def check_period(self, loop: Loop) -> None:
         """Project growth over one whole period, if a forced branch has freed what was piling up."""
