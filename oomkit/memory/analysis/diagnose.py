@@ -130,7 +130,8 @@ class Diagnosis:
             trained &= len(weights) < len(ordinary) or self.peak.phase != "validation"
             kind, remedy = ("dense_optimizer_state", "model") if trained else ("frozen_table", "frozen_model")
             what = "The model itself" if len(ordinary) == len(self._model) else "The rest of the model"
-            cause = f"{what}: {format_bytes(total(weights))} of weights{describe_companions(ordinary)}.{describe_other_lines(weights)}"
+            cause = f"{what}: {format_bytes(total(weights))} of weights{describe_companions(ordinary)}."
+            cause += describe_other_lines(weights)
             yield self._finding(kind, costliest(weights), weights, cause, remedy, bytes=total(ordinary))
 
     def _large_weight(self, weight: Allocation, allocations: list[Allocation], own: int) -> Iterator[Finding]:
