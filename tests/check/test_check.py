@@ -100,13 +100,14 @@ def test_a_plan_under_lightning_writes_no_checkpoint(tmp_path):
 @pytest.mark.slow
 def test_a_function_with_loops_runs_in_another_process(tmp_path):
     script = """
+import torch
 from joblib import Parallel, delayed
 def evens(n):
     found = 0
     for i in range(n):
         found += i % 2 == 0
     return found
-assert Parallel(2)(map(delayed(evens), [100, 7])) == [50, 4]
+assert torch.tensor(Parallel(2)(map(delayed(evens), [100, 7]))).tolist() == [50, 4]
 """
     assert check(tmp_path, script)["status"] == "ok"
 
