@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from oomkit.check.child.libraries import Context
+from oomkit.support.patches import pass_on
 
 # On more rows, CUDA's 4-bit product may dequantize the whole weight, by card and shape. From 1,537 it always does.
 _ALWAYS_FUSED = 4
@@ -19,7 +20,7 @@ def adapt(module: ModuleType, context: Context) -> None:
     if not context.loops.cut:
         return
     operators, functional, patches = torch.ops.bitsandbytes, module.functional, context.patches
-    quantize = operators.int8_vectorwise_quant.default
+    quantize, multiply = operators.int8_vectorwise_quant.default, module.matmul_4bit
 
     def with_no_outliers(values: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
         rows, scales, _ = quantize(values, 0.0)
@@ -29,10 +30,10 @@ def adapt(module: ModuleType, context: Context) -> None:
         sums = inputs.new_empty(len(rows), len(weight), dtype=torch.int32)  # which CUDA scales into float16
         return sums.half().to(inputs.dtype), inputs.new_empty(0)
 
-    def dequantizing(inputs: Tensor, packed: Tensor, shape: Any, absmax: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def dequantizing(inputs: Tensor, packed: Tensor, quant_state: Any, *args: Any, **kwargs: Any) -> Tensor:
         is_fused = inputs.numel() // inputs.size(-1) <= _ALWAYS_FUSED
-        _held = None if is_fused else inputs.new_empty(shape)
-        return multiply(inputs, packed, shape, absmax, *args, **kwargs)
+        _held = None if is_fused else inputs.new_empty(quant_state.shape)
+        return pass_on(multiply, inputs, packed, quant_state, *args, **kwargs)
 
     def on_the_host(*shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> Tensor:
         context.notes.extend([_PAGED] * (_PAGED not in context.notes))
@@ -41,8 +42,7 @@ def adapt(module: ModuleType, context: Context) -> None:
     patches.set(functional, "int8_vectorwise_quant", with_no_outliers)
     patches.set(operators, "int8_mixed_scaled_mm", product)
     if hasattr(operators, "gemm_4bit"):  # earlier versions dequantize in Python, where a plan sees it
-        multiply = operators.gemm_4bit.default
-        patches.set(operators.gemm_4bit, "default", dequantizing)
+        patches.set(module, "matmul_4bit", dequantizing)
     patches.set(functional, "get_paged", on_the_host)
     for name in ("fill", "prefetch_tensor", "optimizer_update_8bit_blockwise", "optimizer_update_32bit"):
         patches.set(functional, name, lambda *_, **__: None)
