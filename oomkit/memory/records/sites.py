@@ -73,11 +73,10 @@ def layer_being_built() -> nn.Module | None:
 
 
 def library_being_imported() -> bool:
-    """Tell whether an installed module's own top level is running."""
+    """Tell whether the script is waiting for an installed module's own top level."""
     frame: FrameType | None = sys._getframe(1)
-    while frame:
-        is_imported = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
-        if is_imported and _is_installed(frame.f_code.co_filename):
+    while frame and frame.f_globals.get("__name__") != "__main__":
+        if frame.f_code.co_name == "<module>" and _is_installed(frame.f_code.co_filename):
             return True
         frame = frame.f_back
     return False
