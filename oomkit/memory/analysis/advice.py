@@ -129,7 +129,7 @@ class Advisor:
     def keeping_the_batch(self) -> "Advisor":
         """Advise no smaller batch: its samples are compared, so it has another loss however its gradients add up."""
         settings = {topic: words for topic, words in self.settings.items() if topic != "batch"}
-        return replace(self, settings=settings, own={**self.own, "batch": _KEEP_THE_BATCH})
+        return replace(self, settings=settings, own={"batch": _KEEP_THE_BATCH, **self.own})
 
     def without_bf16(self) -> "Advisor":
         """Advise float16 alone, for a card before Ampere. There bf16 has no fused attention, and may need more."""
