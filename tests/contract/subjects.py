@@ -160,7 +160,7 @@ SUBJECTS = {
     "siamese_lstm-reference": PAIRS.but(WORDS),
     "siamese_lstm-tuned": PAIRS.but(f"recipe=tuned {WORDS}"),
     "siamese_lstm-pretrained": PAIRS.but(
-        "recipe=pretrained model.encoder=ENCODER optimizer.dense.lr=0.01 trainer.max_epochs=24 patience=null"
+        "recipe=pretrained model.encoder=ENCODER optimizer.dense.lr=0.003 trainer.max_epochs=40"
     ),
     "ocr_crnn-reference": LINES.but("trainer.max_epochs=20"),
     "ocr_crnn-tuned": LINES.but(

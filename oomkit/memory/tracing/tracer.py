@@ -78,7 +78,9 @@ class Tracer(internals.EagerDispatchMode):
             return NotImplemented  # the subclass unwraps itself, and its plain tensors come back here
         tensors = dense_parts(arguments)
         inputs = [storages.allocation_of(tensor) or storages.adopt(tensor, literal=op.view) for tensor in tensors]
-        if op.view:
+        if op.view:  # of a literal, which has just been adopted
+            if self.after_allocating:
+                self.after_allocating()
             return pass_on(func, *args, **kwargs)
         recording = self._announce(op, arguments, inputs) or self._recording_fused
         lineage.mark_inputs(op, tensors, inputs)
