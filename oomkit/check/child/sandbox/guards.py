@@ -80,7 +80,7 @@ class Guards:
         if any(map(path.is_relative_to, self._caches)):
             return _mark(self._scratch, DOWNLOADING, thread).exists()
         if path.is_relative_to(SHARED_MEMORY):
-            if os.path.lexists(path):
+            with suppress(OSError):  # it does not exist, or no longer does
                 return _made_at(str(path)) >= self._began
             self._shared.add(path)
         return True
