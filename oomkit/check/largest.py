@@ -33,7 +33,7 @@ def find_largest(job: Job, values: range, plan: Planner) -> tuple[int | None, Tr
     value = values[-1]
     while too_large - fits > 1:
         trial = trials[value] = plan(at_value(job, value), f"at {value}")
-        if trial.status == "failed" or (trial.outcome.unfinished and trial.status == "incomplete"):
+        if trial.status == "failed" or trial.is_cut_short:
             return None, trial
         fits, too_large = (value, too_large) if trial.within else (fits, value)
         if len(trials) >= _PLANS_BY_SECANT and len(trials) % 2:

@@ -41,8 +41,7 @@ def _refusals(trial: Trial) -> dict[str, str]:
 
 
 def _is_usable(trial: Trial) -> bool:
-    is_cut_short = trial.outcome.unfinished and trial.status != "over_budget"
-    return trial.status != "failed" and not is_cut_short and not _refusals(trial)
+    return trial.status != "failed" and not trial.is_cut_short and not _refusals(trial)
 
 
 def rank(changes: Collection[str]) -> tuple[bool, int, int]:

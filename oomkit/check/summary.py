@@ -74,7 +74,7 @@ class Summary:
     def lead(self) -> str:
         if self.first.within:
             return "Nothing to fix: all that the plan saw fits."
-        if self.first.outcome.unfinished and self.first.status == "incomplete":
+        if self.first.is_cut_short:
             return "No change was tried, as the plan was ended before it passed the limit."
         if self.remedies and self.remedies[0].trial.within:
             return "What makes it fit, best first. Each figure is a plan of its own."
@@ -135,7 +135,7 @@ def _what_is_left(trial: Trial) -> list[str]:
 def describe_largest(largest: int | None, values: range, trial: Trial) -> str:
     if trial.status == "failed":
         return f"The search ended, as the script fails with the arguments {' '.join(trial.job.arguments)}."
-    if largest is None and trial.status == "incomplete" and trial.outcome.unfinished:
+    if largest is None and trial.is_cut_short:
         return f"The search ended, as the plan with the arguments {' '.join(trial.job.arguments)} has no verdict."
     if largest is None:
         return f"No value of {PLACEHOLDER} fits: even {values.start} needs {format_bytes(trial.total)}."

@@ -47,6 +47,11 @@ class Trial:
         return self.status in ("ok", "incomplete") and not is_in_doubt
 
     @property
+    def is_cut_short(self) -> bool:
+        """Tell whether the plan was ended before it had passed a limit, so that it has no verdict."""
+        return self.outcome.unfinished and self.status == "incomplete"
+
+    @property
     def host(self) -> int:
         return self.memory.get("peak_host_bytes", 0)
 
@@ -72,7 +77,7 @@ class Trial:
             return str(self.outcome.message).splitlines()[0]
         if "least_bytes" in self.memory:
             return f"{format_bytes(self.memory['least_bytes'])} to {format_bytes(self.total)}, may not fit"
-        if self.status == "incomplete" and self.outcome.unfinished:
+        if self.is_cut_short:
             return f"{format_bytes(self.total)} as it was ended, may not fit"
         if self.job.ram is not None and self.host > self.job.ram:
             return f"{format_bytes(self.total)}, and {format_bytes(self.host)} on the host, does not fit"

@@ -91,7 +91,7 @@ def _fix(job: Job) -> tuple[Outcome, dict[str, Any]]:
     if first.status == "failed":
         return outcome, {"remedies": []}
     print(flush=True)
-    has_nothing_to_fix = first.within or (first.outcome.unfinished and first.status == "incomplete")
+    has_nothing_to_fix = first.within or first.is_cut_short
     try:
         trials, refused = ([], {}) if has_nothing_to_fix else find_remedies(first, plan)
     except PlanInterrupted as interrupt:  # the report is of the script as it was given, and has been shown

@@ -99,6 +99,8 @@ class Projections:
 
     def _add(self, growth: Growth, to_come: int | None) -> None:
         growth.endless = to_come is None
-        until_full = growth.passes(self._storages.budget or 0)
-        growth.total_iterations = until_full if to_come is None else growth.last.number + to_come
+        if to_come is None:
+            growth.total_iterations = growth.passes(self._storages.budget or 0)
+        else:
+            growth.total_iterations = growth.last.number + to_come
         self._iterations.add_leak(growth)

@@ -12,7 +12,7 @@ from oomkit.memory.records.operators import Operator
 Shape = tuple[int, ...]
 _SIZES = {"size", "shape", "stride", "repeats", "N"}  # the arguments that may follow the size of the batch
 _REARRANGE = {"transpose", "permute", "unsqueeze", "squeeze", "stack"}  # their `dim` is no axis that they work along
-_ON_ANY_AXIS = {"_to_copy", "_unsafe_view", "clone", "copy_", "fill_", "repeat", "native_layer_norm", "embedding"}
+_ON_ANY_AXIS = {"_to_copy", "_unsafe_view", "clone", "copy_", "fill_", "repeat", "native_layer_norm"}
 _ON_ANY_AXIS |= {"mm", "addmm", "bmm", "baddbmm"}  # a product over the samples loses their axis
 
 

@@ -43,7 +43,7 @@ class Loops:
         self.monitor, self.optimizers, self.cut = monitor, optimizers, cut
         self.unfollowed = UnfollowedLoops(monitor)
         self.last_affordable: Site | None = None  # the latest loop that was cut, if it could be run whole
-        self._weights_at_cut: dict[Site, int] = {}  # how many had been made as a loop without a model was cut
+        self._cut_before_weights: dict[Site, None] = {}  # the loops that were cut before any model was built
         self.open: list[Loop] = []
         self.has_cut = False
         self.not_seen: dict[str, None] = {}
@@ -208,8 +208,8 @@ class Loops:
         self.has_cut = True
         if loop.levels:
             monitor.batches_skipped()
-        elif not loop.builds:
-            self._weights_at_cut.setdefault(loop.site, monitor.weights_made)
+        elif not monitor.weights_made:
+            self._cut_before_weights[loop.site] = None
         if loop.length and not trains:
             if loop.results:
                 loop.fill_results()
@@ -237,8 +237,8 @@ class Loops:
         if site and peak > (self.monitor.budget or peak):
             size = format_bytes(peak)
             doubts.append(f"what is made of all the results of the loop at {where(*site)}, which may need {size}")
-        for site, weights in self._weights_at_cut.items():
-            if not weights and self.monitor.weights_made:  # such as a table for the words that the loop has met
+        if self.monitor.weights_made:  # such as a table for the words that a loop has met
+            for site in self._cut_before_weights:
                 doubts.append(f"the end of the loop at {where(*site)}, on which the model's size may depend")
         return doubts
 
