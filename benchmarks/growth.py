@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[0] = str(ROOT)
 
 from benchmarks.results import record  # noqa: E402
-from cluster_lstm.data import generate_series  # noqa: E402
+from cluster_lstm.io.generate import generate_series  # noqa: E402
 from latent_space.io.generate import generate_pairs as generate_edges  # noqa: E402
 from ocr_crnn.io.generate import draw_text, generate_texts  # noqa: E402
 from recsys_dssm.io.generate import generate_clicks  # noqa: E402

@@ -11,7 +11,7 @@ import yaml
 from oomkit.support.resources import CONFIGS, shipped_cases
 
 _NO_SETTINGS = {"defaults", "hydra", "help", "needs", "paths", "limits", "about", "tuned_gains", "cures", "bugs"}
-_NO_SETTINGS |= {"fine_tuning", "inherits"}
+_NO_SETTINGS |= {"fine_tuning", "inherits", "extras"}
 _HEAD = """# Keys
 
 This page is written from the files in [configs/](../configs). A case's keys add to those of `train`, or change their

@@ -18,7 +18,7 @@ from benchmarks.run import measure
 from benchmarks.time_recsys_dssm import random_pairs
 from oomkit.support.sharding import Peers, sharded_tables
 from oomkit.training import SplitOptimizer
-from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, RowwiseAdagrad, TwoTowers
+from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, FactoredAdagrad, TwoTowers
 from recsys_dssm.model import Pairs
 
 _RATE, _WIDTH, _ROUNDS, _WARM_UP = 0.003, 256, 20, 3
@@ -34,7 +34,7 @@ class Step:
         vars(model)["_ddp_params_and_buffers_to_ignore"] = [f"tables.{name}.weight" for name in sizes]
         self.model, self.batches, self.loss = DistributedDataParallel(model), batches, InBatchSoftmaxLoss()
         self.replicated = [table for table in model.tables.values() if isinstance(table, FactoredBag)]
-        self.optimizer = SplitOptimizer(model, partial(RowwiseAdagrad, lr=_RATE), partial(Adam, foreach=False))
+        self.optimizer = SplitOptimizer(model, partial(FactoredAdagrad, lr=_RATE), partial(Adam, foreach=False))
 
     def __call__(self, number: int) -> None:
         pairs = self.batches[number]

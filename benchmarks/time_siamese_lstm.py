@@ -24,11 +24,11 @@ from benchmarks.contest import Contest
 from oomkit.data import read_table
 from oomkit.data.batching import shuffled
 from siamese_lstm import MaskedBiLSTM, Siamese
-from siamese_lstm.corpus import Corpus
+from siamese_lstm.io.corpus import Corpus
 from siamese_lstm.io.files import TEXTS
 from siamese_lstm.io.generate import generate_pairs
 from siamese_lstm.model import BatchVectors, Texts
-from siamese_lstm.samples import PairSamples
+from siamese_lstm.data import PairSamples
 
 _SICK = Path(os.environ.get("OOMKIT_TEST_DATA", Path(__file__).parents[2] / "shared/data"), "pairs/sick/SICK_train.txt")
 _BATCH = 32

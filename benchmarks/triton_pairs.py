@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cluster_lstm.fix import tiled_sums
 from latent_space.fix import Bernoulli
-from recsys_dssm.kernels import update_in_torch
+from recsys_dssm.tuned.kernels import update_in_torch
 
 
 class Pair(NamedTuple):

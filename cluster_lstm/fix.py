@@ -20,7 +20,7 @@ _TILE = 2**20  # weights formed at once: 4 MiB in float32
 
 
 def tiled_sums(own: Tensor, sensitivity: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-    """Σ w·p and Σ w over the neighbours p, with w = 1 / (1 + a·(q - p)²), for each hidden unit on its own.
+    """Return Σ w·p and Σ w over the neighbours p, with w = 1 / (1 + a·(q - p)²), for each hidden unit on its own.
 
     The positions q (`own`), the sensitivities a and both sums are [batch, hidden]. `neighbours` is [count, hidden].
     There is no second derivative.

@@ -17,12 +17,12 @@ _STORED_STEPS, _STORED_SAMPLES = 64, 32  # later steps share the last step's nei
 
 
 def neighbour_average(weighted: Tensor, total: Tensor, own: Tensor) -> Tensor:
-    """Σ w·p / Σ w, as the original describes it. A sample is its own neighbour, so the total is at least 1."""
+    """Return Σ w·p / Σ w, as the post describes it. A sample is its own neighbour, so the total is at least 1."""
     return weighted / total
 
 
 def real_steps(lengths: Tensor, time: int) -> Tensor:
-    """[batch, time], false on the padding."""
+    """Return [batch, time], false on the padding."""
     return torch.arange(time, device=lengths.device) < lengths[:, None]
 
 
@@ -36,6 +36,18 @@ class ClusterLSTM(nn.Module):
 
     A sample's neighbours are the batch's other sequences that are still running, so its output depends on its batch.
     With `stored_neighbours`, evaluation uses samples kept from training instead, and then it does not.
+
+    Args:
+        features: of a step.
+        classes: how many there are.
+        hidden: the width of the cell.
+        clustering: false for a plain LSTM.
+        stored_neighbours: whether to evaluate against samples kept from training.
+        convolution: the width of a convolution over time ahead of the cell, or 0 for none.
+        pooled: whether to classify from the mean and maximum over time too, and not only from the last state.
+        dropout: its rate ahead of the cell and of the classifier.
+        sums: forms Σ w·p and Σ w. The original forms a cube here.
+        average: makes the new position of those sums.
     """
 
     stored: Tensor
@@ -55,7 +67,10 @@ class ClusterLSTM(nn.Module):
         average: Callable[[Tensor, Tensor, Tensor], Tensor] = neighbour_average,
     ) -> None:
         super().__init__()
-        self.clustering, self.pooled, self.sums, self.average = clustering, pooled, sums, average
+        self.clustering = clustering
+        self.pooled = pooled
+        self.sums = sums
+        self.average = average
         self.front = nn.Conv1d(features, hidden, convolution, padding="same") if convolution else None
         self.dropout = nn.Dropout(dropout)
         gates = 5 if clustering else 4  # in nn.LSTM's order (input, forget, cell, output), then the sensitivity
@@ -70,13 +85,17 @@ class ClusterLSTM(nn.Module):
         self.register_buffer("stored", torch.zeros(steps, _STORED_SAMPLES, 3, hidden))
         self.register_buffer("stored_count", torch.zeros(steps, dtype=torch.int64))
 
+    def adapt_to(self, typical_steps: int) -> None:
+        """Suit the layers to the length of a typical sequence. These suit any."""
+
     def forward(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         inputs, lengths = self._encode(inputs, lengths)  # [batch, time, features or hidden]
         lengths, order = lengths.sort(descending=True, stable=True)  # so the sequences still running are the first rows
         counts = real_steps(lengths, inputs.size(1)).sum(dim=0).tolist()  # of the sequences still running, at each step
         lengths, order = to_device(lengths, inputs.device), to_device(order, inputs.device)
         hidden = cell = self.classify.weight.new_zeros(len(inputs), self.from_hidden.in_features)  # [batch, hidden]
-        ended, states = [], []
+        ended = []  # the last states of the sequences that have ended, the shortest first
+        states = []
         for step, (gates, running) in enumerate(zip(self._gates_from(inputs[order]), counts, strict=True)):
             if running < len(hidden):
                 ended.append(hidden[running:])
@@ -120,7 +139,7 @@ class ClusterLSTM(nn.Module):
         return output_gate.sigmoid() * own, new_cell
 
     def _sums(self, positions: Tensor, sensitivity: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        """Σ w·p and Σ w around the first of each sample's three positions."""
+        """Return Σ w·p and Σ w around the first of each sample's three positions."""
         if len(self.stored):
             if not self.training:
                 return self._sums_over_stored(positions, sensitivity, step)

@@ -1,5 +1,6 @@
 """The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,18 +13,20 @@ from ocr_crnn.model import CTCLoss
 class KeepValidationGraphs(Callback):
     """val_keeps_graphs: no `torch.no_grad()`, and `total += loss`. No backward pass ever frees these graphs."""
 
-    def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, task: Any) -> None:
         torch.set_grad_enabled(True)  # until Lightning's own no_grad block ends
         self.total: Any = 0
+        task.validate_batch = partial(self._validate_batch, task)
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
+    def _validate_batch(self, task: Any, batch: Any) -> tuple[Tensor, Tensor, Tensor]:
         log_probs, frames = task.model(batch.images, batch.widths)
-        self.total += task.loss(log_probs, frames, batch.targets, batch.lengths).sum()
+        losses = task.loss(log_probs, frames, batch.targets, batch.lengths)
+        self.total += losses.sum()
+        return losses.detach() / batch.lengths.clamp(min=1).to(losses.device), log_probs, frames
 
-    def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         self.total = 0
+        del task.validate_batch
 
 
 class StayInTrainMode(Callback):

@@ -21,7 +21,7 @@ BLANK = 0
 
 
 def ctc_loss(log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
-    """[batch]: the negative log-likelihood of each text in `targets` [batch, longest], whatever it is padded with.
+    """Return the negative log-likelihood of each text in `targets` [batch, longest], whatever it is padded with.
 
     A text needs one frame a symbol, and one more between equal neighbours. With fewer, its loss is infinite:
     `zero_infinity` would hide that the sample is never learnt.
@@ -56,7 +56,8 @@ def validate(model: nn.Module, batches: Iterable[Sequence[Tensor]]) -> float:
     """
     modes = {module: module.training for module in model.modules()}
     model.eval()  # stops dropout, but not the recording of graphs
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     try:
         for images, widths, targets, lengths in batches:
             losses, _, _ = validation_step(model, images, widths, targets, lengths)

@@ -1,4 +1,4 @@
-"""The original's CRNN (Shi, Bai and Yao, 2017) for lines of any width, its CTC loss and a decoder. Plain torch.
+"""The original's CRNN (Shi, Bai and Yao, 2017) for lines of any width, and its CTC loss. Plain torch.
 
 It takes images [batch, channels, height, width], zero past each image's own width, and returns log-probabilities
 [batch, frames, 1 + symbols] with each image's number of frames. Class 0 is the blank. Widths and frames may stay on the
@@ -6,8 +6,6 @@ host, and on a GPU they should: reading them back would make it wait.
 """
 
 from collections.abc import Callable
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,9 +14,40 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ocr_crnn.fix import BLANK, ctc_loss
-from ocr_crnn.layers import AlongText, real_columns, to_device, zero_padding
 
-_INK = 0.7  # of a line's mean edge strength: above the grain of its margins, and below its thin strokes
+
+def to_device(lengths: Tensor, device: torch.device) -> Tensor:
+    """Send a copy of lengths ahead, without waiting for it. They are best kept on the host, which decides by them."""
+    return lengths.to(device, non_blocking=device.type != "mps")  # MPS could read it after it is freed
+
+
+def real_columns(widths: Tensor, width: int, device: torch.device) -> Tensor:
+    """Return [batch, width], false on the padding."""
+    return torch.arange(width, device=device) < to_device(widths, device)[:, None]
+
+
+def zero_padding(features: Tensor, widths: Tensor) -> Tensor:
+    """Zero the padding, which a bias has filled. The next convolution would carry that into the last real columns."""
+    if not torch.compiler.is_exporting() and int(widths.min()) >= features.size(3):
+        return features
+    return features * real_columns(widths, features.size(3), features.device)[:, None, None]
+
+
+class AlongText(nn.Module):
+    """A bidirectional RNN over each image's own columns, in which neither direction reads padding first."""
+
+    def __init__(self, cell: type[nn.GRU | nn.LSTM], inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.rightward, self.leftward = (cell(inputs, hidden, batch_first=True) for _ in range(2))
+
+    def forward(self, columns: Tensor, frames: Tensor) -> Tensor:
+        frames = to_device(frames, columns.device)
+        steps = torch.arange(columns.size(1), device=columns.device)
+        mirror = ((frames[:, None] - 1 - steps) % columns.size(1))[..., None]  # each line reversed within its own width
+        leftward, _ = self.leftward(columns.gather(1, mirror.expand_as(columns)))  # [batch, frames, hidden]
+        rightward, _ = self.rightward(columns)
+        leftward = leftward.gather(1, mirror.expand_as(leftward))
+        return torch.cat([rightward, leftward], dim=2)  # [batch, frames, 2 * hidden]
 
 
 class ZeroMean(nn.Module):
@@ -40,12 +69,21 @@ class _MaxPool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> Tensor:
-        like_input, places = outer.new_empty_strided(*ctx.layout), ctx.saved_tensors[0].long()
+        like_input = outer.new_empty_strided(*ctx.layout)
+        places = ctx.saved_tensors[0].long()
         return torch.ops.aten.max_pool2d_with_indices_backward(outer, like_input, 2, 2, 0, 1, False, places)
 
 
 class CRNN(nn.Module):
-    """The original's layers."""
+    """The original's layers. A narrow image reads the same alone and beside a wide one.
+
+    Args:
+        symbols: the size of the alphabet.
+        channels: of the images.
+        height: of the images.
+        recurrent: makes the recurrent layer. The original's runs across the images of a batch.
+        pool: 2 × 2 max-pooling.
+    """
 
     def __init__(
         self,
@@ -64,7 +102,10 @@ class CRNN(nn.Module):
         self.project = nn.Sequential(nn.Linear(64 * (height // 4), 64), nn.ReLU(), nn.Dropout(0.2))
         self.recurrent = recurrent(nn.GRU, 64, 32)
         self.classify = nn.Linear(64, 1 + symbols)
-        # With no normalisation, the network stays on CTC's plateau unless the image gets through from the start.
+        self._initialise()
+
+    def _initialise(self) -> None:
+        """Let the image through from the start. With no normalisation, the network would stay on CTC's plateau."""
         for name, weight in self.named_parameters():
             if "bias" in name:
                 nn.init.zeros_(weight)
@@ -124,67 +165,3 @@ def presence_loss(log_probs: Tensor, frames: Tensor, targets: Tensor) -> Tensor:
     odds = odds.masked_fill(padding[..., None], -torch.inf).logsumexp(dim=1)  # [batch, symbols]
     present = torch.zeros_like(log_probs[:, 0]).scatter_(1, targets, 1)[:, 1:]
     return F.binary_cross_entropy_with_logits(odds, present, reduction="none").sum(dim=1)
-
-
-def inked_frames(images: Tensor, widths: Tensor, frames: Tensor, steps: int) -> Tensor:
-    """Return [batch, steps], true for the frames that show ink.
-
-    Ink is told by its edges from left to right, which neither a shaded background nor a ruled line has.
-    """
-    grey = F.avg_pool2d(images.mean(dim=1), 2)  # [batch, height / 2, width / 2], with half the noise
-    edges = grey.diff(dim=2).abs().amax(dim=1)  # [batch, columns]
-    edges = edges * real_columns(widths // 2 - 1, edges.size(1), images.device)  # the padding's border is no ink
-    edges = F.max_pool1d(edges, 3, stride=1, padding=1)  # a frame sees the columns beside its middle too
-    stride = to_device(widths / frames / 2, images.device)  # [batch], the columns of a frame
-    middles = (torch.arange(steps, device=images.device) + 0.5) * stride[:, None]  # [batch, steps]
-    edges = edges.gather(1, middles.long().clamp(max=edges.size(1) - 1))
-    real = real_columns(frames, steps, images.device)
-    mean = (edges * real).sum(dim=1) / real.sum(dim=1)  # [batch]
-    return real & (edges > _INK * mean[:, None])
-
-
-def flat_start_loss(log_probs: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor, inked: Tensor) -> Tensor:
-    """Return each line's cross-entropy against its label spread evenly over the `inked` frames, with blanks elsewhere.
-
-    CTC accepts a symbol at any frame, and reinforces the frames that it already prefers. A network that knows no glyph
-    yet guesses best at the ends of the image. If those are margins, it goes on guessing there and never sees the
-    glyphs. An even spread is rough, but puts each symbol near its glyph. Speech recognition calls it a flat start.
-    """
-    counts = inked.sum(dim=1, keepdim=True).clamp(min=1)  # [batch, 1]
-    shares = (inked.cumsum(dim=1) - 0.5) / counts  # [batch, frames], how much of the ink comes before a frame's middle
-    places = (shares * to_device(lengths, shares.device)[:, None]).long()  # [batch, frames], in the label
-    path = targets.gather(1, places.clamp(min=0)).where(inked, BLANK)  # [batch, frames]
-    losses = -log_probs.gather(2, path[..., None])[..., 0]  # [batch, frames]
-    return (losses * real_columns(frames, losses.size(1), losses.device)).sum(dim=1)
-
-
-def greedy_decode(log_probs: Tensor, frames: Tensor) -> tuple[list[list[int]], Tensor]:
-    """Return each frame's best class, with repeats merged and then blanks dropped; and the probability of that text."""
-    best = log_probs.argmax(dim=2).tolist()
-    texts = [
-        [now for before, now in zip([BLANK, *path], path[:count], strict=False) if now not in (before, BLANK)]
-        for path, count in zip(best, frames.tolist(), strict=True)
-    ]
-    targets = nn.utils.rnn.pad_sequence([frames.new_tensor([*text, BLANK]) for text in texts], batch_first=True)
-    lengths = frames.new_tensor([len(text) for text in texts])
-    probabilities = ctc_loss(log_probs, frames, targets, lengths).neg().exp()  # [batch]
-    return texts, probabilities.clamp(max=1)
-
-
-def symbol_confidences(log_probs: Tensor, frames: Tensor, forced: Tensor | None = None) -> list[list[float]]:
-    """Return for each symbol of `greedy_decode` its highest probability over the frames that it takes.
-
-    A blank in a `forced` frame [batch, frames] stands for a symbol that was dropped. Its doubt goes to a neighbour.
-    """
-    (scores, best), lines = log_probs.max(dim=2), []
-    dropped = scores.exp().where(forced & (best == BLANK), 1) if forced is not None else torch.ones_like(scores)
-    for *columns, count in zip(best.tolist(), scores.exp().tolist(), dropped.tolist(), frames.tolist(), strict=True):
-        line, doubt = list[float](), 1.0
-        for number, run in groupby(list(zip(*columns, strict=True))[:count], itemgetter(0)):
-            _, chances, doubts = zip(*run, strict=True)
-            line += [max(chances)] * (number != BLANK)
-            doubt = min(doubt, *doubts)
-            if line:
-                line[-1], doubt = min(line[-1], doubt), 1.0
-        lines.append(line)
-    return lines

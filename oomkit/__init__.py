@@ -11,16 +11,27 @@ from typing import TYPE_CHECKING, Any
 from oomkit.support.messages import InputError
 
 if TYPE_CHECKING:
+    from oomkit.serving import Predictor
     from oomkit.training import Task
 
-__all__ = ["InputError", "evaluate", "export_model", "load", "train"]
+__all__ = ["InputError", "evaluate", "export_model", "load", "load_task", "train"]
 
 
-def load(run: str | PathLike[str]) -> Task:
-    """Rebuild the model of a run's folder with its best weights, on the CPU and ready to `predict`."""
-    from oomkit.config.build import load_task
+def load(run: str | PathLike[str]) -> Predictor | Task:
+    """Return a run's model with its best weights, on the CPU and ready to `predict`. This imports no Lightning.
 
-    return load_task(run)
+    For a case of your own, that is its task.
+    """
+    from oomkit.config.load import load_predictor
+
+    return load_predictor(run)
+
+
+def load_task(run: str | PathLike[str]) -> Task:
+    """Return a run's LightningModule with its best weights, for a Trainer of your own."""
+    from oomkit.config import load
+
+    return load.load_task(run)
 
 
 def train(*settings: str | dict[str, Any], **values: Any) -> dict[str, Any]:

@@ -66,9 +66,8 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             for table in group["params"]:
                 state = self.state[table]
                 if not state:
-                    state["squares"] = table.new_zeros(
-                        len(table), dtype=torch.promote_types(table.dtype, torch.float32)
-                    )
+                    dtype = torch.promote_types(table.dtype, torch.float32)
+                    state["squares"] = table.new_zeros(len(table), dtype=dtype)
                 self._update(table, state["squares"], group["lr"], group["eps"])
         return loss
 

@@ -1,17 +1,13 @@
-"""Two towers over bags of ids (DSSM: Huang and others, 2013), and their losses.
-
-The in-batch softmax has the log-frequency correction of Yi and others (2019).
-"""
+"""The original's two towers (DSSM: Huang and others, 2013) and its loss, with fix.py's bags as their first layers."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recsys_dssm.fix import Bags, SparseBag, fill_table
-from recsys_dssm.sharded import sharded_twin
 
 
 class Pairs(NamedTuple):
@@ -44,18 +40,26 @@ class Tower(nn.Module):
 
 
 class TwoTowers(nn.Module):
-    """A user is a bag of items and an item a bag of users. Both may add a bag of keywords, from one table."""
+    """A user is a bag of items and an item a bag of users. Both may add a bag of keywords, from one table.
+
+    Args:
+        sizes: how many items, users and keywords there are.
+        width: of the tables. None takes `affordable_width`.
+        dim: of the second layer, or None for towers without one.
+        bag: makes a table from its size and width. The original has a Linear layer here.
+        affordable_width: the width that suits the size of the data.
+    """
 
     def __init__(
         self,
         sizes: Mapping[str, int],
-        width: int = 256,
+        width: int | None = 256,
         dim: int | None = 32,
         bag: Callable[[int, int], nn.Module] = SparseBag,
-        sharded: bool = False,
+        affordable_width: int = 256,
     ) -> None:
         super().__init__()
-        bag = sharded_twin(bag) if sharded else bag
+        width = width or affordable_width
         self.tables = nn.ModuleDict({name: bag(size, width) for name, size in sizes.items() if size})
         self.dim = dim or width
         self.user_tower = Tower(width, dim)
@@ -70,7 +74,12 @@ class TwoTowers(nn.Module):
 
 
 class CosineLogitLoss(nn.Module):
-    """Binary cross-entropy with the scaled, shifted cosine as its logit, which is finite for every input."""
+    """Binary cross-entropy with the scaled, shifted cosine as its logit, which is finite for every input.
+
+    Args:
+        negatives: the weight of a click's sampled negatives, all together. They serve where a log has only clicks.
+        scale: the starting value of the factor from a cosine to a logit.
+    """
 
     def __init__(self, negatives: float = 100.0, scale: float = 10.0) -> None:
         super().__init__()
@@ -94,44 +103,3 @@ class CosineLogitLoss(nn.Module):
         negative = (as_negatives * F.normalize(weights, p=1)).sum(dim=1)  # [batch]
         positive = self.cross_entropy(own, torch.ones_like(own))  # [batch]
         return pairs.mean(positive + self.negatives * negative)
-
-
-class InBatchSoftmaxLoss(nn.Module):
-    """Each user picks their item out of the batch's items."""
-
-    def __init__(self, temperature: float = 0.07) -> None:
-        super().__init__()
-        self.temperature = temperature
-
-    def forward(self, users: Tensor, items: Tensor, pairs: Pairs) -> Tensor:
-        # Popular items are in more batches. Without the correction they would be punished for it.
-        losses = _OwnItemCrossEntropy.apply(users / self.temperature, items, -pairs.frequency.log(), pairs.hits)
-        weights = 1 / (pairs.users["item"].offsets.diff() + 1)  # so that users count about alike, and not clicks
-        return pairs.mean(losses, weights)
-
-
-class _OwnItemCrossEntropy(torch.autograd.Function):
-    """`cross_entropy(users @ items.T + bias, arange(batch))` for each user, with the `hits` left out.
-
-    It works in place on one [batch, batch] matrix. Autograd would make four, which costs more than the products do.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, users: Tensor, items: Tensor, bias: Tensor, hits: Tensor) -> Tensor:
-        logits = torch.addmm(bias, users, items.T)  # [batch, batch]
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # under autocast
-        logits[hits[0], hits[1]] = logits.new_full((), -torch.inf)
-        logits -= logits.amax(dim=1, keepdim=True)
-        own = logits.diagonal().clone()  # [batch]
-        odds = logits.exp_()
-        sums = odds.sum(dim=1)  # [batch]
-        odds.diagonal().sub_(sums)  # now each row is `sums` times the gradient of its loss: softmax less one-hot
-        ctx.save_for_backward(users.to(odds.dtype), items.to(odds.dtype), odds, sums)
-        return sums.log() - own
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        users, items, errors, sums = ctx.saved_tensors
-        scale = (outer / sums)[:, None]  # [batch, 1]
-        return scale * (errors @ items), errors.T @ (scale * users), None, None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 
 def real_steps(lengths: Tensor, time: int) -> Tensor:
-    """[texts, time], false at the padding."""
+    """Return [texts, time], false at the padding."""
     return torch.arange(time, device=lengths.device) < lengths[:, None]
 
 

@@ -19,22 +19,11 @@ class Texts(NamedTuple):
     tokens: Tensor  # [texts, time], positions in the vocabulary
     lengths: Tensor  # [texts], at least 1
     vectors: Tensor  # [words, dim]: the only pretrained rows that reach the device. dim is 0 if there are none.
-    rows: tuple[Tensor, Tensor, Tensor]  # ids, offsets and weights: where in the whole table the vectors came from
     subwords: tuple[Tensor, Tensor]  # hashes and offsets: each word itself, then its character n-grams
 
     @property
     def real(self) -> Tensor:
         return real_steps(self.lengths, self.tokens.size(1))  # [texts, time]
-
-
-class BatchVectors(nn.Module):
-    """The frozen vectors come with the batch, so the model and its checkpoints hold no table."""
-
-    def __init__(self, table: object = None) -> None:
-        super().__init__()
-
-    def forward(self, texts: Texts) -> Tensor:
-        return texts.vectors
 
 
 class Subwords(nn.EmbeddingBag):
@@ -61,7 +50,8 @@ class Pooling(nn.Module):
         super().__init__()
         if kind not in ("mean", "max", "attention"):
             raise ValueError(f"Pooling is by mean, max or attention, not by {kind}.")
-        self.kind, self.out_features = kind, features
+        self.kind = kind
+        self.out_features = features
         self.attention = nn.Linear(features, 1, bias=False) if kind == "attention" else None
 
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
@@ -72,12 +62,61 @@ class Pooling(nn.Module):
         return (weights[..., None] * states).sum(dim=1)
 
 
-class Siamese(nn.Module):
-    """Both texts go through one encoder, and their distance says how alike they are."""
+class PairModel(nn.Module):
+    """What the task asks of a network. Calling it gives [pairs, opinions]: how alike each pair is, from 0 to 1."""
+
+    opinions = 1
+    ranking_scale = 1.0  # of the logits in `ranking_loss`
+
+    def encode(self, texts: Any) -> Tensor:
+        """Return each text's vector."""
+        raise NotImplementedError
+
+    def loss(self, texts: Any, alike: Tensor) -> Tensor:
+        """Return the loss of pairs with labels from 0 to 1."""
+        raise NotImplementedError
+
+    def start_from(self, corpus: Any) -> None:
+        """Derive starting values from the training texts."""
+
+    # For data that has alike texts and no labels.
+
+    def judge_by_vectors(self) -> None:
+        """Give up any layers that look at two texts at once, which such data cannot train."""
+
+    def embed(self, texts: Any) -> Tensor:
+        """Return the vectors that `ranking_loss` takes."""
+        return self.encode(texts)
+
+    def ranking_loss(self, vectors: Tensor, own: Tensor) -> Tensor:
+        """Draw each anchor to its positive, by a softmax over the batch's texts (Henderson and colleagues, 2017).
+
+        `vectors` holds the anchors, then their positives, then any negatives. `own` is [anchors, candidates], and marks
+        the texts of other rows that are alike too. On unit vectors a logit is the scaled cosine, less a constant.
+        """
+        anchors, candidates = vectors.float().split([len(own), len(vectors) - len(own)])
+        closeness = anchors @ candidates.T - candidates.square().sum(dim=1) / 2  # [anchors, candidates]
+        logits = (self.ranking_scale * closeness).masked_fill(own, -torch.inf)
+        return F.cross_entropy(logits, torch.arange(len(own), device=own.device))
+
+
+class Siamese(PairModel):
+    """The original's network: both texts go through one encoder, and their distance says how alike they are.
+
+    The frozen word vectors come with each batch, so the model and its checkpoints hold no table of them.
+
+    Args:
+        pretrained_dim: the width of those vectors, or 0 if there are none.
+        subwords: learned vectors, beside those or in their place.
+        hidden: the width of each direction of the LSTM.
+        pooling: "max", "mean" or "attention".
+        margin: the distance from which two unlike texts are left alone.
+        lstm: makes the LSTM.
+        pool: makes the layer from the LSTM's states to one vector. The original flattens them here.
+    """
 
     def __init__(
         self,
-        pretrained: nn.Module,
         pretrained_dim: int,
         subwords: Subwords | None = None,
         hidden: int = 300,
@@ -87,8 +126,10 @@ class Siamese(nn.Module):
         pool: Callable[[int, str], Pooling] = Pooling,
     ) -> None:
         super().__init__()
-        self.pretrained, self.subwords, self.margin = pretrained, subwords, margin
-        self.lstm = lstm(pretrained_dim + (subwords.embedding_dim if subwords else 0), hidden, layers=2, dropout=0.05)
+        self.subwords = subwords
+        self.margin = margin
+        word_dim = pretrained_dim + (subwords.embedding_dim if subwords else 0)
+        self.lstm = lstm(word_dim, hidden, layers=2, dropout=0.05)
         self.pool = pool(2 * hidden, pooling)
         self.head = nn.Sequential(
             nn.Dropout(0.2),
@@ -102,7 +143,7 @@ class Siamese(nn.Module):
         )
 
     def encode(self, texts: Texts) -> Tensor:
-        words = self.pretrained(texts)  # [words, dim]
+        words = texts.vectors  # [words, dim]
         if self.subwords:
             words = torch.cat([words, 4 * self.subwords(texts)], dim=1)  # about as long as a pretrained vector
         states = self.lstm(F.embedding(texts.tokens, words), texts.lengths)  # [texts, time, 2 * hidden]
@@ -114,7 +155,7 @@ class Siamese(nn.Module):
         return ((first - second).square().sum(dim=1) + 1e-12).sqrt()  # the root of 0 has no gradient
 
     def forward(self, texts: Texts) -> Tensor:
-        """[pairs, 1]: how alike each pair is. The loss is least where this equals the label."""
+        """Return [pairs, 1]: how alike each pair is. The loss is least where this equals the label."""
         return self.from_distance(self.distance(texts)[:, None])
 
     def from_distance(self, distance: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cluster_lstm.data import Assets, scaled_batch
+from cluster_lstm.io.assets import Assets
 from cluster_lstm.io.series import Series
 from cluster_lstm.model import ClusterLSTM, real_steps
 from cluster_lstm.serve import standalone
@@ -54,7 +54,7 @@ class _Classifier(nn.Module):
         return self.model.classify(summary).softmax(dim=1)
 
     def _sums(self, positions: Tensor, sensitivity: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-        """Σ w·p and Σ w over the stored neighbours and a sample's own positions. An empty slot has no weight."""
+        """Return Σ w·p and Σ w over the stored neighbours and a sample's own positions. An empty slot has no weight."""
         row = step.clamp(max=self.last_stored)[None]
         stored = self.model.stored.index_select(0, row)[0]  # [slots, 3, hidden]
         filled = real_steps(self.model.stored_count.index_select(0, row), stored.size(0))[0]  # [slots]
@@ -71,12 +71,14 @@ def portable(model: ClusterLSTM, assets: Assets) -> Portable:
             "This cell's answer for a sequence depends on the others in its batch, so no program can give predict's. "
             "To export it, train with model.stored_neighbours=true, as recipe=tuned does."
         )
-    rng, trials = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    trials = []
     for lengths in map(np.array, _TRIAL_LENGTHS):
         noise = rng.standard_normal((lengths.sum(), len(assets.mean)), dtype=np.float32)
-        series, rows = Series(assets.mean + assets.scale * noise, lengths, None), np.arange(len(lengths))
+        series = Series(assets.mean + assets.scale * noise, lengths, None)
+        rows = np.arange(len(lengths))
         inputs = torch.from_numpy(series.padded(rows)), torch.from_numpy(lengths)
-        trials.append(Trial(inputs, model(*scaled_batch(series, rows, assets)).softmax(dim=1)))
+        trials.append(Trial(inputs, model(*assets.scaled_batch(series, rows)).softmax(dim=1)))
     settings = {"classes": assets.classes.to_pylist(), "features": len(assets.mean)}
     settings |= {"feature_names": assets.features, "missing": assets.missing}
     return Portable(_Classifier(model, assets), [(0, 1), (0,)], trials, standalone, {"settings.json": settings})

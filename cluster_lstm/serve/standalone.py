@@ -39,8 +39,10 @@ class Classifier:
         ]
 
     def _checked(self, sequence: np.ndarray, name: str) -> torch.Tensor:
-        steps, features = np.array(sequence, dtype=np.float32), self.settings["features"]
-        steps = steps[:, None] if steps.ndim == 1 else steps
+        features = self.settings["features"]
+        steps = np.array(sequence, dtype=np.float32)
+        if steps.ndim == 1:
+            steps = steps[:, None]
         if not steps.size or steps.shape[1:] != (features,):
             raise InputError(f"{name} is {list(steps.shape)}, but must be [steps, {features}].")
         fill_sequence(steps, self.settings["missing"], name)
@@ -50,7 +52,8 @@ class Classifier:
 def read_sequences(path: str) -> list[np.ndarray]:
     """Read an .npz. Without `lengths`, the steps at a sequence's end that are NaN throughout are padding."""
     arrays = np.load(path)
-    if not isinstance(arrays, np.lib.npyio.NpzFile) or (x := arrays.get("x", arrays.get("X"))) is None or x.ndim < 2:
+    x = arrays.get("x", arrays.get("X")) if isinstance(arrays, np.lib.npyio.NpzFile) else None
+    if x is None or x.ndim < 2:
         raise InputError(f"{path} needs an array x, [sequences, steps, features].")
     if "lengths" not in arrays:
         return [unpadded(steps.reshape(len(steps), -1)) for steps in x]
@@ -64,7 +67,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", help="with x [sequences, steps, features], and lengths if they differ")
     try:
-        sequences, classifier = read_sequences(parser.parse_args().file), Classifier()
+        sequences = read_sequences(parser.parse_args().file)
+        classifier = Classifier()
         for start in range(0, len(sequences), _BATCH):
             for answer in classifier(sequences[start : start + _BATCH], start):
                 print(json.dumps(answer, ensure_ascii=False))

@@ -47,6 +47,10 @@ bugs:  # in the order in which they apply; bug/latent_space/ has the parts that 
   unstable_loss:
     about: log(sigmoid(x)) underflows for far pairs and gives NaN
 
+extras:  # settings that tuned/ implements: one that is on brings in these classes
+  task.rerank: {task: latent_space.RerankingLinkPredictor}
+  data.walk: {data: latent_space.WalkingGraph}
+
 paths: {data.test_negatives: true}
 limits:
   data.weights: any

@@ -52,6 +52,13 @@ bugs:  # in the order in which they apply; bug/ocr_crnn/ has the parts that each
   padded_targets:
     about: every label counts as long as the longest of its batch
 
+extras:  # settings that tuned/ implements: one that is on brings in these classes
+  task.flat_start: {task: ocr_crnn.FlatStartReader}
+  data.epoch_lines: {data: ocr_crnn.FewTextLines}
+  data.rendered_lines: {data: ocr_crnn.FewTextLines}
+  data.fonts: {data: ocr_crnn.FewTextLines}
+  data.render_text: {data: ocr_crnn.FewTextLines}
+
 paths: {data.labels: true, data.fonts: true, data.render_text: true}
 limits:
   task.overtime_at: int [1, inf) or null

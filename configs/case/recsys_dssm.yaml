@@ -58,6 +58,10 @@ bugs:  # in the order in which they apply; bug/recsys_dssm/ has the parts that e
   unstable_loss:
     about: the cosine is clamped to [1e-6, 1] and used as a probability, after a last ReLU
 
+extras:  # settings that tuned/ implements: one that is on brings in these classes
+  task.shortlist: {task: recsys_dssm.TunedRecommender}
+  model.sharded: {task: recsys_dssm.TunedRecommender, model: recsys_dssm.ShardedTowers}
+
 paths: {data.item_keywords: true, data.user_keywords: true}
 limits:
   data.time_format: str or null

@@ -49,6 +49,9 @@ bugs:  # in the order in which they apply; bug/siamese_lstm/ has the parts that 
   unmasked_padding:
     about: the LSTM reads the padding, so a sentence's vector depends on how much there is
 
+extras:  # settings that tuned/ implements: one that is on brings in these classes
+  data.encoder: {data: siamese_lstm.PretrainedPairs, task: siamese_lstm.PretrainedSimilarity}
+
 paths: {data.vectors: true, model.encoder: false}  # false: it may also be a name
 limits:
   data.label_scores: dict or null

@@ -1,20 +1,23 @@
-"""The reader as `oomkit export` takes it."""
+"""The OCR model as `oomkit export` takes it."""
+
+from dataclasses import asdict
 
 import numpy as np
 from torch import nn
 
-from ocr_crnn.samples import stack
+from ocr_crnn.io.assets import Assets
+from ocr_crnn.io.padding import stack
 from ocr_crnn.serve import standalone
 from oomkit.export import Portable, Trial, refuse_flagged
 
 _TRIAL_WIDTHS = [90, 61, 40], [24], [203], [33, 150, 24, 77, 149]
 
 
-def portable(model: nn.Module, alphabet: list[str], height: int, channels: int, bidi: bool) -> Portable:
+def portable(model: nn.Module, assets: Assets) -> Portable:
     refuse_flagged(model)
-    rng, trials = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    trials = []
     for widths in _TRIAL_WIDTHS:
-        inputs = stack([rng.random((height, width, channels)) for width in widths])
+        inputs = stack([rng.random((assets.height, width, assets.channels)) for width in widths])
         trials.append(Trial(inputs, model(*inputs)))
-    settings = {"alphabet": alphabet, "height": height, "channels": channels, "bidi": bidi}
-    return Portable(model, [(0, 3), (0,)], trials, standalone, {"settings.json": settings})
+    return Portable(model, [(0, 3), (0,)], trials, standalone, {"settings.json": asdict(assets)})

@@ -19,7 +19,7 @@ def one_line(image: Image.Image, name: object) -> Image.Image:
     grey.thumbnail((_MAX_SIDE, _MAX_SIDE))
     pixels = np.asarray(grey, dtype=np.float32)
     count = int(np.clip(pixels.shape[1] // 130, 1, _STRIPS))
-    strips = [heights for strip in np.array_split(pixels, count, axis=1) if (heights := _line_heights(strip))]
+    strips = list(filter(None, map(_line_heights, np.array_split(pixels, count, axis=1))))
     several = [sum(height >= _SIMILAR_HEIGHT * max(heights) for height in heights) > 1 for heights in strips]
     if strips and (2 * sum(several) > len(strips) or max(map(max, strips)) < _MIN_TEXT_SHARE * len(pixels)):
         raise InputError(f"{name} is not one line of text, but a page or a part of one. Crop it into its lines.")

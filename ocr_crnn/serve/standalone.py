@@ -15,8 +15,8 @@ from PIL import Image
 
 from ocr_crnn.io.direction import spell
 from ocr_crnn.io.images import from_memory, prepare, read_image
-from ocr_crnn.model import greedy_decode
-from ocr_crnn.samples import stack
+from ocr_crnn.io.padding import stack
+from ocr_crnn.scoring.decode import greedy_decode
 from ocr_crnn.serve.pages import one_line
 from oomkit.support.messages import InputError
 
@@ -44,7 +44,8 @@ class Reader:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="+", metavar="IMAGE")
-    paths, reader = parser.parse_args().images, Reader()
+    paths = parser.parse_args().images
+    reader = Reader()
     try:
         for path in paths:
             print(json.dumps({"image": path} | reader([path])[0], ensure_ascii=False))

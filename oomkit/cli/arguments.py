@@ -17,7 +17,7 @@ from oomkit.runs.trust import add_trusted_dir
 from oomkit.support.console import show_notes
 from oomkit.support.messages import InputError
 from oomkit.support.resources import CONFIGS, read_yaml
-from oomkit.support.signals import Interrupted
+from oomkit.support.signals import Interrupted, interrupt_now, on_signals
 
 _EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss not finite, 130 or 143 interrupted."
 _ON_A_RUN = {
@@ -97,4 +97,5 @@ def _use_run(name: str, argv: list[str]) -> int:
 
     from oomkit.config.compose import command_config
 
-    return _execute(name, command_config(name, options.settings))
+    with on_signals(interrupt_now):  # so that SIGTERM, too, unwinds and leaves no partial file
+        return _execute(name, command_config(name, options.settings))

@@ -8,8 +8,10 @@ from typing import Any
 from rich.table import Table
 
 from oomkit.cli.predict import move
-from oomkit.config.build import build_data, load_task
+from oomkit.config.build import build_data
+from oomkit.config.load import load_task
 from oomkit.config.tree import Config
+from oomkit.data import DataModule
 from oomkit.runs import lineage
 from oomkit.runs.assets import load_assets
 from oomkit.runs.folder import RunFolder
@@ -36,22 +38,13 @@ def evaluate(config: Config) -> int:
 def scores_of(config: Config) -> dict[str, Any]:
     """Score the run on the input, and return the `metrics` and the counts of the `data`. `output` gets them too."""
     quiet_lightning()
-    folder, source, output = RunFolder(config["run"]), Path(config["input"]), config["output"]
-    task, settings = load_task(folder.path), folder.config()["data"]
-    for key, name in _FILES.items():
-        if name in settings:
-            settings[name] = config[key]
-        elif config[key]:
-            raise InputError(f"{key}= has no meaning for this run's case.")
-    data = build_data({"data": settings | {"train": source, "val": None, "test": source, "workers": 0}})
-    data.reading = data.reading._replace(**{key: config[key] for key in _READING if config[key] is not None})
-    data.prevent_leaks = config["prevent_leaks"]
-    data.assets = load_assets(folder.assets, data.assets_type)
-    data.sample_keys = lineage.sample_keys(folder.assets)
-    data.splits["test"] = data.held_out(source)
-    data.counts |= data.overlaps
-    inputs = [source, *map(config.get, _FILES), *data.found, *folder.inputs()]
-    target = output and checked_output(f"output={output}", Path(output), [".json"], inputs, _holds_scores)
+    folder = RunFolder(config["run"])
+    task = load_task(folder.path)
+    data = _read_input(config, folder)
+    target = None
+    if output := config["output"]:
+        inputs = [config["input"], *map(config.get, _FILES), *data.found, *folder.inputs()]
+        target = checked_output(f"output={output}", Path(output), [".json"], inputs, _holds_scores)
 
     move(task, config["device"])
     devices = [task.device.index] if task.device.type == "cuda" else 1
@@ -66,6 +59,26 @@ def scores_of(config: Config) -> dict[str, Any]:
     if target:
         write_text(target, text + "\n")
     return json.loads(text)
+
+
+def _read_input(config: Config, folder: RunFolder) -> DataModule:
+    """Return the run's datamodule, with the input as its test."""
+    stored = folder.config()
+    source = Path(config["input"])
+    settings = stored["data"] | {"train": source, "val": None, "test": source, "workers": 0}
+    for key, name in _FILES.items():
+        if name in settings:
+            settings[name] = config[key]
+        elif config[key]:
+            raise InputError(f"{key}= has no meaning for this run's case.")
+    data = build_data(stored | {"data": settings})
+    data.reading = data.reading._replace(**{key: config[key] for key in _READING if config[key] is not None})
+    data.prevent_leaks = config["prevent_leaks"]
+    data.assets = load_assets(folder.assets, data.assets_type)
+    data.sample_keys = lineage.sample_keys(folder.assets)
+    data.splits["test"] = data.held_out(source)
+    data.counts |= data.overlaps
+    return data
 
 
 def _holds_scores(path: Path) -> bool:

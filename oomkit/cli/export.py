@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from oomkit.config.build import load_task
+from oomkit.config.load import load_predictor
 from oomkit.config.tree import Config
 from oomkit.export.program import serialised
 from oomkit.export.script import self_contained
@@ -21,12 +21,12 @@ from oomkit.support.messages import InputError, log
 
 @torch.no_grad()
 def export(config: Config) -> int:
-    run, output = Path(config["run"]), Path(config["output"])
+    run = Path(config["run"])
+    output = Path(config["output"])
     check_place(f"output={output}", output)
     if output.is_file() or (output.exists() and any(output.iterdir())):
         raise InputError(f"output={output} is taken, and export writes over nothing. Name a new or empty folder.")
-    task = load_task(run)
-    portable = task.portable()
+    portable = load_predictor(run).portable()
     files = {} if portable.network is None else {"model.pt2": serialised(portable)}
     files["run_model.py"] = self_contained(portable.script).encode()
     files |= {name: json.dumps(content, ensure_ascii=False).encode() for name, content in portable.documents.items()}
@@ -45,7 +45,8 @@ def _write(folder: Path, files: Mapping[str, bytes | Path | np.ndarray]) -> None
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         for name, content in files.items():
-            if not (path := folder / name).parent.exists():
+            path = folder / name
+            if not path.parent.exists():
                 path.parent.mkdir()
                 undo.callback(path.parent.rmdir)
             with naming(path), path.open("xb") as file:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oomkit.config.build import build, build_task, own_packages
+from oomkit.config.build import build, build_task, task_package
 from oomkit.config.tree import Config
 from oomkit.data import DataModule
 from oomkit.data.costliest import Pick, Picked, Reach, with_costliest
@@ -65,7 +65,8 @@ def plan(config: Config, data: DataModule) -> Report:
 
 def make_trace(config: Config, **options: Any) -> Trace:
     advisor = Advisor(own={"batch": _MICRO_BATCHES} if "micro_batch_size" in config["data"] else {})
-    return Trace(config["memory"]["budget"], own_packages=own_packages(config), advisor=advisor, **options)
+    own_packages = "oomkit", task_package(config)  # whose lines a finding may name, even when they are installed
+    return Trace(config["memory"]["budget"], own_packages=own_packages, advisor=advisor, **options)
 
 
 def advise_sharding(config: Config, data: DataModule, report: Report, budget: int) -> None:

@@ -1,29 +1,54 @@
-"""Turning a config into the datamodule and the task, for a new run or from a run's folder."""
+"""Turning a config into the datamodule, the model and the task."""
+
+from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from oomkit.config.extras import with_extras
 from oomkit.config.tree import Config
-from oomkit.data import DataModule
-from oomkit.runs.assets import load_assets
-from oomkit.runs.checkpoint import load_weights
-from oomkit.runs.folder import RunFolder
-from oomkit.runs.sources import find_package
 from oomkit.support.messages import InputError
-from oomkit.training import Task
+
+if TYPE_CHECKING:
+    from oomkit.data import DataModule
+    from oomkit.training import Task
 
 _SPECIAL = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
-_PARTS = ("model", "loss", "optimizer", "schedule")
+
+
+def build_data(config: Config) -> DataModule:
+    return build(with_extras(config, "data"), "data")
+
+
+def build_model(config: Config) -> Any:
+    """Return the `model` section as the task takes it: in our cases a factory, since its size depends on the data."""
+    if not isinstance(config["model"], dict):
+        return config["model"]
+    return build(with_extras(config, "model"), "model")
+
+
+def build_task(config: Config, assets: Any) -> Task:
+    parts: Config = {name: build(config[name], name) for name in ("loss", "optimizer", "schedule") if name in config}
+    if "model" in config:
+        parts["model"] = build_model(config)
+    make_task = build(with_extras(config, "task") | {"_partial_": True}, "task")
+    try:
+        return make_task(assets, **parts)
+    except (TypeError, ImportError) as error:
+        # A class that passes keywords on has no signature to check against, and Python names a wrong one only so.
+        if isinstance(error, TypeError) and " argument" not in str(error):
+            raise
+        raise InputError(f"The model cannot be built: {error}") from None
+
+
+def task_package(config: Config) -> str:
+    return config["task"]["_target_"].partition(".")[0]
 
 
 def build(node: Any, section: str) -> Any:
@@ -46,7 +71,7 @@ def build(node: Any, section: str) -> Any:
 
 
 def _prepared(value: Any, section: str) -> Any:
-    """Check each target's arguments, so that a wrong one is refused now and not when a factory is called."""
+    """Return a value as `instantiate` is to get it, with each target checked."""
     if isinstance(value, str) and ("${" in value or value == "???"):
         # This is text by now, perhaps a stranger's. OmegaConf would resolve it again, and escaping lasts one pass only.
         return {"_target_": "builtins.bytes.decode", "_args_": [value.encode()]}
@@ -57,53 +82,23 @@ def _prepared(value: Any, section: str) -> Any:
     node = {name: _prepared(entry, f"{section}.{name}") for name, entry in value.items()}
     if "_target_" not in node:
         return node
+    target = _checked_target(str(value["_target_"]), node, section)
+    if isinstance(target, type) and issubclass(target, Optimizer | LRScheduler):
+        node["_partial_"] = True  # it needs the weights, or an optimizer, which come later
+    return node
+
+
+def _checked_target(name: str, node: Config, section: str) -> Any:
+    """Import a target and check its arguments, so that a wrong one is refused now and not when a factory is called."""
     try:
-        target = get_object(str(value["_target_"]))
-        with suppress(ValueError):  # no signature to check against
-            keywords = {name: entry for name, entry in node.items() if name not in _SPECIAL}
-            inspect.signature(target).bind_partial(*node.get("_args_", ()), **keywords)
+        target = get_object(name)
     except (ImportError, ValueError):
-        raise InputError(f"{section} needs {value['_target_']}, which cannot be imported. Is it installed?") from None
+        raise InputError(f"{section} needs {name}, which cannot be imported. Is it installed?") from None
+    keywords = {key: entry for key, entry in node.items() if key not in _SPECIAL}
+    try:
+        with suppress(ValueError):  # no signature to check against
+            inspect.signature(target).bind_partial(*node.get("_args_", ()), **keywords)
     except TypeError as error:
         cure = f"A setting may belong to another recipe. To remove one, add ~{section}.NAME."
         raise InputError(f"{section} cannot be built: {error}. {cure}") from None
-    waits = isinstance(target, type) and issubclass(target, Optimizer | LRScheduler)  # for weights, or an optimizer
-    return node | {"_partial_": True} if waits else node
-
-
-def _call(factory: Callable[[], Any], section: str) -> Any:
-    try:
-        return factory()
-    except (TypeError, ImportError) as error:  # such as a logger without its package
-        if isinstance(error, TypeError) and " argument" not in str(error):
-            raise
-        raise InputError(f"{section} cannot be built: {error}") from None
-
-
-def build_data(config: Config) -> DataModule:
-    return build(config["data"], "data")
-
-
-def build_task(config: Config, assets: Any) -> Task:
-    parts = {name: build(config[name], name) for name in _PARTS if name in config}
-    return _call(partial(build(config["task"] | {"_partial_": True}, "task"), assets, **parts), "The model")
-
-
-def own_packages(config: Config) -> tuple[str, ...]:
-    """Return the packages whose lines a finding may name, even when they are installed."""
-    return "oomkit", config["task"]["_target_"].partition(".")[0]
-
-
-def load_task(run: str | PathLike[str]) -> Task:
-    folder = RunFolder(run)
-    config = folder.config()
-    weights = folder.weights()
-    _, package = own_packages(config)
-    if package not in sys.modules and not find_package(package):
-        raise InputError(f"{run} needs the code of {package}. Name its folder in --config-dir, or install it.")
-    kind = getattr(get_object(config["task"]["_target_"]), "assets_type", dict)
-    task = build_task(config, load_assets(folder.assets, kind))
-    load_weights(task, weights)
-    task.has_weights = True
-    task.data_settings = config["data"]
-    return task.eval()
+    return target

@@ -33,8 +33,10 @@ SHARED = read_yaml(CONFIGS / "train.yaml")
 _VARIANTS = ("recipe", "size")
 _NUMBERS = count()
 _SELECTORS = ("case", *_VARIANTS, "bug")
-_NOT_SETTINGS = "defaults hydra help needs about tuned_gains cures recipes sizes bugs original paths limits".split()  # noqa: SIM905
-_NOT_SETTINGS += ["inherits", "fine_tuning"]
+_NOT_SETTINGS = (
+    *("defaults", "hydra", "help", "needs", "about", "tuned_gains", "cures"),
+    *("recipes", "sizes", "bugs", "original", "extras", "paths", "limits", "inherits", "fine_tuning"),
+)
 _SHARED_SETTINGS = {key: value for key, value in SHARED.items() if key not in (*_NOT_SETTINGS, "schedule")}
 
 

@@ -44,6 +44,7 @@ class DataModule(LightningDataModule, Generic[R]):
     # Unless `val_fraction` is given, this share is held out, and of a small set this many samples.
     usual_val_fraction: ClassVar[float] = 0.1
     usual_min_val: ClassVar[int] = 30
+    trains_on_earlier = False  # whether fine-tuning adds the earlier run's rows, as `with_earlier` does
 
     def __init__(
         self,

@@ -29,6 +29,11 @@ class Parts(Generic[R]):
     train: R
     val: R | None  # None if there is nothing to validate on
 
+    @property
+    def given(self) -> list[R]:
+        """Return the rows of `data.train`, and of any `data.val`."""
+        return [self.given_train] if self.given_val is None else [self.given_train, self.given_val]
+
 
 def draw_groups(groups: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Return the indices of about `count` samples in whole groups. That is at least one group, but never all."""

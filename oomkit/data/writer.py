@@ -1,7 +1,7 @@
 """Writing predictions, a block at a time, as CSV, JSON Lines or Parquet."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
+from oomkit.data.ids import FORMULA_START
 from oomkit.support.files import atomic_write, strict_json
 from oomkit.support.units import MiB
 
@@ -20,6 +21,14 @@ from oomkit.support.units import MiB
 def vector_column(vectors: np.ndarray) -> pa.Array:
     """[rows, dim] as a column of lists."""
     return pa.FixedSizeListArray.from_arrays(np.ascontiguousarray(vectors).ravel(), vectors.shape[1])
+
+
+def ranked_table(
+    queries: pa.Array, scores: np.ndarray, found: np.ndarray, names: pa.Array, columns: Sequence[str]
+) -> pa.Table:
+    """Return a row of query, rank, name and score for each entry of `found` [queries, k]. -1 marks an empty place."""
+    rows, ranks = np.nonzero(found >= 0)
+    return pa.table([queries.take(rows), ranks + 1, names.take(found[rows, ranks]), scores[rows, ranks]], columns)
 
 
 def write_blocks(blocks: Iterable[pa.Table], path: Path) -> int:
@@ -64,7 +73,7 @@ def _for_spreadsheets(block: pa.Table) -> pa.Table:
             columns[name] = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
         elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             plain_number = pc.match_substring_regex(column, r"^-\d+(\.\d+)?$")  # the label -1 is no formula
-            defused = pc.replace_substring_regex(column, r"^([=+\-@\t\r])", r"'\1", max_replacements=1)
+            defused = pc.replace_substring_regex(column, f"^({FORMULA_START})", r"'\1", max_replacements=1)
             columns[name] = pc.if_else(plain_number, column, defused)
         else:
             columns[name] = column

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning.plugins.io import CheckpointIO
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -27,9 +26,11 @@ def save(content: dict[str, Any], path: Path) -> None:
     """Stream the tensors to the file. Lightning's own save first builds all of it in memory."""
     with atomic_write(path) as file:
         try:
-            torch.save({"format": FORMAT} | content, file)
+            torch.save({"format": FORMAT} | _without_shards(content), file)
         except RuntimeError as error:  # torch's zip writer hides the OSError of a full disk behind its own
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 @contextmanager
@@ -53,7 +54,8 @@ def saving_shards(module: nn.Module, path: Path, optimizers: Sequence[Optimizer]
                 own[f"{name}.{key}"] = value, table.shape[0]
                 states[f"{name}.{key}"] = [name, place, weights.index(id(table.weight)), key]
     first = next(iter(tables.values()))
-    peers, device = first.hold(), first.weight.device
+    peers = first.hold()
+    device = first.weight.device
     folder = path.with_name(f"{path.name}.{peers.numbers(secrets.randbits(32), device)[0]:08x}.shards")
     shards.write(dict(own), folder, peers)
     yield {"shards": {"folder": folder.name, "tables": list(tables), "states": states}}
@@ -66,7 +68,7 @@ def save_weights(module: nn.Module, more: dict[str, Any], path: Path, is_first: 
     """Save a module's weights with `more`. All processes call this."""
     with saving_shards(module, path) as shards:
         if is_first:
-            save(_without_shards({"state_dict": module.state_dict()} | more | shards), path)
+            save({"state_dict": module.state_dict()} | more | shards, path)
 
 
 def remove(path: Path) -> None:
@@ -89,12 +91,13 @@ def _without_shards(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def load(path: Path, *, to_keep: bool = False) -> dict[str, Any]:
-    """Map the file, so that a tensor takes memory only once it is used.
+def load(path: Path, *, to_keep: bool = False, mapped: bool = True) -> dict[str, Any]:
+    """Open a checkpoint. It is mapped by default, so that a tensor takes memory only once it is used.
 
     On Windows, tensors `to_keep` are read instead: for as long as they lived, no save could replace the file.
     """
-    mapped = not (to_keep and LOCKS_FILES_IN_USE)
+    if to_keep and LOCKS_FILES_IN_USE:
+        mapped = False
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (RuntimeError, pickle.UnpicklingError, EOFError, ValueError, OSError) as error:
@@ -114,7 +117,7 @@ def _weights(module: nn.Module) -> dict[str, Tensor | ShardedTable]:
 
 
 def adopt(module: nn.Module, state: dict[str, Any]) -> None:
-    """Make mapped tensors the module's weights. Copying them in would keep both the file's pages and the copy."""
+    """Make these tensors the module's weights. Copying them in would hold each twice."""
     own = _weights(module)
     for name in own.keys() | state.keys():
         if name not in own or name not in state or own[name].shape != state[name].shape:
@@ -129,7 +132,19 @@ def adopt(module: nn.Module, state: dict[str, Any]) -> None:
 
 
 def load_weights(module: nn.Module, path: Path) -> None:
+    """Map a checkpoint as the module's weights. This is for the run that owns the file."""
     adopt(module, load(path, to_keep=True)["state_dict"])
+
+
+def read_weights(module: nn.Module, path: Path) -> None:
+    """Read the weights of the module's parts into memory. A task's other parts, such as its loss, are passed over.
+
+    Mapped weights would change, or crash the process, if another run were copied over the file.
+    """
+    parts = {name.partition(".")[0] for name in _weights(module)}
+    for mapped in (True, False):  # the first pass frees the untrained weights, so that the two are never held at once
+        state = load(path, mapped=mapped)["state_dict"]
+        adopt(module, {name: tensor for name, tensor in state.items() if name.partition(".")[0] in parts})
 
 
 @torch.no_grad()
@@ -139,39 +154,17 @@ def inherit_weights(module: nn.Module, state: dict[str, Any]) -> None:
         old = state.get(name)
         if old is None:
             continue
-        grown = old.shape and old.shape[1:] == tensor.shape[1:] and old.shape <= tensor.shape
-        if old.shape != tensor.shape and not grown:
+        has_grown = old.shape and old.shape[1:] == tensor.shape[1:] and old.shape <= tensor.shape
+        if old.shape != tensor.shape and not has_grown:
             raise InputError(
                 f"init_from does not fit: {name} is {list(old.shape)} there and {list(tensor.shape)} here. "
                 "Use the same recipe and model settings."
             )
         if isinstance(tensor, ShardedTable):
             tensor.load(old)
-        elif isinstance(old, Tensor):
-            (tensor[: len(old)] if old.ndim else tensor).copy_(old)
-        else:
+        elif not isinstance(old, Tensor):
             copy_rows(tensor, old)
-
-
-class AtomicCheckpointIO(CheckpointIO):
-    """Routes Lightning's checkpoints through `save` and `load`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        save(_without_shards(checkpoint | (storage_options or {})), Path(path))
-
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        content = load(Path(path), to_keep=True)
-        adopt(self.module, content["state_dict"])  # Lightning then copies each tensor onto itself, which is free
-        tables = sharded_tables(self.module)
-        content["state_dict"] |= {name: table.weight.detach() for name, table in tables.items()}
-        for stored, (name, place, number, key) in content["shards"]["states"].items() if tables else ():
-            source, rows = content["shards"]["rows"][stored], tables[name].rows
-            own = torch.empty(len(rows), *source.shape[1:], dtype=source.dtype)
-            content["optimizer_states"][place]["state"][number][key] = copy_rows(own, source, rows.start)
-        return content
-
-    def remove_checkpoint(self, path: Any) -> None:
-        remove(Path(path))
+        elif old.ndim:
+            tensor[: len(old)].copy_(old)
+        else:
+            tensor.copy_(old)

@@ -5,9 +5,10 @@ its steps fill in only what is missing.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from oomkit.support.messages import InputError
@@ -23,8 +24,26 @@ _MOVED = {
     "siamese_lstm.kernels.RaggedBiLSTM": "siamese_lstm.MaskedBiLSTM",
     "siamese_lstm.kernels.WordwiseBiLSTM": "siamese_lstm.MaskedBiLSTM",
     "siamese_lstm.aligned.AlignedSiamese": "siamese_lstm.AlignedSiamese",
+    "siamese_lstm.tuned.AlignedSiamese": "siamese_lstm.AlignedSiamese",
+    "siamese_lstm.pretrained.PretrainedEncoder": "siamese_lstm.PretrainedEncoder",
     "ocr_crnn.model.ResidualCRNN": "ocr_crnn.ResidualCRNN",
+    "ocr_crnn.tuned.ResidualCRNN": "ocr_crnn.ResidualCRNN",
+    "ocr_crnn.layers.AlongText": "ocr_crnn.model.AlongText",
+    "recsys_dssm.model.InBatchSoftmaxLoss": "recsys_dssm.InBatchSoftmaxLoss",
+    "recsys_dssm.rowwise.FactoredBag": "recsys_dssm.FactoredBag",
+    "recsys_dssm.rowwise.RowwiseAdagrad": "recsys_dssm.FactoredAdagrad",
+    "latent_space.kernels.CompiledBernoulli": "latent_space.CompiledBernoulli",
+    "cluster_lstm.kernels.compiled_sums": "cluster_lstm.compiled_sums",
 }
+# The arguments that a task in the user's own Trainer could be given, and the subclass that takes each of them now.
+_MOVED_ARGUMENTS = {
+    "recsys_dssm.task.Recommender": ("shortlist", "recsys_dssm.TunedRecommender"),
+    "latent_space.task.LinkPredictor": ("rerank", "latent_space.RerankingLinkPredictor"),
+    "ocr_crnn.task.LineReader": ("flat_start", "ocr_crnn.FlatStartReader"),
+}
+_PAIR_LAYERS = "model.lstm.onward.", "model.lstm.backward.", "model.gist.", "model.encoder."  # of `siamese_lstm`
+_MOVED_PAIR_WEIGHTS = {name: f"decision.{name}" for name in ("blend", "threshold", "curves")}
+_MOVED_PAIR_WEIGHTS["model.pretrained.table"] = "table"
 # For each of our datamodules, the settings under which it reads and splits its data as format 1 did.
 _DATA_AS_IT_WAS: dict[str, dict[str, Any]] = {
     "recsys_dssm.Clicks": {"keep_earlier": False, "min_rating": float("-inf"), "events": []},
@@ -40,46 +59,80 @@ _FEWEST_NEW_EDGES = 20  # from which a fine-tuned graph of format 2 validated on
 
 def config(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Update the content of config.yaml in place, and return it. It has not been checked yet."""
-    if stored["format"] > 1:
-        return stored
-    for node in _nodes(stored):
-        _update_node(node)
-    data, task, model = stored["data"], stored["task"], stored.get("model")
-    if (defaults := _DATA_AS_IT_WAS.get(str(data.get("_target_")))) is not None:
-        data |= {key: value for key, value in defaults.items() if data.get(key) is None}
-        data |= {"prevent_leaks": False, "sanity_checks": False}
-    if "usual_length" not in data and data.get("_target_") not in _WITHOUT_LENGTHS and _has_full_batches(folder):
-        data["usual_length"] = _NO_LENGTH_IS_LONG
-    if data.get("_target_") == "ocr_crnn.TextLines" and not data.get("labels"):
-        # Which file of labels was found is not known. It lay in a folder of images, or beside it.
-        given = [Path(path) for key in ("train", "val", "test") if isinstance(path := data.get(key), str)]
-        stored["data_files"] = [str(path.parent) for path in given if path.is_dir()]
-    if data.get("_target_") == "recsys_dssm.Clicks" and isinstance(model, dict) and model.get("width", 0) is None:
-        with suppress(OSError, ValueError, LookupError, TypeError):  # damaged assets are reported when they are loaded
-            model["width"] = json.loads((folder / "assets" / "index.json").read_bytes())["values"]["affordable_width"]
-    if task.get("backward") == {"_target_": "latent_space.bugs.RetainGraph"}:
-        task["_target_"] = "latent_space.bugs.RetainingPredictor"
-        del task["backward"]
-    if isinstance(model, dict) and model.get("activation") == {"_target_": "torch.nn.ReLU", "_partial_": True}:
-        model["_target_"] = "recsys_dssm.bugs.RectifiedTowers"
-        del model["activation"]
+    nodes = list(_nodes(stored))
+    for node in nodes:
+        node["_target_"] = _MOVED.get(node["_target_"], node["_target_"])
+    if stored["format"] == 1:
+        for node in nodes:
+            _update_node_of_format_1(node)
+        _update_data_of_format_1(stored, folder)
+        _update_task_of_format_1(stored, folder)
+    if any(node["_target_"] == "recsys_dssm.FactoredBag" for node in nodes):
+        for node in nodes:
+            if node["_target_"] == "recsys_dssm.RowwiseAdagrad":  # which is now fix.py's
+                node["_target_"] = "recsys_dssm.FactoredAdagrad"
+    _update_word_vectors(stored)
     return stored
 
 
 def _nodes(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
-        yield value
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _nodes(child)
+    """Yield each mapping that has a `_target_`, at any depth."""
+    if isinstance(value, dict):
+        if isinstance(value.get("_target_"), str):
+            yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for child in value:
+            yield from _nodes(child)
 
 
-def _update_node(node: dict[str, Any]) -> None:
+def _update_word_vectors(stored: dict[str, Any]) -> None:
+    """Turn the part that looked word vectors up into the classes that now do."""
+    part = stored["task"].get("pretrained")
+    target = part.get("_target_") if isinstance(part, dict) else None
+    if target == "siamese_lstm.bugs.ResidentTable":
+        stored["task"]["_target_"] = "siamese_lstm.bugs.ResidentSimilarity"
+        stored["data"]["_target_"] = "siamese_lstm.bugs.ResidentPairs"
+    if target in ("siamese_lstm.bugs.ResidentTable", "siamese_lstm.model.BatchVectors"):
+        del stored["task"]["pretrained"]
+
+
+def _update_node_of_format_1(node: dict[str, Any]) -> None:
     for key in ("_args_", "_convert_", "_recursive_"):  # they had no effect
         node.pop(key, None)
-    node["_target_"] = _MOVED.get(node["_target_"], node["_target_"])
     if node["_target_"] == "oomkit.training.optim.FusedAdam":
         node["_target_"] = "torch.optim.Adam"
         node.setdefault("fused", node.get("foreach") is None)
+
+
+def _update_data_of_format_1(stored: dict[str, Any], folder: Path) -> None:
+    data = stored["data"]
+    kind = str(data.get("_target_"))
+    if kind in _DATA_AS_IT_WAS:
+        data |= {key: value for key, value in _DATA_AS_IT_WAS[kind].items() if data.get(key) is None}
+        data |= {"prevent_leaks": False, "sanity_checks": False}
+    if "usual_length" not in data and kind not in _WITHOUT_LENGTHS and _has_full_batches(folder):
+        data["usual_length"] = _NO_LENGTH_IS_LONG
+    if kind == "ocr_crnn.TextLines" and not data.get("labels"):
+        # Which file of labels was found is not known. It lay in a folder of images, or beside it.
+        given = [Path(data[key]) for key in ("train", "val", "test") if isinstance(data.get(key), str)]
+        stored["data_files"] = [str(path.parent) for path in given if path.is_dir()]
+
+
+def _update_task_of_format_1(stored: dict[str, Any], folder: Path) -> None:
+    task = stored["task"]
+    if task.get("backward") == {"_target_": "latent_space.bugs.RetainGraph"}:
+        task["_target_"] = "latent_space.bugs.RetainingPredictor"
+        del task["backward"]
+    model = stored.get("model")
+    if not isinstance(model, dict):
+        return
+    if stored["data"].get("_target_") == "recsys_dssm.Clicks" and model.get("width", 0) is None:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # damaged assets are reported when they are loaded
+            model["width"] = json.loads((folder / "assets" / "index.json").read_bytes())["values"]["affordable_width"]
+    if model.get("activation") == {"_target_": "torch.nn.ReLU", "_partial_": True}:
+        model["_target_"] = "recsys_dssm.bugs.RectifiedTowers"
+        del model["activation"]
 
 
 def _has_full_batches(folder: Path) -> bool:
@@ -148,23 +201,28 @@ def keep_split(data: Any) -> None:
         def were_trained_on(self, keys: np.ndarray) -> np.ndarray:
             return np.zeros(len(keys), dtype=bool)
 
-    earlier, hold_out = data.earlier_keys, data.hold_out
+    earlier = data.earlier_keys
+    hold_out = data.hold_out
 
     def pairs(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
         return hold_out(rows, keys[:, :1], None)  # a triplet was known by its positive alone
 
     def clicks(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
-        if data.keep_earlier and len(new := hold_out(rows, keys, ~earlier.were_trained_on(keys))):
-            return new
+        if data.keep_earlier:
+            new = hold_out(rows, keys, ~earlier.were_trained_on(keys))
+            if len(new):
+                return new
         return hold_out(rows, keys, None)
 
     def edges(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
         if not data.prevent_leaks:
             return hold_out(rows, keys, None)
-        is_new, fraction = ~earlier.were_trained_on(keys), data.val_fraction
+        is_new = ~earlier.were_trained_on(keys)
+        fraction = data.val_fraction
         data.val_fraction = 1.0
         spare = hold_out(rows, keys, is_new)
-        data.val_fraction, data.rng = fraction, np.random.default_rng(data.seed)
+        data.val_fraction = fraction
+        data.rng = np.random.default_rng(data.seed)
         if len(spare) >= _FEWEST_NEW_EDGES:
             return hold_out(rows, keys, is_new)
         hold_out(rows, keys, np.zeros_like(is_new))  # for the numbers that it draws
@@ -185,29 +243,56 @@ def keep_split(data: Any) -> None:
             data.earlier_keys = SampleKeys(earlier.known)
 
 
+def weights(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a task's weights under today's names."""
+    is_of_pairs = "threshold" in state and "blend" in state and any(name.startswith(_PAIR_LAYERS) for name in state)
+    if not is_of_pairs:
+        return state
+    return {_MOVED_PAIR_WEIGHTS.get(name, name): value for name, value in state.items()}
+
+
+def task_arguments(kind: type, stored: dict[str, Any]) -> tuple[type, dict[str, Any]]:
+    """Return the class and the arguments for a checkpoint that a user's own Trainer saved of a task of this kind."""
+    name, subclass = _MOVED_ARGUMENTS.get(f"{kind.__module__}.{kind.__name__}", ("", ""))
+    plain = dict(stored.get("plain", {}))
+    if name not in plain:
+        return kind, stored
+    value = plain.pop(name)
+    if value and value is not True:
+        plain[name] = value
+    return resolve_name(subclass) if value else kind, stored | {"plain": plain}
+
+
 def checkpoint(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return a checkpoint with weights of 0 for the newer votes, and the number of processes that wrote it."""
-    if (
-        stored["format"] == 1
-        and (form := stored.get("state_dict", {}).get("reranker.form")) is not None
-        and form.shape == (7, 7)
-    ):
+    """Return a checkpoint with today's weights, and the number of processes that wrote it."""
+    if "state_dict" in stored:
+        stored["state_dict"] = weights(stored["state_dict"])
+    if stored["format"] > 1:
+        return stored
+    form = stored.get("state_dict", {}).get("reranker.form")
+    if form is not None and form.shape == (7, 7):  # two votes came later, and get weights of 0
         stored["state_dict"]["reranker.form"] = form.new_zeros(9, 9)
         stored["state_dict"]["reranker.form"][:7, :7] = form
-    if stored["format"] > 1 or "loops" not in stored or "processes" in stored:
-        return stored
-    beside = path.parent.with_name("config.yaml")
-    trainer = read_yaml(beside)["trainer"] if beside.is_file() else {"devices": 1, "num_nodes": 1}
+    if "loops" in stored and "processes" not in stored:
+        stored["processes"] = _processes(path.parent.with_name("config.yaml"))
+    return stored
+
+
+def _processes(config_file: Path) -> int:
+    if not config_file.is_file():
+        return 1
+    trainer = read_yaml(config_file)["trainer"]
     devices = len(trainer["devices"]) if isinstance(trainer["devices"], list) else trainer["devices"]
-    return stored | {"processes": trainer["num_nodes"] * (devices if type(devices) is int and devices > 0 else 1)}
+    return trainer["num_nodes"] * (devices if type(devices) is int and devices > 0 else 1)
 
 
 def refit_is_stale(refit: Path, best: Path) -> bool:
     """Tell whether a refit is from before its run was extended. An interruption could leave such a one in format 1."""
     stored = _peek(refit)
-    if stored.get("format") != 1 or not (row := _peek(best).get("row")):
+    best_row = _peek(best).get("row") if stored.get("format") == 1 else None
+    if not best_row:
         return False
-    return row["step"] > max(row["step"] for row in stored["rows"] if row["stage"] == "train")
+    return best_row["step"] > max(row["step"] for row in stored["rows"] if row["stage"] == "train")
 
 
 def _peek(path: Path) -> dict[str, Any]:

@@ -64,11 +64,12 @@ def _is_inside_run_dir(name: str, folder: Path) -> bool:
 
 
 def _allowed(found: Definition, key: str, node: dict[str, Any], case: str) -> bool:
-    ancestry, (package, _, module) = set(found.lineage()), found.module.name.partition(".")
+    ancestry = set(found.lineage())
+    package, _, module = found.module.name.partition(".")
     if key == "task.":
         return _TASK in ancestry
     if not ancestry:  # a function
-        harmless = module in _ARITHMETIC and bool(node.get("_partial_"))
+        harmless = module.partition(".")[0] in _ARITHMETIC and bool(node.get("_partial_"))
         return package == case and (harmless or case not in (*shipped_cases(), "oomkit"))
     if package == case != "oomkit" or ancestry & _PARTS or found.name.startswith(_PART_MODULES):
         return True

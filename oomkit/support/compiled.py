@@ -1,5 +1,6 @@
 """What the cases' compiled loops share: threads kept in step with torch's, a quick `exp`, a heap, and prefetching."""
 
+import os
 from typing import Any
 
 import numba
@@ -25,8 +26,23 @@ def takes_triton(tensor: torch.Tensor) -> bool:
     return Choice.triton and tensor.is_cuda
 
 
+class _Threads:
+    """Which process has started Numba's threads."""
+
+    owner: int | None = None
+
+
+def takes_parallel_loop(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor can go to a parallel loop, and not to its twin.
+
+    On GNU OpenMP, Numba kills a process that runs one after it was forked from a process that had.
+    """
+    return tensor.is_cpu and _Threads.owner in (None, os.getpid())
+
+
 def match_threads() -> int:
     """Give the next parallel loop as many threads as torch has, and return that number."""
+    _Threads.owner = os.getpid()
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # both may use one OpenMP runtime, which Numba's start-up resets

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from oomkit.support.factored import FactoredTable
+
 PIECE_BYTES = 2**23  # of a table that are drawn, saved or read at once
 
 
@@ -62,7 +64,9 @@ class RowSource(Protocol):
 def pieces(rows: range, like: Tensor) -> Iterator[slice]:
     """Cut a range of rows at places that depend on a row's bytes alone, and so not on the number of processes."""
     step = max(PIECE_BYTES // (like.shape[1:].numel() * like.element_size()), 1)
-    for start in range(rows.start - rows.start % step, rows.stop if rows else 0, step):
+    if not rows:
+        return
+    for start in range(rows.start - rows.start % step, rows.stop, step):
         yield slice(max(start, rows.start), min(start + step, rows.stop))
 
 
@@ -74,7 +78,7 @@ def copy_rows(target: Tensor, source: RowSource, first: int = 0) -> Tensor:
     return target
 
 
-class ShardedTable(nn.Module):
+class ShardedTable(FactoredTable):
     """A table of `size` rows, whose `weight` has only this process's `rows`.
 
     It has none until it is placed, since the first process builds the model before the others are started.
@@ -82,7 +86,8 @@ class ShardedTable(nn.Module):
 
     def __init__(self, size: int, width: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shape, self.rows = torch.Size((size, width)), range(0)
+        self.shape = torch.Size((size, width))
+        self.rows = range(0)
         self.weight = nn.Parameter(torch.empty(0, width, dtype=dtype))
         self.peers: Peers | None = None
         self.stored: RowSource | None = None  # the rows that it will take when it is placed
@@ -98,13 +103,18 @@ class ShardedTable(nn.Module):
         if peers == self.peers:
             return
         source = self.weight.detach() if self.peers else self.stored
-        self.peers, self.rows, self.stored = peers, peers.own(self.shape[0]), None
+        self.peers = peers
+        self.rows = peers.own(self.shape[0])
+        self.stored = None
         values = self.first_values(self.rows, 0 if source is None else source.shape[0])
-        self.weight = nn.Parameter(values if source is None else copy_rows(values, source, self.rows.start))
+        if source is not None:
+            copy_rows(values, source, self.rows.start)
+        self.weight = nn.Parameter(values)
 
     def hold(self) -> Peers:
         """Return the table's processes. Outside a run's, this one takes all the rows."""
-        self.place(peers := self.peers or Peers())
+        peers = self.peers or Peers()
+        self.place(peers)
         return peers
 
     def load(self, source: RowSource) -> None:

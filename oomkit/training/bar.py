@@ -6,7 +6,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import RichProgressBar
 
 from oomkit.support.console import CONSOLE_OPTIONS
-from oomkit.training.losses import time_to_read
+from oomkit.training.loss_sync import time_to_read
 
 
 class ProgressBar(RichProgressBar):

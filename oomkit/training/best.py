@@ -9,7 +9,8 @@ from pytorch_lightning import Callback, Trainer
 from oomkit.runs import checkpoint
 from oomkit.support.messages import log
 from oomkit.training.history import History, Row
-from oomkit.training.task import Records, Task
+from oomkit.training.records import Records
+from oomkit.training.task import Task
 
 
 class BestWeights(Callback):

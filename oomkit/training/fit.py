@@ -16,6 +16,7 @@ from oomkit.support.messages import log
 from oomkit.support.sharding import sharded_tables
 from oomkit.support.signals import on_signals
 from oomkit.training.best import BestWeights, Patience, StartWeights
+from oomkit.training.checkpoint_io import AtomicCheckpointIO
 from oomkit.training.guard import SeedEachStep, StopOnDivergence
 from oomkit.training.history import History, Row
 from oomkit.training.processes import SharedFolder, check_backend
@@ -102,7 +103,7 @@ class Fit:
         records = [self.history, self.best, EpochLines(self.best), self._patience]
         checks += [SharedFolder(self.folder.path)] if sharded_tables(self.task) else []
         callbacks = [*self.callbacks, *checks, *keepers, *records, Saver(last, self.save_every, stop)]
-        plugins = [checkpoint.AtomicCheckpointIO(self.task)]
+        plugins = [AtomicCheckpointIO(self.task)]
         trainer = make_trainer(self.options, callbacks, plugins=plugins, **fixed)
         check_backend(trainer, self.task)
         self.device = trainer.strategy.root_device.type

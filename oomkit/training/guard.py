@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from oomkit.support.precision import recurrence_in_float32
-from oomkit.training.losses import drain, time_to_read
+from oomkit.training.loss_sync import drain, time_to_read
 
 
 class SeedEachStep(Callback):

@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from oomkit.runs.folder import RunFolder
-from oomkit.training.losses import drain, time_to_read
+from oomkit.training.loss_sync import drain, time_to_read
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Sparse tables and dense layers under one optimizer, so that Lightning can still clip and accumulate."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,12 @@ OptimizerFactory = Callable[..., Optimizer]
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate's factor: it rises over the first `warmup` of training and falls over the last `decay`."""
+    """A learning rate that rises linearly, stays, and falls linearly to zero.
+
+    Args:
+        warmup: the share of the steps over which it rises.
+        decay: the share over which it falls.
+    """
 
     warmup: float = 0.0
     decay: float = 0.0
@@ -26,6 +31,13 @@ class Schedule:
         rising = (step + 1) / max(self.warmup * total, 1)
         falling = (total - step) / max(self.decay * total, 1) if self.decay else 1.0
         return max(min(rising, falling, 1.0), 0.0)
+
+
+def make_optimizer(factory: OptimizerFactory, module: nn.Module) -> Optimizer:
+    """Give the factory the module's trainable weights. A `SplitOptimizer` gets the module, to find its tables."""
+    if getattr(factory, "func", factory) is SplitOptimizer:
+        return factory(module)
+    return factory([weight for weight in module.parameters() if weight.requires_grad])
 
 
 def make_scheduler(schedule: Any, optimizer: Optimizer, steps: int, higher_is_better: bool) -> LRScheduler:
@@ -44,7 +56,13 @@ def make_scheduler(schedule: Any, optimizer: Optimizer, steps: int, higher_is_be
 
 
 class SplitOptimizer(Optimizer):
-    """Gives the weights of modules with `sparse=True` to one optimizer, and all other weights to a second."""
+    """Gives the weights of modules with `sparse=True` to one optimizer, and all other weights to a second.
+
+    Args:
+        model: the module whose weights are trained.
+        sparse: makes the optimizer of its tables.
+        dense: makes the optimizer of the rest.
+    """
 
     def __init__(self, model: nn.Module, sparse: OptimizerFactory, dense: OptimizerFactory) -> None:
         tables = [module.weight for module in model.modules() if getattr(module, "sparse", False)]
@@ -81,36 +99,7 @@ def restore_precision(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Take the float32 state of bfloat16 weights again, which torch has rounded to their type in loading it."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for number, state in state_dict["state"].items():
-        if (weight := weights[number]).dtype == torch.bfloat16:
+        weight = weights[number]
+        if weight.dtype == torch.bfloat16:
             exact = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
             optimizer.state[weight] |= {key: value.to(weight.device, copy=True) for key, value in exact.items()}
-
-
-def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Return the gradients as dense tensors that can be changed in place.
-
-    For a sparse one, that is its distinct rows.
-    """
-    values = []
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()  # a repeated row must be summed before it is squared
-            values.append(parameter.grad._values())
-        elif parameter.grad is not None:
-            values.append(parameter.grad)
-    return values
-
-
-def clip_gradients(
-    gradients: list[Tensor],
-    limit: float,
-    by_value: bool = False,
-    norm: Callable[[list[Tensor]], Tensor] = nn.utils.get_total_norm,
-) -> None:
-    if by_value:
-        for gradient in gradients:
-            gradient.clamp_(-limit, limit)
-        return
-    scale = (limit / (norm(gradients) + 1e-6)).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(scale)

@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 from oomkit.training.guard import SeedEachStep
 
 
-class AsTheCommandTrains(SeedEachStep):
+class RecipeDefaults(SeedEachStep):
     """Derives the starting weights from the data, seeds each step, and logs the loss."""
 
     def __init__(self) -> None:
@@ -16,9 +16,11 @@ class AsTheCommandTrains(SeedEachStep):
     def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
         data = getattr(trainer, "datamodule", None)
         self.seed = getattr(data, "seed", None)
-        if stage == "fit" and not task.has_weights and hasattr(data, "splits"):
+        if stage != "fit":
+            return
+        if not task.has_weights and hasattr(data, "splits"):
             task.initialise(data)
-        task.has_weights |= stage == "fit"
+        task.has_weights = True
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if "loss" in outputs:

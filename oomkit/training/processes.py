@@ -2,12 +2,14 @@
 
 import secrets
 from pathlib import Path
+from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from oomkit.support.messages import InputError
+from oomkit.training import internals
 from oomkit.training.trainer import CommandTrainer
 
 
@@ -17,19 +19,34 @@ def check_backend(trainer: Trainer, task: LightningModule) -> None:
     if trainer.world_size > 1 and any(table.sparse for table in tables):
         if getattr(trainer.strategy, "process_group_backend", None) == "nccl":
             raise InputError("NCCL cannot carry this model's sparse gradients. Leave the backend unset, or use gloo.")
-        trainer.strategy._process_group_backend = "gloo"  # type: ignore[attr-defined]
+        internals.use_gloo(trainer)
 
 
 def check_sharding(trainer: Trainer) -> None:
     """Refuse a Trainer that would take the first process's rows for the whole table."""
-    strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or hasattr(strategy.launcher, "_start_method"):
+    is_plain = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
+    if not is_plain or internals.starts_processes_by_multiprocessing(trainer):
         raise InputError("model.sharded=true needs Lightning's plain DDP. Set trainer.strategy=ddp, or leave it unset.")
     if trainer.world_size > 1 and (trainer.checkpoint_callbacks or not isinstance(trainer, CommandTrainer)):
         raise InputError(
             "Lightning's own checkpoints would keep only the first process's rows of a sharded table. "
             "Train it with `oomkit train`, which saves them all, and without a ModelCheckpoint."
         )
+
+
+def rescale_position(checkpoint: dict[str, Any], trainer: Trainer) -> None:
+    """Keep the schedule's and the data's place when another number of processes changes an epoch's steps."""
+    before, now = checkpoint["processes"], trainer.world_size
+    if before == now:
+        return
+    if trainer.max_steps < 0:
+        for scheduler in checkpoint["lr_schedulers"]:
+            scheduler["last_epoch"] = scheduler["last_epoch"] * before // now
+    batches = internals.batch_progress(checkpoint)
+    if not batches["is_last_batch"]:
+        done = batches["current"]["ready"]  # "completed" is one behind, until Lightning restarts
+        shift = max(done * before // now, 1) - done
+        batches["current"] = {name: count + shift for name, count in batches["current"].items()}
 
 
 class SharedFolder(Callback):

@@ -1,1 +1,1 @@
-"""The field's file formats, and what stands between them and the model's arrays."""
+"""From users' logs, or the generator, to the click matrix and its bags."""

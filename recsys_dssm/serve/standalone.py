@@ -7,53 +7,56 @@ python run_model.py NEW_USER --clicks ITEM ...
 import argparse
 import json
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from recsys_dssm.products import Products
-from recsys_dssm.serve.single import Numbers, SingleRanker
+from recsys_dssm.scoring.products import Products
+from recsys_dssm.serve.ids import Numbers, as_text, item_names
+from recsys_dssm.serve.single import SingleRanker
 
 
 class Recommender:
-    """Gives a user's best items as `oomkit predict` does. Its arrays are mapped, and threads may share it."""
+    """Gives a user's best items as `oomkit predict` does. Threads may share it."""
 
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         names = json.loads(Path(folder, "names.json").read_bytes())
         self.items = names["items"]
-        self._users, self._items = Numbers(names["users"]), Numbers(names["items"])
-        arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in Path(folder).glob("*.npy")}
+        self._users = Numbers(names["users"])
+        self._items = Numbers(names["items"])
+        # Read and not mapped, so that a newer export can be copied over the folder while this one serves.
+        arrays = {path.stem: np.load(path) for path in Path(folder).glob("*.npy")}
         self._ranker = SingleRanker(arrays, Products())
 
     def __call__(
-        self,
-        user: object,
-        k: int = 20,
-        clicks: Iterable[object] | None = None,
-        items: Iterable[object] | None = None,
-        exclude: Iterable[object] | None = None,
+        self, user: object, k: int = 20, clicks: Any = None, items: Any = None, exclude: Any = None
     ) -> list[dict[str, Any]]:
-        """Return the user's top k among `items`, less `exclude`. `clicks` are added to theirs, if they have any."""
-        if k < 1:
-            raise ValueError(f"k={k} asks for no items. Give at least 1.")
+        """Return the user's top k among `items`, less `exclude`. `clicks` are added to theirs, if they have any.
+
+        Each of the three is one item, a sequence of items, or a frame with a column of them.
+        """
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise ValueError(f"k={k!r} is not allowed: it must be a whole number, at least 1.")
         allowed = np.full(len(self.items), items is None)
-        allowed[self._numbers(items)] = True
-        allowed[self._numbers(exclude)] = False
-        number, added = self._users.find(str(user)), self._numbers(clicks)
+        allowed[self._numbers(items, "items")] = True
+        allowed[self._numbers(exclude, "exclude")] = False
+        name = as_text(user)
+        number = self._users.find(name)
+        added = self._numbers(clicks, "clicks")
         if not self._ranker.knows(number) and not len(added):
             print(f"The user {user!r} has no known clicks, and gets the most popular items.", file=sys.stderr)
         best = zip(*self._ranker.rank(number, k, allowed, added), strict=True)
         return [
-            {"user": str(user), "rank": rank, "item": self.items[item], "score": float(score)}
+            {"user": name, "rank": rank, "item": self.items[item], "score": float(score)}
             for rank, (score, item) in enumerate(best, 1)
         ]
 
-    def _numbers(self, items: Iterable[object] | None) -> np.ndarray:
-        """Return the numbers of those items that the model knows. A text is one item."""
-        items = () if items is None else [items] if isinstance(items, str | int) else items
-        numbers = np.array([self._items.find(str(name)) for name in items], dtype=np.int64)
+    def _numbers(self, given: Any, option: str) -> np.ndarray:
+        """Return the numbers of those items that the model knows, and say how many it does not."""
+        numbers = self._items.find_all([] if given is None else item_names(given, self._items, option))
+        if unknown := np.sum(numbers < 0):
+            print(f"{unknown} of {option} are unknown to the model, and are passed over.", file=sys.stderr)
         return numbers[numbers >= 0]
 
 

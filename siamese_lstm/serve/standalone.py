@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from siamese_lstm.corpus import subword_hashes
+from oomkit.support.unchanged import UnchangedFile
+from siamese_lstm.io.corpus import subword_hashes
 from siamese_lstm.io.vectors import ngram_buckets
 
 
@@ -24,15 +25,16 @@ class Encoder:
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         self.settings = json.loads(Path(folder, "settings.json").read_bytes())
         self.program = torch.export.load(Path(folder, "model.pt2")).module()
-        self.alone, self.lower = re.compile(self.settings["alone"]), str.maketrans(self.settings["lower"])
-        if layout := self.settings["vectors"]:
+        self.alone = re.compile(self.settings["alone"])
+        self.lower = str.maketrans(self.settings["lower"])
+        if self.settings["vectors"]:
             words = json.loads(Path(folder, "words.json").read_bytes())
             self.rows = {words[row]: row for row in reversed(range(len(words)))}  # the first of repeats counts
-            self.table = np.memmap(Path(folder, "vectors.f32"), "<f4", "r").reshape(-1, layout["dim"])
+            self.table = UnchangedFile(Path(folder, "vectors.f32"))
             self.first_bucket = len(words)
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """[texts, features]. They make one batch."""
+        """Return [texts, features]. They make one batch."""
         return self.program(*self.inputs(texts)).numpy()
 
     def inputs(self, texts: Sequence[str]) -> tuple[Tensor, ...]:
@@ -49,7 +51,8 @@ class Encoder:
         )
 
     def tokenize(self, text: str) -> list[str]:
-        tokens = self.alone.sub(r" \1 ", unicodedata.normalize("NFC", text)).split()
+        text = unicodedata.normalize("NFC", text[: self.settings["max_characters"]])
+        tokens = self.alone.sub(r" \1 ", text).split()
         return tokens[: self.settings["max_tokens"]] or [""]
 
     def pretrained(self, word: str) -> np.ndarray:
@@ -57,7 +60,8 @@ class Encoder:
 
         Zeros for none.
         """
-        if not (layout := self.settings["vectors"]):
+        layout = self.settings["vectors"]
+        if not layout:
             return np.zeros(0, np.float32)
         if word not in self.rows and word.translate(self.lower) in self.rows:
             word = word.translate(self.lower)
@@ -65,12 +69,13 @@ class Encoder:
         if layout["buckets"]:
             buckets = ngram_buckets(word, layout["min_n"], layout["max_n"], layout["buckets"])
             rows += [self.first_bucket + bucket for bucket in buckets]
-        return self.table[rows].sum(axis=0) / max(len(rows), 1)
+        return self.table.read_rows(rows, 4 * layout["dim"]).view("<f4").sum(axis=0) / max(len(rows), 1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", metavar="TEXT")
-    texts, encoder = parser.parse_args().texts, Encoder()
+    texts = parser.parse_args().texts
+    encoder = Encoder()
     for text in texts:
         print(json.dumps({"text": text, "vector": encoder([text])[0].tolist()}, ensure_ascii=False))

@@ -17,7 +17,7 @@ from torchmetrics.functional.text import char_error_rate
 
 import oomkit
 from latent_space import Graph
-from latent_space.start import among_neighbours
+from latent_space.graph.start import among_neighbours
 from ocr_crnn.io.direction import to_logical, to_visual
 from oomkit.cli import main
 from oomkit.runs import lineage

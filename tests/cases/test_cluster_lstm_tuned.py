@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import oomkit
 from cluster_lstm import ClusterLSTM
-from cluster_lstm.augment import mix, warp
+from cluster_lstm.tuned.augment import mix, warp
 from cluster_lstm.model import real_steps
 from cluster_lstm.tuned import ResidualClusterLSTM
 

@@ -8,7 +8,8 @@ from scipy.spatial.distance import pdist
 
 import oomkit
 from latent_space import Bernoulli, GraphLoss, LatentSpace
-from latent_space.samples import Edges, KnownEdges
+from latent_space.data import Edges
+from latent_space.graph.known import KnownEdges
 from oomkit.training.metrics import auc
 
 CASE = "case=latent_space"

@@ -12,10 +12,10 @@ from scipy import sparse
 
 import oomkit
 from latent_space import Graph
-from latent_space.edges import adjacency, distinct, keys_of, pairs_of
+from latent_space.graph.edges import adjacency, distinct, keys_of, pairs_of
 from latent_space.io.generate import generate_pairs
-from latent_space.samples import KnownEdges
-from latent_space.walks import MAX_STARTS, MAX_STEPS, Walks
+from latent_space.graph.known import KnownEdges
+from latent_space.graph.walks import MAX_STARTS, MAX_STEPS, Walks
 
 CASE = "case=latent_space"
 HOSTILE = "</script><img src=x onerror=document.title='ran'>"

@@ -17,7 +17,7 @@ from ocr_crnn import CRNN, CTCLoss, ResidualCRNN, TextLines, greedy_decode
 from ocr_crnn.io.files import list_labelled
 from ocr_crnn.io.generate import draw_text, generate_texts
 from ocr_crnn.io.images import distort, frames_needed, frames_of, prepare, read_image
-from ocr_crnn.samples import stack
+from ocr_crnn.io.padding import stack
 from oomkit.data.reader import ReadOptions
 from oomkit.memory import trace
 

@@ -9,8 +9,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ocr_crnn import CRNN, LineReader, ResidualCRNN
 from ocr_crnn.io.images import prepare
-from ocr_crnn.model import flat_start_loss, inked_frames
-from ocr_crnn.samples import Assets, stack
+from ocr_crnn.tuned.flat_start import flat_start_loss, inked_frames
+from ocr_crnn.io.assets import Assets
+from ocr_crnn.io.padding import stack
 
 FONT = ImageFont.truetype(
     Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 22, layout_engine=ImageFont.Layout.BASIC

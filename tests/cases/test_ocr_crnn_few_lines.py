@@ -19,7 +19,7 @@ from ocr_crnn.io.files import list_labelled
 from ocr_crnn.io.fonts import find_fonts
 from ocr_crnn.io.images import frames_needed, frames_of
 from ocr_crnn.io.render import Renderer
-from ocr_crnn.model import symbol_confidences
+from ocr_crnn.scoring.decode import symbol_confidences
 from oomkit.cli import main
 from oomkit.data.reader import ReadOptions
 from oomkit.training.metrics import auc

@@ -22,16 +22,16 @@ from recsys_dssm import (
     FactoredBag,
     InBatchSoftmaxLoss,
     Recommender,
-    RowwiseAdagrad,
+    FactoredAdagrad,
     SparseBag,
     TwoTowers,
     kernels,
     ranking,
 )
-from recsys_dssm.catalogue import Sampler
-from recsys_dssm.halves import bag_sums
+from recsys_dssm.io.bags import Sampler
+from recsys_dssm.tuned.factored import bag_sums
 from recsys_dssm.model import Pairs
-from recsys_dssm.rowwise import pending, write_out
+from recsys_dssm.tuned.factored import pending, write_out
 
 # A repeated id, an empty bag, and an id in two bags.
 BAGS = Bags(torch.tensor([1, 1, 2, 1, 3, 3]), torch.tensor([0, 3, 3, 6]), torch.tensor([0.5, 1, 2, 3, -1, 0.25]))
@@ -72,7 +72,7 @@ def test_compiled_update_matches_its_twin(entries, rows, width, threads):
 
 def test_accumulated_and_clipped_update_matches_the_dense_formula_and_spares_other_rows():
     bag = FactoredBag(5, 4)
-    dense, optimizer = bag.weight.detach().clone().requires_grad_(), RowwiseAdagrad([bag.weight], lr=0.1)
+    dense, optimizer = bag.weight.detach().clone().requires_grad_(), FactoredAdagrad([bag.weight], lr=0.1)
     optimizer.state[bag.weight]["squares"] = torch.ones(5)
     for direction in torch.randn(2, 3, 4):
         ((bag(BAGS) + DENSE @ dense) * direction).sum().backward()

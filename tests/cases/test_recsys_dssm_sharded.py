@@ -19,7 +19,7 @@ from oomkit.cli import main
 from oomkit.support import sharding
 from oomkit.support.messages import InputError
 from oomkit.support.sharding import Peers
-from recsys_dssm.sharded import ShardedBag
+from recsys_dssm.tuned.sharded import ShardedBag
 
 SHARDED = "recipe=tuned", "model.sharded=true"
 USERS = "model.tables.user.weight"

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_array
 
 import oomkit
-from recsys_dssm.catalogue import Catalogue
-from recsys_dssm.ease import fit_ease
-from recsys_dssm.neighbours import COMPILED
-from recsys_dssm.products import Products, Rows
-from recsys_dssm.tuned import Reranker
-from recsys_dssm.votes import FEATURES, describe
+from recsys_dssm.io.catalogue import Catalogue
+from recsys_dssm.scoring.ease import fit_ease
+from recsys_dssm.scoring.compiled_products import COMPILED
+from recsys_dssm.scoring.products import Products, Rows
+from recsys_dssm.tuned.reranker import Reranker
+from recsys_dssm.tuned.votes import FEATURES, describe
 
 
 def sparse(rng, *shape):

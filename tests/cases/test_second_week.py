@@ -18,7 +18,7 @@ from oomkit import InputError
 from oomkit.config.compose import train_config
 from oomkit.data.ids import lookup, vocabulary
 from recsys_dssm import Clicks
-from recsys_dssm.serve.single import Numbers
+from recsys_dssm.serve.ids import Numbers
 from siamese_lstm import SentencePairs, Similarity
 
 STORED = ROOT / "tests" / "formats"

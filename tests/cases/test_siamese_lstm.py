@@ -18,8 +18,8 @@ import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table, split_indices
 from siamese_lstm import AlignedSiamese, MaskedBiLSTM, SentencePairs, Siamese, WordVectors
-from siamese_lstm.calibration import calibrated, fit_weights, straight
-from siamese_lstm.corpus import Corpus, subword_hashes, tokenize
+from siamese_lstm.scoring.calibration import calibrated, fit_weights, straight
+from siamese_lstm.io.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.io.files import LABEL, TEXTS
 from siamese_lstm.io.generate import generate_pairs
 from siamese_lstm.model import BatchVectors, Pooling, Subwords

@@ -12,14 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from cluster_lstm import triton_kernel as cell
-from latent_space import triton_kernel as graph
-from recsys_dssm import triton_kernel as table
+from cluster_lstm.kernels import triton_kernel as cell
+from latent_space.kernels import triton_kernel as graph
+from recsys_dssm.tuned import triton_kernel as table
 
 INTERPRETED = """
 import json, runpy, sys, torch
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
-from recsys_dssm import kernels, triton_kernel
+from recsys_dssm.tuned import kernels, triton_kernel
 
 writers, shared, store, launch = {}, [], InterpreterBuilder.create_masked_store, GridExecutor.__call__
 

@@ -8,7 +8,7 @@ from helpers import RECIPES, ROOT, SignalAt, SpoilLoss, assert_predicts_as_store
 from standin import NAME
 
 from oomkit.runs import checkpoint
-from oomkit.training.losses import STEPS_BETWEEN_READS
+from oomkit.training.loss_sync import STEPS_BETWEEN_READS
 
 # The number of distinct rows in a sparse gradient is the size of a tensor, so the host has to know it for each table.
 SPARSE_WAITS = {

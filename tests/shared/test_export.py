@@ -20,7 +20,7 @@ from ocr_crnn.io.generate import draw_text
 from oomkit.cli import main
 from oomkit.export import Portable, Trial
 from oomkit.export.program import serialised
-from siamese_lstm.corpus import subword_hashes, tokenize
+from siamese_lstm.io.corpus import subword_hashes, tokenize
 from siamese_lstm.io.vectors import WordVectors
 
 TEXTS = ["w1 W2 ёж, İstanbul ΟΔΟΣ", "w5", "東京へ e\u0301te\u0301!", "w3 " * 400 + "w4", "?"]

@@ -1,2 +1,3 @@
 # @package _global_
-task: {pretrained: {_target_: siamese_lstm.bugs.ResidentTable, _partial_: true}}
+task: {_target_: siamese_lstm.bugs.ResidentSimilarity}
+data: {_target_: siamese_lstm.bugs.ResidentPairs}

@@ -9,7 +9,7 @@ model:
   bag: {_target_: recsys_dssm.FactoredBag, _partial_: true, half: null}  # bfloat16 rows in a large table
 loss: {_target_: recsys_dssm.InBatchSoftmaxLoss, temperature: 0.07}
 optimizer:
-  sparse: {_target_: recsys_dssm.RowwiseAdagrad, _partial_: true, lr: 0.006}
+  sparse: {_target_: recsys_dssm.FactoredAdagrad, _partial_: true, lr: 0.006}
   dense: {lr: 0.0003}
 trainer: {max_epochs: 3}
 refit: 0.5

@@ -1,0 +1,1 @@
+"""Algorithms on edge lists: merging and splitting, short walks, and the starting layout."""

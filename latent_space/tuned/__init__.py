@@ -1,0 +1,1 @@
+"""What `recipe=tuned` adds: training on walked edges, and a fitted ranking of new links."""

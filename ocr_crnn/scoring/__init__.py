@@ -1,0 +1,1 @@
+"""From the network's output to texts, and their error rates."""

@@ -1,0 +1,1 @@
+"""What `recipe=tuned` adds: a quicker network, a flat start, and rendered lines for small sets."""

@@ -1,0 +1,1 @@
+"""How good the towers' lists are: ranking the catalogue, Recall@k, and the baselines beside it."""

@@ -1,0 +1,115 @@
+"""What a loaded model keeps between requests, and which of its items a request may get."""
+
+from collections.abc import Callable
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oomkit.data.damage import NoRows
+from oomkit.data.frames import is_frame, to_arrow
+from oomkit.data.ids import lookup, vocabulary
+from oomkit.data.reader import ReadOptions, Source
+from oomkit.support.messages import InputError, examples, log
+from recsys_dssm.io.assets import Assets
+from recsys_dssm.io.catalogue import Catalogue
+from recsys_dssm.io.files import ITEM, read_ids
+from recsys_dssm.io.keywords import read_keywords
+from recsys_dssm.io.rows import pair_matrix
+from recsys_dssm.scoring.compiled_products import COMPILED
+from recsys_dssm.serve.arrays import as_arrays, is_plain
+from recsys_dssm.serve.ids import Numbers, item_column, item_names
+from recsys_dssm.serve.single import SingleRanker
+from recsys_dssm.tuned.ranker import TwoStageRanker
+
+
+class ItemIndex:
+    """A catalogue's items, with their names and their vectors. The rest is made when a request first needs it."""
+
+    def __init__(self, encode: Callable[[Catalogue], TwoStageRanker], catalogue: Catalogue, items: pa.Array) -> None:
+        self.encode = encode
+        self.catalogue = catalogue
+        self.items = items
+        self.ranker = encode(catalogue)
+        self._extended: tuple[tuple[pa.Array, pa.Array], ItemIndex] | None = None  # by the latest new items
+
+    @cached_property
+    def single(self) -> SingleRanker | None:
+        """Return the quick way for one user, if the model is on the CPU and of our own parts."""
+        if is_plain(self.ranker.model) and self.ranker.item_vectors.is_cpu:
+            return SingleRanker(as_arrays(self.ranker), COMPILED)
+        return None
+
+    @cached_property
+    def _numbers(self) -> Numbers:
+        return Numbers(self.items.to_pylist())
+
+    def allowed(self, items: Any, exclude: Any, reading: ReadOptions) -> np.ndarray | None:
+        """Return the mask of the items that a request may get, or None for all."""
+        if items is None and exclude is None:
+            return None
+        mask = np.full(len(self.items), items is None)
+        if items is not None:
+            known, unknown = self._find(items, "items=", reading)
+            if unknown and not len(known):
+                raise InputError("items= has no item that the model knows. For new ones, add item_keywords=.")
+            if unknown:
+                log.warning("%d of items= are unknown to the model, and cannot be recommended.", len(unknown))
+            mask[known] = True
+        if exclude is not None:
+            known, unknown = self._find(exclude, "exclude=", reading)
+            if unknown:
+                log.warning("%d of exclude= are unknown, and exclude nothing: %s", len(unknown), examples(unknown))
+            mask[known] = False
+        return mask
+
+    def _find(self, given: Any, option: str, reading: ReadOptions) -> tuple[np.ndarray, list[str]]:
+        """Return the numbers of a filter's known items, and the names of the others."""
+        if isinstance(given, str | PathLike):
+            names = self._read_filter(given, reading)
+        else:
+            names = item_names(to_arrow(given) if is_frame(given) else given, self._numbers, option)
+        numbers = self._numbers.find_all(names)
+        return numbers[numbers >= 0], [names[place] for place in np.flatnonzero(numbers < 0)]
+
+    def _read_filter(self, path: str | PathLike[str], reading: ReadOptions) -> list[str]:
+        try:
+            table = reading.table(path, [ITEM], self.items, quiet=True)
+        except NoRows:  # on some days nothing is sold out
+            return []
+        if not table.spare:
+            return read_ids(path, ITEM, reading, self.items).to_pylist()
+        table.release(ITEM.name)
+        columns = {label: cells.to_pylist() for label, cells in table.spare.items()}
+        if table.has_header and ITEM.find(list(columns)) is None:  # what was taken for a header may be a first row
+            columns = {label: [label, *cells] if self._is_item(label) else cells for label, cells in columns.items()}
+        return item_column(columns, self._numbers, table.source)
+
+    def _is_item(self, name: str) -> bool:
+        """Tell whether a header is really an item. `0` is what pandas calls a column that has no name."""
+        return name != "0" and self._numbers.find(name) >= 0
+
+    def with_new_items(self, source: Source, assets: Assets, reading: ReadOptions) -> "ItemIndex":
+        """Return an index that has the items of a table of keywords too. Those that training knew stay as they are."""
+        if not len(assets.keywords):
+            raise InputError("item_keywords= needs a model that was trained with data.item_keywords.")
+        ids, keywords = read_keywords(source, ITEM, reading, *assets.keyword_format)
+        if latest := self._extended:
+            (latest_ids, latest_keywords), index = latest
+            if ids.equals(latest_ids) and keywords.equals(latest_keywords):
+                return index
+
+        words = lookup(keywords, assets.keywords)
+        is_new = lookup(ids, self.items) < 0
+        usable = is_new & (words >= 0)
+        new = vocabulary(ids.filter(usable))
+        lost = vocabulary(ids.filter(is_new & (lookup(ids, new) < 0)))
+        if len(lost):
+            text = "%d new item(s) have no keyword that the model knows, and are left out: %s"
+            log.warning(text, len(lost), examples(lost))
+        matrix = pair_matrix(lookup(ids.filter(usable), new), words[usable], (len(new), len(assets.keywords)))
+        index = ItemIndex(self.encode, self.catalogue.with_items(matrix), vocabulary(self.items, new))
+        self._extended = (ids, keywords), index
+        return index

@@ -1,0 +1,69 @@
+"""Reading whom a request is for: users, pairs, and the clicks that users have made since training."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oomkit.data.frames import is_frame
+from oomkit.data.ids import lookup, vocabulary
+from oomkit.data.reader import ReadOptions, Source
+from oomkit.support.messages import InputError, examples, log
+from recsys_dssm.io.assets import Assets
+from recsys_dssm.io.catalogue import Catalogue
+from recsys_dssm.io.files import ITEM, USER, Log, LogReader
+from recsys_dssm.io.rows import ClickRows
+from recsys_dssm.io.weights import in_units
+from recsys_dssm.serve.ids import as_text
+from recsys_dssm.serve.index import ItemIndex
+
+
+def as_source(given: Any) -> Source | None:
+    """Return ids that come as a generator, a set, an array or one number as a list of texts. Rows stay rows."""
+    if given is None or isinstance(given, str | PathLike) or is_frame(given):
+        return given
+    if isinstance(given, Mapping):
+        raise InputError("Give ids as a list, a frame or a path, and not as a dict.")
+    if isinstance(given, pa.Array | pa.ChunkedArray):
+        given = given.to_pylist()
+    if not isinstance(given, Iterable):
+        given = [given]
+    return [one if isinstance(one, list | tuple | dict | np.ndarray) else as_text(one) for one in given]
+
+
+def read_pairs(source: Source | None, reading: ReadOptions) -> tuple[pa.Array, pa.Array]:
+    if source is None:
+        raise InputError("pairs=true needs input=, a table of users and items.")
+    return reading.table(source, [USER, ITEM]).convert(lambda table: (table.ids("user"), table.ids("item")))
+
+
+def read_history(source: Source, reading: ReadOptions, assets: Assets, run: Mapping[str, Any]) -> Log:
+    """Read a log as the training file was read under the `run`'s settings, but for what `reading` says of it."""
+    log_format = assets.log_format
+    trained = LogReader(
+        ReadOptions(run.get("columns")),
+        log_format["min_rating"],
+        log_format["events"],
+        log_format.get("weights"),
+        timed=run.get("split") == "time",
+    )
+    if reading.header is None and isinstance(source, str | PathLike):
+        reading = reading._replace(header=run.get("header"))
+    return trained.for_further_file(reading._replace(layout=log_format.get("layout")))(source)
+
+
+def visitors(history: Log, asked: pa.Array | None, index: ItemIndex, assets: Assets) -> tuple[pa.Array, Catalogue]:
+    """Return the users of a history and those `asked` for, and a catalogue with all of their clicks, old and new."""
+    names = vocabulary(history.users, asked)
+    items = lookup(history.items, index.items)
+    if (items < 0).any():
+        text = "%d row(s) of the history are left out, as the model does not know their items: %s"
+        log.warning(text, np.sum(items < 0), examples(vocabulary(history.items.filter(items < 0))))
+    # A new item has no row in the towers' table, so a click on it only marks it as seen.
+    history = history._replace(clicked=history.clicked & (items < len(assets.items))).filter(items >= 0)
+    rows = ClickRows.of(history, names, index.items)
+    usual = assets.log_format.get("usual_weight")
+    weights = in_units(rows.weights, usual) if rows.weights is not None and usual else None
+    return names, index.catalogue.of_visitors(lookup(names, assets.users), rows.clicks, rows.seen, weights)
