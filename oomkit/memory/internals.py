@@ -1,8 +1,8 @@
 """Every private name of torch and Lightning that tracing rests on. A test fails when a new release drops one."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -46,8 +46,10 @@ class EagerDispatchMode(TorchDispatchMode):
         return False  # the default wraps each call for torch.compile, and imports all of it
 
 
-def in_new_threads(patches: Patches, mode: TorchDispatchMode, context: Callable[[], Any]) -> None:
-    """Modes belong to a thread. Let each thread that starts from now on run under this one, and in this context."""
+def in_new_threads(
+    patches: Patches, mode: TorchDispatchMode, context: Callable[[], AbstractContextManager[Any]]
+) -> None:
+    """Run each thread that starts from now on under this mode and in this context, since modes belong to a thread."""
     start = threading.Thread.start
 
     def start_within(thread: threading.Thread) -> None:
@@ -70,6 +72,7 @@ def in_new_threads(patches: Patches, mode: TorchDispatchMode, context: Callable[
 
 @contextmanager
 def untraced() -> Iterator[None]:
+    """Run a block that no mode sees, so that its tensors are not counted."""
     with no_function_modes(), no_dispatch_modes():
         yield
 
@@ -80,6 +83,7 @@ def storage_key(tensor: Tensor) -> int:
 
 
 def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -89,8 +93,11 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def wrapped_tensors(wrapper: Any) -> list[Tensor]:
-    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else []
-    return [inner for name in names if isinstance(inner := getattr(wrapper, name), Tensor)]
+    """Return the tensors inside a wrapper subclass, if it declares them."""
+    if not hasattr(wrapper, "__tensor_flatten__"):
+        return []
+    parts = [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def unbatched(tensor: Tensor) -> Tensor:
@@ -114,7 +121,7 @@ def in_backward() -> bool:
 
 
 def in_custom_function() -> bool:
-    """Tell the forward pass of an `autograd.Function`, which records its graph with gradients off, from `no_grad`."""
+    """Tell whether an `autograd.Function`'s forward is running. Gradients are off there, yet a graph is recorded."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -123,11 +130,11 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def schema_of(call: OpOverload) -> Any:
+def schema_of(call: OpOverload) -> torch.FunctionSchema:
     return call._schema
 
 
-def arguments_by_name(call: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def arguments_by_name(call: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return all the arguments of an operator's call in order, with the defaults of those that were left out."""
     declared = call._schema.arguments
     given = {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
@@ -140,13 +147,14 @@ def has_kernel(call: OpOverload, key: str) -> bool:
 
 @passes_through
 def decomposed(call: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Run an operator as the other operators that torch makes it of."""
+    """Run torch's own implementation of an operator, so that the tracer sees the operators that it is made of."""
     key = next(key for key in _KERNELS if has_kernel(call, key))  # a key without a kernel would crash the process
     return call._op_dk(getattr(DispatchKey, key), *args, **kwargs)
 
 
 @passes_through
 def math_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Compute attention by the plain formula, which forms the whole matrix of scores."""
     return torch._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
@@ -172,30 +180,32 @@ def after_conversion(patches: Patches, callback: Callable[[Tensor], None]) -> No
     patches.set(torch.nn.Module, "_apply", converted)
 
 
-def makes_tensors(function: Any) -> bool:
+def makes_tensors(function: Callable[..., Any]) -> bool:
     """Tell whether a default device applies to this function."""
     return function in _device_constructors()
 
 
-def through_cuda_autocast() -> Any:
+def through_cuda_autocast() -> AbstractContextManager[None]:
     """Return a context in which every tensor meets CUDA's autocast, if that is on, as if it were on a GPU."""
     return torch._C._IncludeDispatchKeyGuard(_CUDA_AUTOCAST)
 
 
-def below_cuda_autocast() -> Any:
+def below_cuda_autocast() -> AbstractContextManager[None]:
+    """Return a context in which no tensor meets CUDA's autocast."""
     return torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_CUDA_AUTOCAST))
 
 
 def replaced_kernels(patches: Patches) -> torch.library.Library:
-    """Kernels that are registered here stand in for torch's own until the patches end."""
+    """Return a library whose kernels replace torch's own until the patches end."""
     library = torch.library.Library("aten", "IMPL")
     patches.callback(library._destroy)
     return library
 
 
 def in_autograd(patches: Patches, mode: TorchFunctionMode) -> None:
-    """A mode is off during the calls that it passes on. Turn it on for the Python code that autograd runs there."""
-    run, push_hooks = torch.autograd._engine_run_backward, torch._C._autograd._push_saved_tensors_default_hooks
+    """Turn a mode on for the Python code that autograd runs. A mode is off during the calls that it passes on."""
+    run_backward = torch.autograd._engine_run_backward
+    push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 
     @passes_through
     def under_mode(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -205,11 +215,12 @@ def in_autograd(patches: Patches, mode: TorchFunctionMode) -> None:
     def push(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
         push_hooks(partial(under_mode, pack), unpack)
 
-    patches.set(torch.autograd, "_engine_run_backward", partial(under_mode, run))
+    patches.set(torch.autograd, "_engine_run_backward", partial(under_mode, run_backward))
     patches.set(torch._C._autograd, "_push_saved_tensors_default_hooks", push)
 
 
 def skip_cuda_start(patches: Patches) -> None:
+    """Make torch believe that CUDA is initialised, so that it never calls the driver."""
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         patches.set(module, "_lazy_init", lambda: None)
     patches.set(torch.cuda.random, "_lazy_call", lambda call, **_: call())
@@ -219,7 +230,7 @@ def skip_cuda_start(patches: Patches) -> None:
 
 
 def skip_memory_recorder(patches: Patches) -> None:
-    """Let a program that hunts for memory record and dump a history, in which there is nothing."""
+    """Stub out CUDA's memory recorder, so that a program which uses it gets an empty history."""
     for name in ("_record_memory_history", "_dump_snapshot", "_set_allocator_settings"):
         patches.set(torch.cuda.memory, name, lambda *_, **__: None)
     patches.set(torch.cuda.memory, "_snapshot", lambda *_, **__: {"segments": [], "device_traces": [[]]})
@@ -253,24 +264,27 @@ def draw_shards_locally(patches: Patches) -> None:
 
 
 def fake_store() -> Any:
-    """Importing it registers the backend "fake", whose collectives do nothing."""
+    """Return a store for the distributed backend "fake", whose collectives do nothing. The import registers it."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     return FakeStore()
 
 
-# Lightning's. They take its modules and objects, so that nothing here imports it.
+# Lightning's private names. These functions are handed its modules and objects, so that nothing here imports it.
 
 
 def set_loaders(combined: Any, loaders: list[Any]) -> None:
+    """Replace the loaders of a `CombinedLoader`."""
     combined._flattened = loaders
 
 
 def weights_checkpoint(trainer: Any) -> dict[str, Any]:
+    """Return the checkpoint that a Trainer would save with `weights_only`."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
 
 
 def keep_no_checkpoints(patches: Patches, trainer_module: Any, callbacks_module: Any) -> None:
+    """Stop Lightning from loading, removing or linking checkpoint files."""
     patches.set(trainer_module._CheckpointConnector, "_parse_ckpt_path", lambda *_, **__: None)  # nor "best"
     patches.set(trainer_module.Strategy, "remove_checkpoint", lambda *_: None)
     patches.set(callbacks_module.ModelCheckpoint, "_link_checkpoint", staticmethod(lambda *_: None))
