@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any
 
 import torch
 from torch import nn
@@ -33,25 +32,40 @@ from oomkit.support.cards import CONTEXT_BYTES, Card, find_card, unnamed_card
 from oomkit.support.patches import Patches
 from oomkit.support.units import parse_bytes
 
-_USABLE = 0.9  # of the free memory: operations have workspaces that are no tensors
+_USABLE_SHARE = 0.9  # of the free memory: operations have workspaces that are no tensors
 
 
 def trace(budget: str | int | None = None, *, plan: bool = False, gpu: str | None = None) -> Trace:
     """Count live tensor bytes inside a `with` block.
 
-    An allocation that would pass `budget` raises `torch.OutOfMemoryError` instead. With `plan`, large tensors take
-    no memory and hold no values, nothing is raised, and the report says what the block would need. A plan for a `gpu`,
-    such as "t4", pretends that card, and its verdict is about all that the card would hold.
-
         with trace("2GiB") as memory:
             train()
         print(memory.report)
+
+    Args:
+        budget: A size such as "11GiB", or a number of bytes. An allocation that would pass it raises
+            `torch.OutOfMemoryError` instead of happening.
+        plan: Make it a dry run. Large tensors take no memory and hold no values, nothing is raised, and the report says
+            what the block would need.
+        gpu: The name of a card, such as "t4". A plan pretends that card, and its verdict is about all that the card
+            would hold.
     """
     return Trace(budget, plan=plan, gpu=gpu)
 
 
 class Trace:
-    """What `trace()` returns. Its one public attribute is `report`, which can be read inside the block or after it."""
+    """The context manager that `trace()` returns. Its `report` can be read inside the block or after it.
+
+    Its other attributes are for oomkit's own commands.
+
+    Args:
+        budget: As for `trace`.
+        plan: As for `trace`.
+        own_packages: Installed packages whose lines a finding may name, as it does the user's.
+        gpu: As for `trace`, or a `Card`.
+        pretend: Pretend a GPU even if no card is named, and outside a plan too.
+        advisor: Words the findings' advice for this program.
+    """
 
     def __init__(
         self,
@@ -72,28 +86,31 @@ class Trace:
         self.iterations = Iterations(self.storages)
         self.detector = PhaseDetector(self.iterations)
         self.tracer.observer = self.detector.observe
-        self.tracer.joined_in_full = self.iterations.joined_in_full
+        self.tracer.after_full_join = self.iterations.note_full_join
         self.weights_made = 0
         self.advisor = advisor or Advisor()
         self._pretend = pretend
-        self._in_place: Patches | None = None
+        self._patches: Patches | None = None  # while it is running
 
     def __enter__(self) -> Trace:
         if not self.storages.plan:
-            self.storages.cap = int(_USABLE * system.free_memory())
+            self.storages.cap = int(_USABLE_SHARE * system.free_memory())
         self.resume()
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         if machine.is_out_of_memory(error) and not self.storages.overflow:  # a real device's own
-            self.storages.overflow = self.storages.ledger.now()
+            self.storages.overflow = self.storages.ledger.snapshot()
         self.pause()
 
     @property
     def running(self) -> bool:
-        return self._in_place is not None
+        return self._patches is not None
 
     def resume(self) -> None:
+        """Start tracing, unless it is on: install the tracer, its hooks, and the pretended GPU if one is wanted."""
         if self.running:
             return
         plan = self.storages.plan
@@ -110,17 +127,20 @@ class Trace:
             patches.enter_context(self.tracer)
             if self._pretend or has_accelerator or (plan and self.card):
                 card = self.card or unnamed_card(self.storages.budget)
-                borrow(patches, emulate_cuda(patches, self.tracer, card, named=bool(self.card)), on_device)
+                placement = emulate_cuda(patches, self.tracer, card, named=bool(self.card))
+                borrow(patches, placement, on_device)
             patches.callback(self.iterations.end)
             patches.callback(self.iterations.close_phase)
-            self._in_place = patches.pop_all()
+            self._patches = patches.pop_all()
 
     def pause(self) -> None:
-        patches, self._in_place = self._in_place, None
+        """Stop tracing and remove every hook. What has been recorded stays."""
+        patches = self._patches
+        self._patches = None
         if patches:
             patches.close()
 
-    def _on_parameter(self, module: Any, name: str, weight: torch.Tensor) -> None:
+    def _on_parameter(self, module: nn.Module, name: str, weight: torch.Tensor) -> None:
         self.weights_made += 1
         if type(weight) is nn.Parameter:
             for allocation in self.storages.allocations_of(weight):
@@ -129,11 +149,12 @@ class Trace:
                 allocation.module = allocation.module or self.storages.modules.node(module)
         self.storages.add_parameter(weight)
 
-    def _on_buffer(self, module: Any, name: str, buffer: torch.Tensor | None) -> None:
+    def _on_buffer(self, module: nn.Module, name: str, buffer: torch.Tensor | None) -> None:
         if self.storages.ledger.phase == "setup":
             self.storages.label(buffer, WEIGHTS)
 
     @property
     def report(self) -> Report:
+        """Return the report of all that has been traced so far."""
         self.storages.ledger.close_segment()
         return summarise(self.iterations, self.tracer, self.card, self.advisor)

@@ -1,9 +1,10 @@
 """What to do about each cause. It leaves out what the program does already, and uses its libraries' own settings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 # For each cause, its remedies. The key of a remedy is its topic, for which a library may have a setting.
+# The fields in braces depend on the card.
 _REMEDIES = {
     "table": {
         "": "look rows up with nn.Embedding or nn.EmbeddingBag and sparse=True, so that the gradient holds only the "
@@ -47,7 +48,7 @@ _REMEDIES = {
     "unfused_attention": {
         "": "no fused kernel of F.scaled_dot_product_attention takes this call, so it forms all the scores. Give it "
         "four dimensions, a head size that is a multiple of 8 and as many heads of keys as of queries, in float32 or "
-        "a 16-bit type that the card has, and switch no kernel off"
+        "a 16-bit type that the card has{which_type}, and switch no kernel off"
     },
     "graph_growth": {
         "": "keep numbers and not tensors between steps: loss.item() or .detach(), also for a recurrent state. Drop "
@@ -91,29 +92,37 @@ _REMEDIES = {
     "logits": {
         "": "compute the loss a chunk of positions at a time, and recompute each chunk in the backward pass",
         "batch": "lower the batch size",
-        "bf16": "use bf16 or float16 under torch.autocast",
+        "bf16": "use {half_types} under torch.autocast",
         "checkpointing": "recompute the layers' activations with torch.utils.checkpoint",
     },
     "activations": {
         "batch": "lower the batch size and accumulate gradients",
         "": "make the inputs shorter or smaller",
-        "bf16": "use bf16 or float16 under torch.autocast",
+        "bf16": "use {half_types} under torch.autocast",
         "checkpointing": "recompute activations with torch.utils.checkpoint",
     },
     "evaluation": {
         "evaluation": "run the model on smaller batches",
-        "bf16": "use bf16 or float16 under torch.autocast",
+        "bf16": "use {half_types} under torch.autocast",
     },
     "temporaries": {"": "work on a slice at a time, and free each result before the next is made"},
 }
+_FIELDS_WITH_BF16 = {"half_types": "bf16 or float16", "which_type": ""}
+_FIELDS_WITHOUT_BF16 = {"half_types": "float16", "which_type": " (float16)"}
 _KEEP_THE_BATCH = (
     "keep the batch, whose samples are compared with each other, and encode it in parts with cached gradients "
     "(GradCache, or the Cached losses of sentence-transformers)"
 )
 # The causes that one of the five cases has too, so that its page shows the fix.
 WITH_A_CASE = {
-    *("table", "multi_hot_layer", "dense_input", "wide_input", "frozen_table"),
-    *("pairwise_tensor", "graph_growth", "grad_in_eval"),
+    "table",
+    "multi_hot_layer",
+    "dense_input",
+    "wide_input",
+    "frozen_table",
+    "pairwise_tensor",
+    "graph_growth",
+    "grad_in_eval",
 }
 
 
@@ -140,18 +149,30 @@ class Advisor:
         return replace(self, settings=settings, has_bf16=False)
 
     def fix(self, cause: str, grows_with_batch: bool = False) -> str:
-        remedies = {topic: text for topic, text in _REMEDIES[cause].items() if topic not in self.done}
-        wanted = remedies.keys() | ({"batch"} if grows_with_batch else set())
-        own = {topic: text for topic, text in self.own.items() if topic in wanted}
-        remedies = own | remedies | own
+        """Return the advice for a cause: a sentence of remedies, and then the libraries' settings for them."""
+        remedies = self._remedies(cause, grows_with_batch)
         *first, last = remedies.values()
         text = f"{'; '.join(first)}; or {last}." if first else f"{last}."
-        if not self.has_bf16:
-            text = text.replace("bf16 or float16", "float16").replace(
-                "that the card has", "that the card has (float16)"
-            )
+        sentence = text[0].upper() + text[1:]
+        return " ".join([sentence, *self._settings_for(remedies)])
+
+    def _remedies(self, cause: str, grows_with_batch: bool) -> dict[str, str]:
+        """Return the remedies that apply, by topic. The program's own come first, and replace the general ones."""
+        fields = _FIELDS_WITH_BF16 if self.has_bf16 else _FIELDS_WITHOUT_BF16
+        general = {topic: text.format(**fields) for topic, text in _REMEDIES[cause].items() if topic not in self.done}
+        topics = set(general)
+        if grows_with_batch:
+            topics.add("batch")
+        remedies = {topic: text for topic, text in self.own.items() if topic in topics}
+        for topic, text in general.items():
+            remedies.setdefault(topic, text)
+        return remedies
+
+    def _settings_for(self, topics: Iterable[str]) -> list[str]:
+        """Return a sentence for each library that has settings for these topics."""
         by_library: dict[str, list[str]] = {}
-        for library, words in filter(None, map(self.settings.get, remedies)):
-            by_library.setdefault(library, []).append(words)
-        settings = (f"In {library}: {', '.join(words)}." for library, words in by_library.items())
-        return " ".join([text[0].upper() + text[1:], *settings])
+        for topic in topics:
+            if topic in self.settings:
+                library, words = self.settings[topic]
+                by_library.setdefault(library, []).append(words)
+        return [f"In {library}: {', '.join(words)}." for library, words in by_library.items()]

@@ -4,7 +4,7 @@ import linecache
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from oomkit.memory.analysis.findings import Finding
 from oomkit.memory.cuda.usage import Usage
@@ -12,29 +12,66 @@ from oomkit.memory.records.ledger import Point
 from oomkit.memory.records.sites import Site
 from oomkit.support.units import format_bytes
 
+_NOT_IN_MEMORY = "findings", "timeline", "extra", "pages", "usage"  # the fields that are no keys of `memory`
+
+
+class TensorSummary(TypedDict):
+    """One of the largest tensors at the peak, as result.json lists it."""
+
+    bytes: int
+    shape: list[int]
+    dtype: str
+    owner: str
+    phase: str
+    file: str
+    line: int
+
 
 @dataclass
 class Report:
-    """All sizes are live tensor bytes, unless their name says RSS or CUDA."""
+    """What a trace found. Print it for a summary, or call `to_dict` for the fields of result.json.
+
+    All sizes are live tensor bytes, unless their name says RSS or CUDA.
+
+    Attributes:
+        planned: Whether it was a dry run.
+        budget_bytes: The budget, or in a plan for a card that card's size.
+        peak_tensor_bytes: The peak, with the allocation that was refused, and in a plan with projected growth.
+        peak_host_bytes: The peak of the tensors beside a device's, or of all of them where none is used.
+        peak_rss_bytes: The peak of the whole process in RAM.
+        stopped_in: The phase that first passed the budget, or None if it fits.
+        free_memory_cap_bytes: Set if the machine's free memory stopped the run, and not its budget.
+        by_owner: The peak, split into weights, gradients and so on.
+        by_phase: The peak of each phase.
+        largest: The ten largest tensors at the peak.
+        traced: What was traced, in words.
+        findings: The causes, largest first.
+        notes: Further remarks, such as that no batch size fits.
+        uncertain: What a plan could not know, each with its line.
+        timeline: The peaks of the successive phases, by owner.
+        extra: Further keys for result.json: CUDA's figures, and a plan's largest batch size.
+        pages: For a kind of finding, the page that shows its fix.
+        usage: In a plan for a card, all that the card would hold.
+    """
 
     planned: bool
     budget_bytes: int | None
-    peak_tensor_bytes: int  # with the allocation that was refused, and in a plan with projected growth
-    peak_host_bytes: int  # of the tensors beside a device's, or of all of them where none is used
+    peak_tensor_bytes: int
+    peak_host_bytes: int
     peak_rss_bytes: int
-    stopped_in: str | None  # the phase that first passed the budget
-    free_memory_cap_bytes: int | None  # set if the machine's free memory stopped the run, and not its budget
-    by_owner: dict[str, int]  # at the peak
-    by_phase: dict[str, int]  # the peak of each
-    largest: list[dict[str, Any]]  # tensors at the peak
+    stopped_in: str | None
+    free_memory_cap_bytes: int | None
+    by_owner: dict[str, int]
+    by_phase: dict[str, int]
+    largest: list[TensorSummary]
     traced: str
     findings: list[Finding]
     notes: list[str]
     uncertain: list[str]
     timeline: list[Point] = field(repr=False)
-    extra: dict[str, Any] = field(default_factory=dict)  # CUDA's figures, and a plan's largest batch size
-    pages: dict[str, str] = field(default_factory=dict)  # for a kind of finding, the page that shows its fix
-    usage: Usage | None = None  # in a plan for a card, all that it would hold
+    extra: dict[str, Any] = field(default_factory=dict)
+    pages: dict[str, str] = field(default_factory=dict)
+    usage: Usage | None = None
 
     @property
     def status(self) -> str:
@@ -50,21 +87,22 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the `status`, `memory` and `findings` of result.json."""
-        apart = ("findings", "timeline", "extra", "pages", "usage")
-        memory = {name: value for name, value in vars(self).items() if name not in apart}
+        memory = {name: value for name, value in vars(self).items() if name not in _NOT_IN_MEMORY}
         if self.usage:
             memory |= self.usage.to_dict()
         return {
             "status": self.status,
             "memory": memory | self.extra,
-            "findings": list(map(Finding.to_dict, self.findings)),
+            "findings": [finding.to_dict() for finding in self.findings],
         }
 
     @property
     def verdict(self) -> str:
+        """Return the report's first sentence: whether it fits, and what it needs."""
         if self.usage:
             return self.usage.verdict
-        peak, budget = format_bytes(self.peak_tensor_bytes), format_bytes(self.budget_bytes or 0)
+        peak = format_bytes(self.peak_tensor_bytes)
+        budget = format_bytes(self.budget_bytes or 0)
         if self.free_memory_cap_bytes:
             free = format_bytes(self.free_memory_cap_bytes)
             return f"Stopped in {self.stopped_in} by the {free} free on this machine: it asked for {peak} of tensors."
@@ -78,59 +116,79 @@ class Report:
 
     @property
     def details(self) -> list[str]:
-        def listed(sizes: dict[str, int]) -> str:
-            return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "none"
+        """Return the lines that follow the findings."""
+        lines = []
+        if self.usage:
+            lines.append(f"On the card: {_listed(self.usage.parts)}")
+        lines.append(f"At the peak: {_listed(self.by_owner)}")
+        lines.append(f"By phase: {_listed(self.by_phase)}")
+        lines.append(f"Traced: {self.traced}; {self._describe_process()}")
+        lines += self.notes
+        lines += [f"Uncertain: {reason}" for reason in self.uncertain]
+        return lines
 
-        process = f"peak RSS {format_bytes(self.peak_rss_bytes)}"
+    def _describe_process(self) -> str:
+        text = f"peak RSS {format_bytes(self.peak_rss_bytes)}"
         if self.planned:
-            process += " (of the plan itself)"
+            text += " (of the plan itself)"
         if "cuda_peak_reserved_bytes" in self.extra:
             cuda = {name: self.extra[f"cuda_peak_{name}_bytes"] for name in ("allocated", "reserved")}
-            process += f"; CUDA {listed(cuda)}"
-        return [
-            *([f"On the card: {listed(self.usage.parts)}"] if self.usage else []),
-            f"At the peak: {listed(self.by_owner)}",
-            f"By phase: {listed(self.by_phase)}",
-            f"Traced: {self.traced}; {process}",
-            *self.notes,
-            *(f"Uncertain: {warn_uncertain}" for warn_uncertain in self.uncertain),
-        ]
+            text += f"; CUDA {_listed(cuda)}"
+        return text
 
     def advice(self, finding: Finding) -> str:
-        batch = "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
-        page = finding.like_a_case and self.pages.get(finding.kind)
-        return f"{batch} A worked fix: {page}" if page else batch
+        """Say whether a smaller batch would help with a finding, and which page shows its fix."""
+        text = "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
+        page = self.pages.get(finding.kind)
+        if page and finding.like_a_case:
+            text += f" A worked fix: {page}"
+        return text
 
     def __str__(self) -> str:
         lines = [self.verdict]
         for number, finding in enumerate(self.findings, 1):
-            share = f", {format_bytes(finding.bytes)}" if finding.bytes else ""
-            lines += ["", f"{number}. {finding.kind}{share}, {place(finding)}"]
-            lines += [f"     {code}"] if (code := source_line(finding)) else []
-            if kept := kept_elsewhere(finding):
-                lines += [f"   kept at {where(*kept)}", f"     {source_line(kept)}"]
-            lines += [_wrapped(text, "   ") for text in (finding.cause, f"Fix: {finding.fix}", self.advice(finding))]
+            lines += ["", *self._lines_of(number, finding)]
         if self.findings:
             lines.append("")
-        return "\n".join([*lines, *(_wrapped(text, "  ") for text in self.details)])
+        lines += [_wrapped(text, "  ") for text in self.details]
+        return "\n".join(lines)
+
+    def _lines_of(self, number: int, finding: Finding) -> list[str]:
+        share = f", {format_bytes(finding.bytes)}" if finding.bytes else ""
+        lines = [f"{number}. {finding.kind}{share}, {place(finding)}"]
+        if code := source_line(finding):
+            lines.append(f"     {code}")
+        if kept := kept_elsewhere(finding):
+            lines += [f"   kept at {where(*kept)}", f"     {source_line(kept)}"]
+        paragraphs = finding.cause, f"Fix: {finding.fix}", self.advice(finding)
+        return lines + [_wrapped(text, "   ") for text in paragraphs]
 
 
 def where(file: str, line: int) -> str:
+    """Return `file:line`, with the path relative to the working directory if it lies under that."""
     path = Path(file)
-    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return f"{path}:{line}"
 
 
 def place(finding: Finding) -> str:
+    """Name a finding's line and submodule."""
     line = f"at {where(finding.file, finding.line)}"
     return f"{line}, in {finding.module}" if finding.module else line
 
 
 def kept_elsewhere(finding: Finding) -> Site | None:
+    """Return the line that keeps a finding's tensor, unless that is the line that makes it."""
     return None if finding.kept_at == (finding.file, finding.line) else finding.kept_at
 
 
 def source_line(at: Finding | Site) -> str:
     return linecache.getline(at.file, at.line).strip()
+
+
+def _listed(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "none"
 
 
 def _wrapped(text: str, indent: str) -> str:

@@ -1,4 +1,4 @@
-"""Joining a list that a plan has filled up with repeats of a few results. There may be millions of them."""
+"""`cat` and `stack` of a list that a plan has padded with repeats of a few results. There may be millions of them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oomkit.memory.records.operators import Operator
 
-_MANY = 256
+_MIN_PARTS = 256
 
 
 class Repeats(NamedTuple):
@@ -20,7 +20,7 @@ class Repeats(NamedTuple):
 
 def repeats_joined(op: Operator, parts: Sequence[Tensor], dim: int = 0) -> Repeats | None:
     """Describe a `cat` or `stack` of a long list that is mostly repeats. None for any other."""
-    if len(parts) < _MANY or not parts[0].is_floating_point():
+    if len(parts) < _MIN_PARTS or not parts[0].is_floating_point():
         return None
     counts = Counter(map(id, parts))
     distinct = list({id(part): part for part in parts}.values())

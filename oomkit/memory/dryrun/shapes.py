@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from oomkit.memory.internals import schema_of, storage_key
-from oomkit.memory.records.operators import Operator, map_leaves, tensors_in
+from oomkit.memory.records.operators import Args, Kwargs, Operator, map_leaves, tensors_in
+from oomkit.memory.records.requests import round_up
 
 _MAX_CACHED = 20_000
+_NOT_CACHED = object()  # since None is a result too
+_CACHE_LINE = 64
+_PAGE = 4096
 _STATEFUL = {torch.Generator, torch.ScriptObject}  # arguments that never change a result's shape
 
 
@@ -26,12 +30,15 @@ class Result:
     bytes: int  # 0 if it shares an argument's storage
 
     @classmethod
-    def dense(cls, shape: Sequence[int], dtype: torch.dtype, layout: Any = torch.contiguous_format) -> "Result":
+    def dense(
+        cls, shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format = torch.contiguous_format
+    ) -> "Result":
         stride = torch.empty(tuple(shape), device="meta", memory_format=layout).stride()
         return cls(tuple(shape), stride, dtype, math.prod(shape) * dtype.itemsize)
 
 
 def results_in(expected: Any) -> list[Result]:
+    """Return the tensors among the inferred results of an operation, as a flat list."""
     if isinstance(expected, list | tuple):
         return [result for entry in expected for result in results_in(entry)]
     return [expected] if isinstance(expected, Result) else []
@@ -46,49 +53,61 @@ def most_pointwise_bytes(tensors: Sequence[Tensor]) -> int:
 class Shapes:
     """Works out the shapes of an operation's results without running it."""
 
-    def __init__(self, selected: Callable[[Tensor], int]) -> None:
-        self._selected = selected  # how many entries of a mask are set
-        self._cache: dict[Any, Any] = {}
+    def __init__(self, count_selected: Callable[[Tensor], int]) -> None:
+        self._count_selected = count_selected  # how many entries of a mask are set
+        self._cache: dict[Hashable, Any] = {}
 
-    def expect(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Tensor]) -> Any:
+    def infer(self, op: Operator, args: Args, kwargs: Kwargs, arguments: list[Tensor]) -> Any:
         """Return what the operation returns, with a `Result` for each tensor. None if that cannot be told."""
         if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in arguments):
             return None
         if op.data_dependent:
             return self._by_mask(op, args, kwargs)
         key = op, _signature([*args, *kwargs, *kwargs.values()], op.pointwise)
-        if (expected := self._cache.get(key, key)) is key:
-            if len(self._cache) > _MAX_CACHED:
-                self._cache.clear()
-            rule = _RULES.get(op.name)
-            expected = self._cache[key] = rule(op, *args) if rule and args[0].is_cpu else _on_meta(op, args, kwargs)
+        expected = self._cache.get(key, _NOT_CACHED)
+        if expected is not _NOT_CACHED:
+            return expected
+        if len(self._cache) > _MAX_CACHED:
+            self._cache.clear()
+        if op.name in _CPU_RULES and args[0].is_cpu:
+            expected = _CPU_RULES[op.name](op, *args)
+        else:
+            expected = _on_meta(op, args, kwargs)
+        self._cache[key] = expected
         return expected
 
-    def _by_mask(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _by_mask(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Infer a result whose size depends on how much of a mask is set."""
         if op.name == "nonzero":
-            return Result.dense((self._selected(args[0]), args[0].ndim), torch.int64)
+            return Result.dense((self._count_selected(args[0]), args[0].ndim), torch.int64)
         if op.name == "masked_select":
-            repeats = math.prod(torch.broadcast_shapes(args[0].shape, args[1].shape)) // max(args[1].numel(), 1)
-            return Result.dense((self._selected(args[1]) * repeats,), args[0].dtype)
+            values, mask = args[:2]
+            repeats = math.prod(torch.broadcast_shapes(values.shape, mask.shape)) // max(mask.numel(), 1)
+            return Result.dense((self._count_selected(mask) * repeats,), values.dtype)
         if op.name == "index":
             indices = []
             for index in args[1]:
                 if index is not None and index.dtype in (torch.bool, torch.uint8):
-                    indices += [torch.empty(self._selected(index), dtype=torch.int64, device="meta")] * index.ndim
+                    positions = torch.empty(self._count_selected(index), dtype=torch.int64, device="meta")
+                    indices += [positions] * index.ndim
                 else:
                     indices.append(index)
             args = args[0], indices
         return _on_meta(op, args, kwargs)
 
 
-def _signature(value: Any, ignore_floats: bool) -> Any:
-    if (kind := type(value)) is int:
+def _signature(value: Any, ignore_floats: bool) -> object:
+    """Reduce arguments to what the shapes of the results can depend on, as a key for the cache."""
+    kind = type(value)
+    if kind is int:
         return value
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, (list, tuple)):
         return tuple([_signature(entry, ignore_floats) for entry in value])
-    return kind if kind in _STATEFUL or (ignore_floats and kind is float) else (kind, value)
+    if kind in _STATEFUL or (ignore_floats and kind is float):
+        return kind
+    return kind, value
 
 
 def _to_meta(value: Any) -> Any:
@@ -97,7 +116,8 @@ def _to_meta(value: Any) -> Any:
     return None if isinstance(value, torch.Generator) else value
 
 
-def _on_meta(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_meta(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Infer the results by running the operation on meta tensors. Return None if that fails."""
     args, kwargs = map_leaves(_to_meta, [tuple(args), kwargs])
     if any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op.call).arguments):
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": "meta"}
@@ -108,7 +128,8 @@ def _on_meta(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def result(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        size = 0 if storage_key(value) in shared and not op.in_place else value.untyped_storage().nbytes()
+        is_view = storage_key(value) in shared and not op.in_place
+        size = 0 if is_view else value.untyped_storage().nbytes()
         return Result(tuple(value.shape), value.stride(), value.dtype, size)
 
     try:
@@ -120,8 +141,9 @@ def _on_meta(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _ctc_loss(op: Operator, log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *rest: Any) -> Any:
     steps, batch, _ = log_probs.shape
-    alpha = batch, steps, 2 * int(max(lengths)) + 1
-    return Result.dense((batch,), log_probs.dtype), Result.dense(alpha, log_probs.dtype)
+    losses = Result.dense((batch,), log_probs.dtype)
+    log_alpha = Result.dense((batch, steps, 2 * int(max(lengths)) + 1), log_probs.dtype)
+    return losses, log_alpha
 
 
 def _ctc_loss_backward(op: Operator, gradient: Tensor, log_probs: Tensor, *rest: Any) -> Any:
@@ -143,29 +165,45 @@ def _convolution(op: Operator, *args: Any) -> Any:
 
 
 def _lstm_layer(op: Operator, *args: Any) -> Any:
-    """oneDNN keeps its gates and states for the backward pass in a workspace, which the meta kernel leaves empty."""
+    """Add the workspace in which oneDNN keeps gates and states for the backward pass. The meta kernel's is empty."""
     expected = _on_meta(op, args, {})
     if expected is None or not torch.is_grad_enabled():
         return expected
-    (steps, batch, inputs), hidden, item = args[0].shape, args[10], args[0].element_size()
+    size = _lstm_workspace_bytes(values=args[0], hidden=args[10])
+    workspace = replace(expected[3], shape=(size,), stride=(1,), bytes=size)
+    return *expected[:3], workspace
 
-    def padded(width: int, item: int) -> int:  # to whole cache lines, and off multiples of 256
-        width = -(-width * item // 64) * 64 // item
-        return (width + 64 // item * (width % 256 == 0)) * item
 
-    widest = max(inputs, hidden)
-    parts = [steps * padded(4 * hidden, item), steps * padded(hidden, item)]
-    parts += [2 * (steps + 1) * width for width in [padded(widest, item)] * 2 + [padded(widest, 4)]]
-    parts += [2 * (steps + 1) * hidden * 4] * 2
-    size = sum(-(-part * batch // 4096) * 4096 for part in parts)
-    return *expected[:3], replace(expected[3], shape=(size,), stride=(1,), bytes=size)
+def _lstm_workspace_bytes(values: Tensor, hidden: int) -> int:
+    steps, batch, features = values.shape
+    itemsize = values.element_size()
+    widest = max(features, hidden)
+    states = 2 * (steps + 1)
+    buffers = [  # the bytes of each, for one sample
+        steps * _padded_row_bytes(4 * hidden, itemsize),
+        steps * _padded_row_bytes(hidden, itemsize),
+        states * _padded_row_bytes(widest, itemsize),
+        states * _padded_row_bytes(widest, itemsize),
+        states * _padded_row_bytes(widest, 4),
+        states * hidden * 4,
+        states * hidden * 4,
+    ]
+    return sum(round_up(size * batch, _PAGE) for size in buffers)
+
+
+def _padded_row_bytes(width: int, itemsize: int) -> int:
+    """Return the size of a row in oneDNN, which pads it to whole cache lines, and off multiples of 256 entries."""
+    size = round_up(width * itemsize, _CACHE_LINE)
+    if size // itemsize % 256 == 0:
+        size += _CACHE_LINE
+    return size
 
 
 def _lstm_layer_backward(op: Operator, *args: Any) -> Any:
     return tuple(Result.dense(tensor.shape, torch.float32) for tensor in args[:7])
 
 
-_RULES: dict[str, Callable[..., Any]] = {
+_CPU_RULES: dict[str, Callable[..., Any]] = {
     "_ctc_loss": _ctc_loss,
     "_ctc_loss_backward": _ctc_loss_backward,
     "convolution": _convolution,

@@ -1,11 +1,11 @@
-"""The books of the host's tensors, beside those of a device."""
+"""Accounting for the tensors that stay on the host while a device is in use."""
 
 from collections import Counter
 
-from oomkit.memory.records.ledger import Allocation
+from oomkit.memory.records.ledger import Allocation, total_bytes
 from oomkit.memory.records.sites import Site
 
-_RISE = 1.25  # of the peak, after which its line is sought again
+_RISE = 1.25  # the factor by which the live bytes must rise before the line to blame is looked up again
 
 
 class HostMemory:
@@ -16,9 +16,10 @@ class HostMemory:
 
     def __init__(self) -> None:
         self.live: dict[Allocation, int] = {}  # with the bytes that each stands for
-        self.bytes = self.peak = 0
+        self.bytes = 0
+        self.peak = 0
         self.site: Site | None = None  # the line that has made most of the peak
-        self._blamed_at = 0
+        self._blamed_at = 0  # the live bytes when that line was looked up
 
     def add(self, allocation: Allocation, size: int) -> None:
         self.live[allocation] = self.live.get(allocation, 0) + size
@@ -34,18 +35,22 @@ class HostMemory:
         return [allocation for allocation in list(self.live) if allocation.born > moment]
 
     def extend(self, allocations: list[Allocation], more: int) -> None:
-        """Let these stand for so many more bytes, each by its share."""
-        own = sum(allocation.bytes for allocation in allocations)
-        for allocation in allocations if own else ():
-            self.add(allocation, more * allocation.bytes // own)
+        """Spread `more` projected bytes over these allocations, in proportion to their sizes."""
+        total = total_bytes(allocations)
+        if not total:
+            return
+        for allocation in allocations:
+            self.add(allocation, more * allocation.bytes // total)
 
     def join(self, whole: Allocation, parts: list[Allocation]) -> None:
-        """Let the result of `cat` or `stack` stand for all that its parts do."""
+        """Add the projected bytes of the parts of a `cat` or `stack` to its result."""
         if whole in self.live:
-            self.add(whole, sum(self.live[part] - part.bytes for part in set(parts) if part in self.live))
+            projected = sum(self.live[part] - part.bytes for part in set(parts) if part in self.live)
+            self.add(whole, projected)
 
     def _blame(self) -> None:
         by_site: Counter[Site] = Counter()
         for allocation, size in list(self.live.items()):
             by_site[allocation.site] += size
-        self.site, self._blamed_at = max(by_site, key=by_site.__getitem__), self.bytes
+        self.site = max(by_site, key=by_site.__getitem__)
+        self._blamed_at = self.bytes

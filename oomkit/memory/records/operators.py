@@ -11,6 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from oomkit.memory.internals import OpOverload, has_kernel, schema_of, sparse_parts, unbatched, wrapped_tensors
 
+# The arguments of an operator's call.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 # These form the loss of every element before they reduce it, in a tensor that they never return.
 ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
 _NESTING = list, tuple, dict
@@ -31,22 +35,28 @@ class Operator:
     shape_only: bool  # it reads no values of its arguments, as `new_zeros` does, so autograd does not record it
     written: tuple[tuple[int, str], ...]  # position and name of the arguments that it changes
 
-    def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def targets(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        """Return the arguments of a call that the operator writes to."""
         return [args[index] if index < len(args) else kwargs.get(name) for index, name in self.written]
 
 
 @cache
 def describe(call: OpOverload) -> Operator:
-    schema, name = schema_of(call), call.overloadpacket.__name__
-    written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
-    known = call.namespace not in ("prim", "profiler")
-    in_python = call.namespace == "fsdp"  # whose kernels copy into their arguments without declaring it
+    """Read an operator's properties from its schema and its tags."""
+    schema = schema_of(call)
+    name = call.overloadpacket.__name__
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    )
+    is_bookkeeping = call.namespace in ("prim", "profiler")  # like a view, it allocates nothing
+    changes_view = torch.Tag.inplace_view in call.tags and not name.startswith("resize")
     return Operator(
         call,
         name,
-        composite=in_python
-        or (known and has_kernel(call, "CompositeImplicitAutograd") and not has_kernel(call, "CPU")),
-        view=not known or call.is_view or (torch.Tag.inplace_view in call.tags and not name.startswith("resize")),
+        composite=not is_bookkeeping and _is_composite(call),
+        view=is_bookkeeping or call.is_view or changes_view,
         in_place=bool(written) and all(result.alias_info for result in schema.returns),
         pointwise=torch.Tag.pointwise in call.tags or name in ELEMENTWISE_LOSSES,
         reduction=torch.Tag.reduction in call.tags,
@@ -56,11 +66,21 @@ def describe(call: OpOverload) -> Operator:
     )
 
 
+def _is_composite(call: OpOverload) -> bool:
+    if call.namespace == "fsdp":  # its kernels are in Python, and copy into their arguments without declaring it
+        return True
+    return has_kernel(call, "CompositeImplicitAutograd") and not has_kernel(call, "CPU")
+
+
 def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors in a nest of lists, tuples and dicts."""
     if isinstance(value, Tensor):
         return [value]
+    if not isinstance(value, _NESTING):
+        return []
+    entries = value.values() if isinstance(value, dict) else value
     found = []
-    for entry in value.values() if isinstance(value, dict) else value if isinstance(value, _NESTING) else ():
+    for entry in entries:
         if isinstance(entry, Tensor):
             found.append(entry)
         elif isinstance(entry, _NESTING):
@@ -69,6 +89,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return a copy of a nest of lists, tuples and dicts, with the function applied to each leaf."""
     if type(value) in (list, tuple):
         return type(value)(map_leaves(function, entry) for entry in value)
     if isinstance(value, dict):
@@ -85,7 +106,8 @@ def dense_parts(tensors: list[Tensor]) -> list[Tensor]:
     """Return the strided tensors that hold these tensors' data."""
     parts = []
     for tensor in tensors:
-        if (layout := tensor.layout) is torch.strided:
+        layout = tensor.layout
+        if layout is torch.strided:
             if is_wrapper(tensor):
                 parts += dense_parts(wrapped_tensors(tensor))
             elif (inner := unbatched(tensor)) is not tensor:

@@ -6,7 +6,7 @@ from oomkit.memory.records.sites import Site
 
 
 class Request(NamedTuple):
-    """A request for memory that the allocator would get."""
+    """A request to the device's allocator."""
 
     key: int
     bytes: int
@@ -21,7 +21,7 @@ class Free(NamedTuple):
 
 
 class Unknown(NamedTuple):
-    """At this moment a kernel may ask for this much more. Whether it does is decided inside a closed library."""
+    """A workspace of up to this size, which a kernel may ask for. Whether it does is decided in a closed library."""
 
     bytes: int
     optional: bool = False  # on a full card it makes do with less
@@ -32,3 +32,8 @@ class EmptyCache(NamedTuple):
 
 
 Event = Request | Free | Unknown | EmptyCache
+
+
+def round_up(size: int, multiple: int) -> int:
+    """Round a size up to a multiple, as allocators and kernels do to what they request."""
+    return -(-size // multiple) * multiple

@@ -10,7 +10,7 @@ import linecache
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -39,22 +39,38 @@ class Keeper(NamedTuple):
 def find_keeper(
     is_kept: Callable[[Tensor], bool], made_at: Site, files: Iterable[str], limits: Mapping[int, int]
 ) -> Keeper:
-    """`is_kept` tells the tensors that one iteration has left behind. `limits` are containers' lengths, by id."""
-    level = {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), Tensor) and is_kept(thing)}
-    is_view = _are_small_views(level.values())
-    names, left = _names_of_holders(level, limits)
-    if left is None:
-        left = _room_for_arrays(is_kept, limits)
-    candidates = [
-        (-len(shared), min(map(names.index, shared)), file != made_at.file, abs(line - made_at.line), Site(file, line))
-        for file in (files if names else ())
-        for line, receiver in _additions(file)
-        if (shared := receiver.intersection(names))
-    ]
-    return Keeper(min(candidates)[-1] if candidates else None, is_view, left)
+    """Find what holds the tensors that one iteration has left behind, and the line that puts them there.
+
+    Args:
+        is_kept: Recognises those tensors.
+        made_at: The line that makes them.
+        files: The user's source files.
+        limits: The length to which the program trims a container, by the container's id.
+    """
+    tensors = {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), Tensor) and is_kept(thing)}
+    is_view = _are_small_views(tensors.values())
+    names, iterations_left = _names_of_holders(tensors, limits)
+    if iterations_left is None:
+        iterations_left = _room_for_arrays(is_kept, limits)
+    return Keeper(_line_that_adds_to(names, files, made_at), is_view, iterations_left)
+
+
+def _line_that_adds_to(names: list[str], files: Iterable[str], made_at: Site) -> Site | None:
+    """Return the line that adds to most of these names. Ties go to the earlier name, then the line nearer `made_at`."""
+    if not names:
+        return None
+    candidates = []
+    for file in files:
+        for line, receiver in _additions(file):
+            if shared := receiver.intersection(names):
+                earliest_name = min(map(names.index, shared))
+                distance = file != made_at.file, abs(line - made_at.line)
+                candidates.append((-len(shared), earliest_name, distance, Site(file, line)))
+    return min(candidates)[-1] if candidates else None
 
 
 def _are_small_views(tensors: Iterable[Tensor]) -> bool:
+    """Tell whether these tensors together cover at most a quarter of the largest storage that they keep alive."""
     dense = [tensor for tensor in tensors if tensor.layout is torch.strided and not is_wrapper(tensor)]
     bases = {id(base_of(tensor)) for tensor in dense if base_of(tensor) is not tensor}  # which their views keep alive
     views = [tensor for tensor in dense if id(tensor) not in bases]  # in inference mode a view does not know its base
@@ -63,29 +79,54 @@ def _are_small_views(tensors: Iterable[Tensor]) -> bool:
 
 
 def _names_of_holders(level: dict[int, Any], limits: Mapping[int, int]) -> tuple[list[str], int | None]:
-    """Return the variables, attributes and keys that lead to these objects, nearest first, and any buffer's room."""
-    left = None
-    seen, names, variables = {id(level)}, list[str](), list(_local_variables())
+    """Return the variables, attributes and keys that lead to these objects, nearest first, and any buffer's room.
+
+    It walks outwards through their referrers, a level at a time. `level` has the objects by their ids, and is emptied.
+    """
+    names: list[str] = []
+    iterations_left = None
+    seen = {id(level)}  # the search's own dicts refer to the objects too
+    variables = list(_local_variables())
     for _ in range(_MAX_LEVELS):
-        names += [name for name, value in variables if value in level]
+        if not level:
+            break
+        names += [name for name, value_id in variables if value_id in level]
         holders: dict[int, object] = {}
         seen |= {*level, id(holders)}
-        for holder in gc.get_referrers(*level.values()) if level else ():
+        for holder in gc.get_referrers(*level.values()):
             fields = _fields(holder)
-            limit = _limit_of(holder, limits)
-            if (
-                limit
-                and issubclass(type(holder), _CONTAINERS)
-                and (added := sum(id(entry) in level for entry in fields.values() or holder))
-            ):
-                left = max(limit - len(holder), 0) // added
-            names += [name for name, value in fields.items() if type(name) is str and id(value) in level]
-            is_namespace = "__builtins__" in fields or issubclass(type(holder), ModuleType)
-            if id(holder) not in seen and not is_namespace and (fields or issubclass(type(holder), _CONTAINERS)):
+            room = _room_in(holder, level, limits)
+            if room is not None:
+                iterations_left = room
+            names += _keys_of(fields, level)
+            if id(holder) not in seen and _may_be_named(holder, fields):
                 holders[id(holder)] = holder
         level.clear()
         level = holders
-    return [name for name in names if name != "self"], left
+    return [name for name in names if name != "self"], iterations_left
+
+
+def _keys_of(fields: dict[Any, Any], ids: Container[int]) -> list[str]:
+    return [name for name, value in fields.items() if type(name) is str and id(value) in ids]
+
+
+def _may_be_named(holder: Any, fields: dict[Any, Any]) -> bool:
+    """Tell whether a holder is a container or an object, whose own name is worth finding. A namespace's is not."""
+    if "__builtins__" in fields or issubclass(type(holder), ModuleType):
+        return False
+    return bool(fields) or issubclass(type(holder), _CONTAINERS)
+
+
+def _room_in(holder: Any, added_ids: Container[int], limits: Mapping[int, int]) -> int | None:
+    """Return how many more iterations fit in a container with a limit, given the objects that one has added."""
+    limit = _limit_of(holder, limits)
+    if not limit or not issubclass(type(holder), _CONTAINERS):
+        return None
+    entries = _fields(holder).values() or holder
+    added = sum(id(entry) in added_ids for entry in entries)
+    if not added:
+        return None
+    return max(limit - len(holder), 0) // added
 
 
 def _room_for_arrays(is_kept: Callable[[Tensor], bool], limits: Mapping[int, int]) -> int | None:
@@ -97,37 +138,48 @@ def _room_for_arrays(is_kept: Callable[[Tensor], bool], limits: Mapping[int, int
         return issubclass(type(leaf), Tensor) and is_kept(leaf)
 
     for buffer in gc.get_objects():
-        limit = _limit_of(buffer, limits) if type(buffer) in (list, deque) else None
-        if limit and (added := sum(any(map(is_array_of_kept, tree_leaves(entry))) for entry in list(buffer))):
+        if type(buffer) not in (list, deque):
+            continue
+        limit = _limit_of(buffer, limits)
+        if not limit:
+            continue
+        added = sum(any(map(is_array_of_kept, tree_leaves(entry))) for entry in list(buffer))
+        if added:
             return max(limit - len(buffer), 0) // added
     return None
 
 
 def _limit_of(holder: Any, limits: Mapping[int, int]) -> int | None:
-    return limits.get(id(holder), holder.maxlen if type(holder) is deque else None)
+    if id(holder) in limits:
+        return limits[id(holder)]
+    return holder.maxlen if type(holder) is deque else None
 
 
 def _fields(holder: Any) -> dict[Any, Any]:
+    """Return the entries of a dict, or the attributes of an object."""
     if issubclass(type(holder), dict):  # isinstance would run the code of lazy objects
         return holder
     return vars(holder) if type(holder).__dictoffset__ else {}
 
 
 def _local_variables() -> Iterator[tuple[str, int]]:
-    """Name the running functions' variables by their values' ids. The collector does not look into those."""
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_globals is not globals():
+    """Yield the name and the value's id of each running function's variables. The collector does not see those."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_function and frame.f_globals is not globals():
             variables = frame.f_locals
             yield from [(name, id(value)) for name, value in variables.items()]
             if type(variables) is dict and not frame.f_trace:  # before Python 3.13 a copy, which keeps them alive
                 variables.clear()
+        frame = frame.f_back
 
 
 def _additions(file: str) -> Iterator[tuple[int, set[str]]]:
     """Yield the lines that may add to something, each with the names in what it adds to."""
+    source = "".join(linecache.getlines(file))
     try:
-        tree = ast.parse(_MAGIC.sub(r"\1pass", "".join(linecache.getlines(file))))
+        tree = ast.parse(_MAGIC.sub(r"\1pass", source))
     except SyntaxError:
         return
     for node in ast.walk(tree):
@@ -145,5 +197,6 @@ def _additions(file: str) -> Iterator[tuple[int, set[str]]]:
 
 
 def _names_in(expression: ast.AST) -> set[str]:
+    """Return the variables, attributes and string keys in an expression."""
     parts = (getattr(node, field, None) for node in ast.walk(expression) for field in ("id", "attr", "value"))
     return {part for part in parts if type(part) is str}

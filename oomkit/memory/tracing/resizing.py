@@ -11,6 +11,7 @@ from oomkit.support.patches import Patches, pass_on
 
 
 def follow_resizing(patches: Patches, storages: Storages) -> None:
+    """Patch `UntypedStorage.resize_`, so that a resized storage counts at its new size."""
     resize = UntypedStorage.resize_
 
     def resized(storage: UntypedStorage, size: int) -> UntypedStorage:
@@ -23,9 +24,8 @@ def follow_resizing(patches: Patches, storages: Storages) -> None:
             pass_on(resize, storage, size)
         if allocation:
             ledger = storages.ledger
-            storages.register(
-                replace(allocation, bytes=size, phase=ledger.phase, iteration=ledger.iteration), whole, refuse=False
-            )
+            successor = replace(allocation, bytes=size, phase=ledger.phase, iteration=ledger.iteration)
+            storages.register(successor, whole, refuse=False)
         return storage
 
     patches.set(UntypedStorage, "resize_", resized)
