@@ -9,9 +9,9 @@ from helpers import REAL_DATA
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomkit.memory.cuda.allocator import Allocator, replay, round_up
+from oomkit.memory.cuda.allocator import Allocator, replay
 from oomkit.memory.cuda.usage import usage
-from oomkit.memory.records.requests import EmptyCache, Free, Request, Unknown
+from oomkit.memory.records.requests import EmptyCache, Free, Request, Unknown, round_up
 from oomkit.support.cards import CONTEXT_BYTES, Card
 from oomkit.support.units import GiB, MiB
 

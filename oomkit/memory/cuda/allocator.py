@@ -10,12 +10,13 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from oomkit.memory.records.requests import EmptyCache, Event, Free, Request, Unknown
+from oomkit.memory.records.requests import EmptyCache, Event, Free, Request, Unknown, round_up
 from oomkit.support.units import MiB
 
 _ROUNDING = 512  # [kMinBlockSize]
 _MAX_SMALL = 1 * MiB  # a request up to this goes to the small pool [kSmallSize]
-SMALL_SEGMENT, LARGE_SEGMENT = 2 * MiB, 20 * MiB  # [kSmallBuffer, kLargeBuffer]
+SMALL_SEGMENT = 2 * MiB  # [kSmallBuffer]
+LARGE_SEGMENT = 20 * MiB  # [kLargeBuffer]
 _OWN_SEGMENT = 10 * MiB  # a request from this size on gets a segment of its own [kMinLargeAlloc]
 _SEGMENT_ROUNDING = 2 * MiB  # [kRoundLarge]
 _ENDLESS = LARGE_SEGMENT << 36  # the address range of an expandable segment
@@ -28,7 +29,7 @@ class Peaks:
     allocated: int = 0
     reserved: int = 0
     with_unknown: int = 0  # allocated, if a kernel takes all that it may need
-    with_optional: int = 0  # and all that it may like
+    with_optional: int = 0  # allocated, if a kernel takes all of a workspace that it could do without
     full_in: str | None = None  # the phase of the first request that the capacity could not meet
 
 
@@ -52,28 +53,35 @@ class Block:
 
 
 def _by_fit(block: Block) -> tuple[int, int]:
+    """Order free blocks for a best-fit search: the smallest first, and of those the lowest."""
     return block.size, block.address
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 class Allocator:
-    """A model of CUDA's caching allocator, on one stream."""
+    """A model of CUDA's caching allocator, on one stream.
+
+    Args:
+        capacity: The bytes that the driver can give.
+        expandable: Whether `expandable_segments` is on.
+        driver: Returns the address of a new segment, given its size.
+    """
 
     def __init__(
         self, capacity: float = math.inf, expandable: bool = False, driver: Callable[[int], int] | None = None
     ) -> None:
-        self.capacity, self.expandable = capacity, expandable
-        self.allocated = self.reserved = 0
+        self.capacity = capacity
+        self.expandable = expandable
+        self.allocated = 0
+        self.reserved = 0
         self.peaks = Peaks()
-        self.used: dict[int, Block] = {}
+        self.used: dict[int, Block] = {}  # by the key of its request
         self._free: dict[bool, list[Block]] = {True: [], False: []}  # of the small and the large pool, by fit
         self.segments: set[tuple[int, int]] = set()  # the address and size of each, or of each mapped page
-        self._driver, self._lowest = driver or self._below_the_last, 0
+        self._driver = driver or self._below_the_last
+        self._lowest = 0
 
     def run(self, record: Iterable[Event]) -> None:
+        """Apply these requests and frees in order."""
         for event in record:
             match event:
                 case Request():
@@ -107,18 +115,21 @@ class Allocator:
         self.reserved -= size
 
     def _find_block(self, size: int) -> Block:
+        """Take the smallest free block that fits, from a new segment if there is none."""
         size = round_up(size, _ROUNDING)
         small = size <= _MAX_SMALL
         pool = self._free[small]
         if not pool or pool[-1].size < size:
             self.add_segment(_ENDLESS if self.expandable else _segment_size(size), small)
-        block = self.take(pool[bisect_left(pool, (size, -math.inf), key=_by_fit)], size)
+        best_fit = pool[bisect_left(pool, (size, -math.inf), key=_by_fit)]
+        block = self.take(best_fit, size)
         if self.expandable:
             for page in _pages_of(block) - self.segments:
                 self.reserve(*page)
         return block
 
     def add_segment(self, size: int, small: bool) -> Block:
+        """Add a free segment to the small or the large pool."""
         segment = Block(self._driver(size), size, small)
         self._list(segment)
         if not self.expandable:
@@ -131,21 +142,28 @@ class Allocator:
         return self._lowest
 
     def take(self, block: Block, size: int) -> Block:
-        """Use the start of a free chunk. A rest that is too small to split off counts as allocated [should_split]."""
+        """Use the start of a free block. A rest that is too small to split off counts as allocated."""
         self._unlist(block)
         left = block.size - size
-        if left >= _ROUNDING if block.small or self.expandable else left > _MAX_SMALL:
+        if self._should_split(block, left):
             rest = Block(block.address + size, left, block.small, before=block, after=block.after)
             if rest.after:
                 rest.after.before = rest
-            block.size, block.after = size, rest
+            block.size = size
+            block.after = rest
             self._list(rest)
         block.free = False
         self.allocated += block.size
         return block
 
+    def _should_split(self, block: Block, left: int) -> bool:
+        """Tell whether the bytes that a request leaves of a block become a free block of their own [should_split]."""
+        if block.small or self.expandable:
+            return left >= _ROUNDING
+        return left > _MAX_SMALL
+
     def _give_back(self, block: Block) -> None:
-        """Free a chunk, and merge it with its free neighbours [free_block]."""
+        """Free a block, and merge it with its free neighbours [free_block]."""
         block.free = True
         if block.after and block.after.free:
             self._unlist(block.after)
@@ -171,25 +189,27 @@ class Allocator:
                 self.unreserve(*page)
             return
         for pool in self._free.values():
-            for block in [block for block in pool if not block.before and not block.after]:
+            whole_segments = [block for block in pool if not block.before and not block.after]
+            for block in whole_segments:
                 self._unlist(block)
                 self.unreserve(block.address, block.size)
 
     def _note_peaks(self, phase: str) -> None:
         peaks = self.peaks
-        peaks.allocated, peaks.reserved = max(peaks.allocated, self.allocated), max(peaks.reserved, self.reserved)
+        peaks.allocated = max(peaks.allocated, self.allocated)
+        peaks.reserved = max(peaks.reserved, self.reserved)
         if self.reserved > self.capacity and peaks.full_in is None:
             peaks.full_in = phase
 
 
 def _pages_of(block: Block) -> set[tuple[int, int]]:
-    """An expandable segment holds memory only for the pages that have been used [map_block]."""
+    """Return the pages under a block. An expandable segment holds memory only for those once used [map_block]."""
     page = SMALL_SEGMENT if block.small else LARGE_SEGMENT
     return {(start, page) for start in range(block.address // page * page, block.address + block.size, page)}
 
 
 def _segment_size(size: int) -> int:
-    """[get_allocation_size]"""
+    """Return the size of the segment that a request of this size gets [get_allocation_size]."""
     if size <= _MAX_SMALL:
         return SMALL_SEGMENT
     return LARGE_SEGMENT if size < _OWN_SEGMENT else round_up(size, _SEGMENT_ROUNDING)
@@ -197,6 +217,7 @@ def _segment_size(size: int) -> int:
 
 def _absorb_next(block: Block) -> None:
     assert block.after
-    block.size, block.after = block.size + block.after.size, block.after.after
+    block.size += block.after.size
+    block.after = block.after.after
     if block.after:
         block.after.before = block

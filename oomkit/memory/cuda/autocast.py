@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oomkit.memory import internals
 from oomkit.memory.internals import OpOverload
-from oomkit.memory.records.operators import tensors_in
+from oomkit.memory.records.operators import Args, tensors_in
 from oomkit.memory.tracing.tracer import Tracer
 from oomkit.support.patches import Patches, pass_on
 
@@ -43,8 +43,10 @@ class Autocast:
         self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # each weight and its cast, until autocast ends
 
     def install(self, patches: Patches, library: torch.library.Library) -> None:
+        """Replace autocast's kernel of each listed operator, and send every tensor through those."""
         for policy, names in LISTS.items():
-            for name, _, overload in (entry.partition(".") for entry in names.split()):
+            for full_name in names.split():
+                name, _, overload = full_name.partition(".")
                 call = getattr(getattr(torch.ops.aten, name), overload or "default")
                 if internals.has_kernel(call, "AutocastCUDA"):  # an older torch has shorter lists
                     library.impl(call, partial(self._run, call, policy), "AutocastCUDA")
@@ -60,25 +62,28 @@ class Autocast:
     def _run(self, call: OpOverload, policy: str, *args: Any, **kwargs: Any) -> Any:
         with internals.below_cuda_autocast(), internals.no_function_modes():
             if policy == "FP32_SET_OPT_DTYPE":
-                chosen = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
-                if self._eligible(args[0]) and not chosen:
+                names_dtype = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+                if self._eligible(args[0]) and not names_dtype:
                     kwargs["dtype"] = torch.float32
                 return pass_on(call, *args, **kwargs)
             dtype = torch.get_autocast_dtype("cuda")
             if policy == "FP32" or (policy == "PROMOTE" and self._has_float32(args)):
                 dtype = torch.float32
             # From right to left, as the compiler evaluates the arguments.
-            return pass_on(call, *reversed([self.cast(value, dtype) for value in reversed(args)]), **kwargs)
+            cast_args = [self.cast(value, dtype) for value in reversed(args)]
+            cast_args.reverse()
+            return pass_on(call, *cast_args, **kwargs)
 
     def _eligible(self, value: Any) -> bool:
+        """Tell whether autocast applies: to a float tensor on the card, unless it is float64."""
         is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
         return is_float and self._tracer.storages.counts(value)
 
-    def _has_float32(self, args: Any) -> bool:
+    def _has_float32(self, args: Args) -> bool:
         return any(self._eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
 
     def cast(self, value: Any, dtype: torch.dtype) -> Any:
-        """`cached_cast`, which keeps the half-precision copy of each trainable weight."""
+        """Cast an argument as `cached_cast` does, which keeps the half-precision copy of each trainable weight."""
         if isinstance(value, list):
             return [self.cast(entry, dtype) for entry in value]
         if not self._eligible(value) or value.dtype == dtype:

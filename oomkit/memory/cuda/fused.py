@@ -10,10 +10,11 @@ from oomkit.memory.tracing.tracer import Tracer
 
 
 class Kernel(Protocol):
-    """`forward` and `backward` only allocate, in the order in which CUDA's code does."""
+    """A model of a fused kernel. `forward` and `backward` only allocate, in the order in which CUDA's code does."""
 
     @property
-    def random(self) -> bool: ...
+    def random(self) -> bool:
+        """Tell whether it draws random numbers, which its backward pass must then draw again."""
 
     def forward(self, *inputs: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Return the outputs, and what is kept for the backward pass besides the inputs."""
@@ -26,6 +27,7 @@ class Kernel(Protocol):
 
 
 def run_fused(tracer: Tracer, kernel: Kernel, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    """Run a kernel as one operation of the trace and one node of the autograd graph, and return its outputs."""
     with tracer.as_one_operation([tensor for tensor in inputs if tensor is not None]):
         return _Fused.apply(tracer, kernel, *inputs)
 
@@ -34,33 +36,40 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tracer: Tracer, kernel: Kernel, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         def compute() -> Sequence[Tensor]:
-            ctx.random_state = torch.get_rng_state() if kernel.random else None
+            if kernel.random:
+                ctx.random_state = torch.get_rng_state()
             return kernel.compute(*inputs)
 
         outputs, kept = kernel.forward(*inputs)
-        ctx.tracer, ctx.kernel, ctx.inputs, ctx.random_state = tracer, kernel, len(inputs), None
+        ctx.tracer = tracer
+        ctx.kernel = kernel
+        ctx.input_count = len(inputs)
+        ctx.random_state = None
         tracer.fill(outputs, inputs, compute)
         ctx.save_for_backward(*inputs, *kept)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, wanted = ctx.saved_tensors[: ctx.inputs], ctx.needs_input_grad[2:]
-        twice = torch.is_grad_enabled()  # the gradient will be differentiated in its turn
+        inputs = ctx.saved_tensors[: ctx.input_count]
+        wanted = ctx.needs_input_grad[2:]  # after the tracer and the kernel
+        create_graph = torch.is_grad_enabled()  # the gradient will be differentiated in its turn
 
         def compute() -> list[Tensor | None]:
+            """Compute the gradients' values, by running the plain-torch forward pass again."""
             leaves = [
-                x.detach().requires_grad_() if want and not twice else x for x, want in zip(inputs, wanted, strict=True)
+                tensor.detach().requires_grad_() if want and not create_graph else tensor
+                for tensor, want in zip(inputs, wanted, strict=True)
             ]
             with torch.enable_grad(), torch.random.fork_rng(devices=[], device_type="cpu"):
                 if ctx.random_state is not None:
                     torch.set_rng_state(ctx.random_state)
                 outputs = ctx.kernel.compute(*leaves)
             chosen = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
-            found = iter(torch.autograd.grad(outputs, chosen, gradients, create_graph=twice, allow_unused=True))
+            found = iter(torch.autograd.grad(outputs, chosen, gradients, create_graph=create_graph, allow_unused=True))
             return [next(found) if want else None for want in wanted]
 
-        if twice:
+        if create_graph:
             return None, None, *compute()
         results = ctx.kernel.backward(gradients, *inputs)
         ctx.tracer.fill(results, [*inputs, *gradients], compute)

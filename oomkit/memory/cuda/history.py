@@ -1,6 +1,7 @@
 """A plan's requests in the form of CUDA's memory snapshots, which https://pytorch.org/memory_viz draws."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -8,7 +9,9 @@ from oomkit.memory.cuda.allocator import LARGE_SEGMENT, SMALL_SEGMENT, Allocator
 from oomkit.memory.records.requests import Event, Free, Request
 from oomkit.memory.records.sites import Site
 
-_TOP, _WIDEST = LARGE_SEGMENT << 24, LARGE_SEGMENT << 20  # addresses that the viewer's JavaScript can hold
+# These keep addresses to what the viewer's JavaScript can hold.
+_TOP_ADDRESS = LARGE_SEGMENT << 24
+_WIDEST_SEGMENT = LARGE_SEGMENT << 20
 _PROJECTED = "the iterations that the plan did not run"
 
 
@@ -19,9 +22,10 @@ def snapshot(record: Sequence[Event], peak: int, grown_at: Site | None, expandab
     """
     levels = list(accumulate(_tensor_changes(record)))
     events = list(record)
-    if levels and (projected := peak - max(levels)) > 0:
-        after = levels.index(max(levels)) + 1
-        events[after:after] = Request(-1, projected, _PROJECTED, grown_at), Free(-1)
+    highest = max(levels, default=peak)
+    if peak > highest:
+        after = levels.index(highest) + 1
+        events[after:after] = Request(-1, peak - highest, _PROJECTED, grown_at), Free(-1)
     allocator = _RecordingAllocator(expandable)
     allocator.run(events)
     return {"segments": allocator.describe_segments(), "device_traces": [allocator.trace]}
@@ -30,16 +34,34 @@ def snapshot(record: Sequence[Event], peak: int, grown_at: Site | None, expandab
 def _tensor_changes(record: Sequence[Event]) -> list[int]:
     """Return what each event adds to the live bytes of tensors."""
     sizes = {event.key: event.bytes for event in record if isinstance(event, Request) and event.site}
-    signs = {Request: 1, Free: -1}
-    return [signs[type(one)] * sizes.get(one.key, 0) if isinstance(one, Request | Free) else 0 for one in record]
+    changes = []
+    for event in record:
+        if isinstance(event, Request):
+            changes.append(sizes.get(event.key, 0))
+        elif isinstance(event, Free):
+            changes.append(-sizes.get(event.key, 0))
+        else:
+            changes.append(0)
+    return changes
+
+
+@dataclass
+class _Span:
+    """A segment, or a run of adjacent pages of an expandable one."""
+
+    start: int
+    end: int
+    small: bool
 
 
 class _RecordingAllocator(Allocator):
+    """An allocator that logs each of its actions, as CUDA's memory recorder does."""
+
     def __init__(self, expandable: bool) -> None:
         super().__init__(expandable=expandable, driver=self._next_address)
         self.trace: list[dict[str, Any]] = []
         self._requests: dict[int, Request] = {}
-        self._address = _TOP
+        self._address = _TOP_ADDRESS
 
     def allocate(self, request: Request) -> None:
         super().allocate(request)
@@ -61,17 +83,18 @@ class _RecordingAllocator(Allocator):
         self._note("segment_unmap" if self.expandable else "segment_free", address, size, [])
 
     def describe_segments(self) -> list[dict[str, Any]]:
-        spans: list[list[int]] = []  # the start, the end, and the size of a page
+        spans: list[_Span] = []
         for address, size in sorted(self.segments):
-            if self.expandable and spans and spans[-1][1] == address:
-                spans[-1][1] += size
+            if self.expandable and spans and spans[-1].end == address:
+                spans[-1].end += size
             else:
-                spans.append([address, address + size, size])
-        return [self._describe(start, end, page == SMALL_SEGMENT) for start, end, page in spans]
+                spans.append(_Span(address, address + size, small=size == SMALL_SEGMENT))
+        return [self._describe(span.start, span.end, span.small) for span in spans]
 
     def _describe(self, start: int, end: int, small: bool) -> dict[str, Any]:
         inside = sorted((block.address, key) for key, block in self.used.items() if start <= block.address < end)
-        blocks, reached = [], start
+        blocks = []
+        reached = start
         for address, key in inside:
             if address > reached:
                 blocks.append(_block(reached, address - reached, None))
@@ -96,7 +119,7 @@ class _RecordingAllocator(Allocator):
         }
 
     def _next_address(self, size: int) -> int:
-        self._address -= min(size, _WIDEST)
+        self._address -= min(size, _WIDEST_SEGMENT)
         return self._address
 
     def _note(self, action: str, address: int, size: int, frames: list[dict[str, Any]]) -> None:

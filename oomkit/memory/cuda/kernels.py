@@ -41,8 +41,9 @@ def install_kernels(
     def on_card_only(call: OpOverload, first: Tensor, *args: Any, **kwargs: Any) -> Any:
         with internals.no_function_modes():
             plain = first.layout is torch.strided and not first.is_nested and not internals.in_function_transform()
-            kernel = kernels[call] if plain and on_card(first) else partial(internals.decomposed, call)
-            return kernel(first, *args, **kwargs)
+            if plain and on_card(first):
+                return kernels[call](first, *args, **kwargs)
+            return internals.decomposed(call, first, *args, **kwargs)
 
     library = internals.replaced_kernels(patches)
     with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced
@@ -54,7 +55,7 @@ def install_kernels(
 
 
 def _dropout(values: Tensor, probability: float, training: bool) -> Tensor:
-    """native/Dropout.cpp: the fused kernel keeps a mask of bytes, where the CPU keeps one of floats."""
+    """Run dropout as native/Dropout.cpp does. The fused kernel keeps a mask of bytes, where the CPU's is of floats."""
     if training and 0 < probability < 1 and values.numel():
         return torch.native_dropout(values, probability, True)[0]
     return internals.decomposed(aten.dropout.default, values, probability, training)
@@ -63,7 +64,7 @@ def _dropout(values: Tensor, probability: float, training: bool) -> Tensor:
 def _rms_norm(
     tracer: Tracer, values: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """native/layer_norm.cpp: fused, unless the weight has another dtype."""
+    """Run RMS norm as native/layer_norm.cpp does: fused, unless the weight has another dtype."""
     if weight is not None and weight.dtype != values.dtype:
         return internals.decomposed(aten.rms_norm.default, values, shape, weight, eps)
     return run_fused(tracer, _RMSNorm(tracer.ledger, shape, eps), values, weight)[0]
@@ -71,6 +72,8 @@ def _rms_norm(
 
 @dataclass
 class _RMSNorm:
+    """The allocations of the fused RMS norm, as a `Kernel`."""
+
     ledger: Ledger
     shape: Sequence[int]
     eps: float | None
@@ -78,10 +81,13 @@ class _RMSNorm:
 
     def forward(self, values: Tensor, weight: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         rows = values.shape[: -len(self.shape)]
-        return [values.new_empty(values.shape)], [values.new_empty(rows, dtype=torch.float32)]
+        output = values.new_empty(values.shape)
+        inverse_rms = values.new_empty(rows, dtype=torch.float32)
+        return [output], [inverse_rms]
 
     def backward(self, gradients: Sequence[Tensor], values: Tensor, weight: Tensor | None) -> list[Tensor | None]:
-        with self.ledger.workspaces(*(0 if one.is_contiguous() else one.nbytes for one in (gradients[0], values))):
+        copies = [tensor.nbytes for tensor in (gradients[0], values) if not tensor.is_contiguous()]
+        with self.ledger.workspaces(*copies):
             return [values.new_empty(values.shape), None if weight is None else torch.empty_like(weight)]
 
     def compute(self, values: Tensor, weight: Tensor | None) -> list[Tensor]:
@@ -89,14 +95,12 @@ class _RMSNorm:
 
 
 def _softmax(tracer: Tracer, call: OpOverload, values: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """native/SoftMax.cpp: from float16 to float32 it is one kernel, with no converted copy of its input.
+    """Run softmax as native/SoftMax.cpp does: from float16 to float32 in one kernel, with no converted copy.
 
     The CPU lacks that kernel, so only a tensor whose values are skipped takes it.
     """
-    if (
-        values.dtype == torch.float16
-        and dtype == torch.float32
-        and any(one.unbacked for one in tracer.storages.allocations_of(values))
-    ):
-        return (aten._softmax if call is aten.softmax.int else aten._log_softmax)(values, dim, True)
+    half_to_float = values.dtype == torch.float16 and dtype == torch.float32
+    if half_to_float and tracer.storages.is_unbacked(values):
+        kernel = aten._softmax if call is aten.softmax.int else aten._log_softmax
+        return kernel(values, dim, half_to_float)
     return internals.decomposed(call, values, dim, dtype)

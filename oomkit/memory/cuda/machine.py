@@ -17,22 +17,25 @@ def cuda_fault(index: int = 0) -> str | None:
         with warnings.catch_warnings(action="ignore"), internals.untraced():
             torch.ones(1, device=f"cuda:{index}").add(1).item()
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:  # the second: built without CUDA
-        return re.split(r"\n|(?<=\.) ", str(error).strip())[0].rstrip(".") or type(error).__name__
+        first_sentence = re.split(r"\n|(?<=\.) ", str(error).strip())[0].rstrip(".")
+        return first_sentence or type(error).__name__
     return None
 
 
 def has_cuda() -> bool:
+    """Tell whether this machine has a CUDA card on which torch can run a kernel."""
     return torch.cuda.is_available() and not cuda_fault()
 
 
 def has_accelerator() -> bool:
+    """Tell whether this machine has a working device of any backend."""
     if torch.cuda.is_available():
         return has_cuda()
     return torch.accelerator.is_available() or internals.has_custom_device()
 
 
 def own_card() -> Card | None:
-    """This machine's first CUDA card."""
+    """Return this machine's first CUDA card, if it has one that works."""
     if not has_cuda():
         return None
     found = torch.cuda.get_device_properties(0)
@@ -40,12 +43,13 @@ def own_card() -> Card | None:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """MPS reports a full device as a plain RuntimeError."""
+    """Tell whether an error says that a device is full. MPS reports that as a plain RuntimeError."""
     on_mps = isinstance(error, RuntimeError) and "MPS backend out of memory" in str(error)
     return on_mps or isinstance(error, torch.OutOfMemoryError)
 
 
 def cuda_peaks() -> dict[str, int]:
+    """Return the real allocator's peaks under their keys in result.json, or nothing if CUDA was never used."""
     if not torch.cuda.is_initialized():
         return {}
     return {

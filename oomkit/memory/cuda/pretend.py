@@ -1,4 +1,4 @@
-"""A pretended GPU: its placement of tensors, kernels and runtime, and the few ways into torch that pass none."""
+"""Setting up the pretended GPU: its placement of tensors, kernels and runtime, and patches for what bypasses those."""
 
 from functools import partial
 from typing import Any
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from oomkit.memory import internals
 from oomkit.memory.cuda.kernels import install_kernels
-from oomkit.memory.cuda.placement import CPU, CUDA, Placement, is_gpu
+from oomkit.memory.cuda.placement import CPU, CUDA, Placement, is_gpu, legacy_type_name
 from oomkit.memory.cuda.runtime import Counters, install_runtime
 from oomkit.memory.cuda.workspaces import Workspaces
+from oomkit.memory.records.operators import Args, Kwargs
 from oomkit.memory.records.requests import Request
 from oomkit.memory.tracing.tracer import Tracer
 from oomkit.support.cards import Card
@@ -21,66 +22,75 @@ _LEGACY_TYPES = "Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "
 
 def emulate_cuda(patches: Patches, tracer: Tracer, card: Card, named: bool) -> Placement:
     """Emulate a card. On one that the user has `named`, a program that never asks for a GPU runs there whole."""
-    storages, ledger = tracer.storages, tracer.ledger
-    placement, counters = Placement(storages), Counters(ledger)
+    storages = tracer.storages
+    ledger = tracer.ledger
+    placement = Placement(storages)
+    counters = Counters(ledger)
     storages.pretending = True
     if ledger.record is None:
         ledger.record = [Request(held.born, held.bytes, held.phase, held.site) for held in ledger.live if held.bytes]
     if not storages.plan:
         ledger.drain = counters.drain
     patches.set(tracer, "after_operation", Workspaces(storages, card.capability))
-    install_kernels(patches, tracer, card.capability, storages.counts if named else storages.on_device)
+    on_card = storages.counts if named else storages.on_device
+    install_kernels(patches, tracer, card.capability, on_card)
     install_runtime(patches, storages, counters, card)
-    _default_device(patches, placement)
-    _legacy_types(patches, placement)
-    _generators(patches)
+    _patch_default_device(patches, placement)
+    _patch_legacy_types(patches, placement)
+    _patch_generators(patches)
     patches.set(Tensor, "record_stream", lambda *_: None)  # which checks its stream before any mode sees it
-    _loading(patches, placement)
+    _patch_loading(patches, placement)
     internals.in_autograd(patches, placement)
     internals.in_new_threads(patches, tracer, lambda: placement)
     return patches.enter_context(placement)
 
 
-def _default_device(patches: Patches, placement: Placement) -> None:
-    """`torch.set_default_device` is a mode too, but sits beneath every other."""
-    follow = internals.DeviceContext.__torch_function__
+def _patch_default_device(patches: Patches, placement: Placement) -> None:
+    """Make `torch.set_default_device` reach the pretended GPU. It is a mode too, but sits beneath every other."""
+    original = internals.DeviceContext.__torch_function__
 
-    def with_default(context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def with_default(
+        context: internals.DeviceContext, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if is_gpu(context.device) and internals.makes_tensors(func) and kwargs.get("device") is None:
-            return placement.place(partial(func, *args, **kwargs | {"device": CPU}), True)
-        return pass_on(follow, context, func, types, args, kwargs)
+            return placement.place(partial(func, *args, **kwargs | {"device": CPU}), on_gpu=True)
+        return pass_on(original, context, func, types, args, kwargs)
 
     patches.set(internals.DeviceContext, "__torch_function__", with_default)
 
 
-def _legacy_types(patches: Patches, placement: Placement) -> None:
-    """`torch.cuda.FloatTensor` and its like: as a constructor, in `isinstance`, and as the default type."""
+def _patch_legacy_types(patches: Patches, placement: Placement) -> None:
+    """Emulate `torch.cuda.FloatTensor` and its like: as a constructor, in `isinstance`, and as the default type."""
 
     class Legacy(type):
         on_cpu: Any
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
-            return placement.place(partial(cls.on_cpu, *args), True)
+            return placement.place(partial(cls.on_cpu, *args), on_gpu=True)
 
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, cls.on_cpu) and placement.holds(value)
 
-    for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES):
+    for kind in _LEGACY_TYPES:
+        name = f"{kind}Tensor"
         on_cpu = getattr(torch, name)
         attributes = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True, "__module__": "torch.cuda"}
         patches.set(torch.cuda, name, Legacy(name, (), attributes))
 
-    def set_default_tensor_type(kind: Any) -> None:
-        name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-        torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
-        torch.set_default_device(CUDA if ".cuda" in name else None)
-        placement.storages.literals_on_device = ".cuda" in name  # `torch.Tensor([...])` passes no mode
+    def set_default_tensor_type(kind: str | type) -> None:
+        name = legacy_type_name(kind)
+        on_gpu = ".cuda" in name
+        cpu_type = getattr(torch, name.rpartition(".")[2])
+        torch.set_default_dtype(cpu_type.dtype)
+        torch.set_default_device(CUDA if on_gpu else None)
+        placement.storages.literals_on_device = on_gpu  # `torch.Tensor([...])` passes no mode
 
     patches.set(torch, "set_default_tensor_type", set_default_tensor_type)
 
 
-def _generators(patches: Patches) -> None:
+def _patch_generators(patches: Patches) -> None:
+    """Make `torch.Generator` give a generator on the CPU for any device, since that is where the tensors are."""
     real = torch.Generator
 
     class OnCPU(type):
@@ -93,8 +103,8 @@ def _generators(patches: Patches) -> None:
     patches.set(torch, "Generator", OnCPU("Generator", (), {}))
 
 
-def _loading(patches: Patches, placement: Placement) -> None:
-    """`torch.load` puts each storage where it was saved from, or where `map_location` says."""
+def _patch_loading(patches: Patches, placement: Placement) -> None:
+    """Make `torch.load` put a storage on the pretended GPU, if it was saved from one or `map_location` says so."""
 
     def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
         if str(location) == "meta":
@@ -103,6 +113,6 @@ def _loading(patches: Patches, placement: Placement) -> None:
             return storage
         with internals.untraced():
             on_host = torch.empty(0, dtype=torch.uint8).set_(storage)
-        return placement.place(on_host.clone, True).untyped_storage()
+        return placement.place(on_host.clone, on_gpu=True).untyped_storage()
 
     patches.set(torch.serialization, "default_restore_location", restore)

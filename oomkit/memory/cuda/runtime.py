@@ -1,12 +1,13 @@
-"""What `torch.cuda` and `torch.accelerator` say of the pretended GPU. Only the functions that reach the driver are
-replaced, so those that torch builds on them, such as `max_memory_allocated`, follow.
+"""What `torch.cuda` and `torch.accelerator` say of the pretended GPU.
+
+Only the functions that reach the driver are replaced, so those that torch builds on them, such as
+`max_memory_allocated`, follow.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -33,7 +34,10 @@ _NOTHING_TO_DO = {
 class FakeStream:
     """A stream or an event. All work is done as it is asked for, so there is never any to wait for."""
 
-    device, device_index, cuda_stream, stream_id = CUDA, 0, 0, 0
+    device = CUDA
+    device_index = 0
+    cuda_stream = 0
+    stream_id = 0
     device_type = 1  # CUDA's number
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -68,29 +72,62 @@ class Counters:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._record: list[Event] | None = None
-        self._read, self._allocator = 0, CountingAllocator(expandable_segments())
+        self._follow(None)
+
+    def _follow(self, record: list[Event] | None) -> None:
+        self._record = record
+        self._replayed = 0  # how many of its events
+        self._allocator = CountingAllocator(expandable_segments())
 
     def current(self) -> CountingAllocator:
+        """Replay the events since the last call, and return the allocator."""
         if self._record is not self._ledger.record:  # the record starts anew with the device's use
-            self._record, self._read = self._ledger.record, 0
-            self._allocator = CountingAllocator(expandable_segments())
-        events = (self._record or [])[self._read :]
+            self._follow(self._ledger.record)
+        events = (self._record or [])[self._replayed :]
         self._allocator.run(events)
-        self._read += len(events)
+        self._replayed += len(events)
         return self._allocator
 
     def drain(self) -> None:
+        """Replay the record and empty it, so that it does not grow without end."""
         self.current()
         if self._record:
             self._record.clear()
-        self._read = 0
+        self._replayed = 0
 
 
 def install_runtime(patches: Patches, storages: Storages, counters: Counters, card: Card) -> None:
-    ledger, (major, minor) = storages.ledger, card.capability
+    """Replace the functions of `torch.cuda` and `torch.accelerator` that would reach the driver."""
+    for module, names in _NOTHING_TO_DO.items():
+        _stub(patches, module, names, lambda: None)
+    _patch_device_queries(patches, card)
+    _patch_memory_queries(patches, storages, counters, card)
+    _patch_streams(patches)
+    # The pretended tensors draw from the CPU's generator. This one only takes the seeds and states meant for CUDA's.
+    patches.set(torch.cuda, "default_generators", (torch.Generator(),))
+    internals.skip_cuda_start(patches)
+
+
+def _patch_device_queries(patches: Patches, card: Card) -> None:
+    major, minor = card.capability
     properties = _Properties(f"{card.name} (pretended)", card.bytes, major, minor)
 
+    def is_bf16_supported(including_emulation: bool = True) -> bool:
+        return including_emulation or major >= 8
+
+    for module in (torch.cuda, torch.accelerator):
+        _stub(patches, module, "is_available", lambda: True)
+        _stub(patches, module, "device_count", lambda: 1)
+        _stub(patches, module, "current_device current_device_index current_device_idx", lambda: 0)
+    _stub(patches, torch.cuda, "get_device_properties", lambda: properties)
+    _stub(patches, torch.cuda, "list_gpu_processes", lambda: f"{properties.name} has no other process")
+    _replace(patches, torch.cuda, "is_bf16_supported", is_bf16_supported)
+    _stub(patches, torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    _stub(patches, torch.backends.mps, "is_available", lambda: False)
+    _stub(patches, torch.backends.cudnn, "is_acceptable", lambda: False)  # or an RNN would hand its weights to cuDNN
+
+
+def _patch_memory_queries(patches: Patches, storages: Storages, counters: Counters, card: Card) -> None:
     def free_and_total() -> tuple[int, int]:
         return max(card.bytes - CONTEXT_BYTES - torch.cuda.memory_reserved(), 0), card.bytes
 
@@ -98,51 +135,45 @@ def install_runtime(patches: Patches, storages: Storages, counters: Counters, ca
         storages.own_limit = int(fraction * card.bytes)
         storages.budget = min(storages.budget or storages.own_limit, storages.own_limit)
 
-    def answer(module: ModuleType, names: str, function: Callable[[], Any]) -> None:
-        for name in filter(partial(hasattr, module), names.split()):
-            _replace(patches, module, name, lambda *args, **kwargs: function())
-
-    for module, names in _NOTHING_TO_DO.items():
-        answer(module, names, lambda: None)
     for module in (torch.cuda, torch.accelerator):
-        answer(module, "is_available", lambda: True)
-        answer(module, "device_count", lambda: 1)
-        answer(module, "current_device current_device_index current_device_idx", lambda: 0)
-        answer(module, "current_stream default_stream", FakeStream)
-        answer(module, "stream", nullcontext)
-        answer(module, "reset_peak_memory_stats", lambda: counters.current().reset_peaks())
-        answer(module, "reset_accumulated_memory_stats", lambda: counters.current().reset_totals())
-        answer(module, "empty_cache", lambda: ledger.note(EmptyCache()))
-        answer(module, "mem_get_info get_memory_info", free_and_total)
+        _stub(patches, module, "reset_peak_memory_stats", lambda: counters.current().reset_peaks())
+        _stub(patches, module, "reset_accumulated_memory_stats", lambda: counters.current().reset_totals())
+        _stub(patches, module, "empty_cache", lambda: storages.ledger.note(EmptyCache()))
+        _stub(patches, module, "mem_get_info get_memory_info", free_and_total)
     _replace(patches, torch.cuda, "set_per_process_memory_fraction", limit_to)
-    answer(torch.cuda, "memory_snapshot", list)
-    answer(torch.cuda, "list_gpu_processes", lambda: f"{properties.name} has no other process")
-    answer(torch.cuda, "get_allocator_backend", lambda: "native")
-    answer(torch.cuda, "device_memory_used", lambda: torch.cuda.memory_reserved() + CONTEXT_BYTES)
+    _stub(patches, torch.cuda, "memory_snapshot", list)
+    _stub(patches, torch.cuda, "get_allocator_backend", lambda: "native")
+    _stub(patches, torch.cuda, "device_memory_used", lambda: torch.cuda.memory_reserved() + CONTEXT_BYTES)
+    _stub(patches, torch.cuda, "memory_stats_as_nested_dict", lambda: counters.current().statistics())
+    _stub(patches, torch.accelerator, "memory_stats", lambda: torch.cuda.memory_stats())
     internals.skip_memory_recorder(patches)
-    answer(torch.cuda, "get_device_properties", lambda: properties)
-    answer(torch.cuda, "memory_stats_as_nested_dict", lambda: counters.current().statistics())
-    answer(torch.cuda, "is_current_stream_capturing", lambda: False)
-    answer(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    answer(torch.accelerator, "memory_stats", lambda: torch.cuda.memory_stats())
-    answer(torch.backends.mps, "is_available", lambda: False)
-    answer(torch.backends.cudnn, "is_acceptable", lambda: False)  # or an RNN would hand its weights to cuDNN
-    _replace(
-        patches, torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or major >= 8
-    )
+
+
+def _patch_streams(patches: Patches) -> None:
+    """Replace streams, events and the contexts that select a device."""
+    for module in (torch.cuda, torch.accelerator):
+        _stub(patches, module, "current_stream default_stream", FakeStream)
+        _stub(patches, module, "stream", nullcontext)
+    _stub(patches, torch.cuda, "is_current_stream_capturing", lambda: False)
     for name in ("Stream", "Event", "device", "device_of"):
         patches.set(torch.cuda, name, type(name, (FakeStream,), {"idx": 0}))
     patches.set(torch.accelerator, "device_index", FakeStream)
-    # The pretended tensors draw from the CPU's generator. This one only takes the seeds and states meant for CUDA's.
-    patches.set(torch.cuda, "default_generators", (torch.Generator(),))
-    internals.skip_cuda_start(patches)
+
+
+def _stub(patches: Patches, module: ModuleType, names: str, answer: Callable[[], Any]) -> None:
+    """Make each of these functions ignore its arguments and return `answer()`, if this version of torch has it."""
+    for name in names.split():
+        if hasattr(module, name):
+            _replace(patches, module, name, lambda *args, **kwargs: answer())
 
 
 def _replace(patches: Patches, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
-    """Wherever the package has it: its own submodules call it by their own name for it."""
-    real, package = getattr(module, name), module.__name__
+    """Replace a function in a package and in all its submodules, which call it through their own imports."""
+    real = getattr(module, name)
     function = disguised(function, real)
-    for owner in [other for key, other in sys.modules.items() if f"{key}.".startswith(f"{package}.")]:
+    prefix = f"{module.__name__}."
+    owners = [other for path, other in sys.modules.items() if f"{path}.".startswith(prefix)]
+    for owner in owners:
         if vars(owner).get(name) is real:
             patches.set(owner, name, function)
     if getattr(module, name) is real:  # torch.backends wraps its modules

@@ -10,7 +10,7 @@ _POOLS = "all", "small_pool", "large_pool"
 _NAMES = "allocation", "segment", "inactive_split"
 _NAMES_OF_BYTES = "allocated_bytes", "requested_bytes", "reserved_bytes", "inactive_split_bytes"
 _SAME_ON_ONE_STREAM = {"active": "allocation", "active_bytes": "allocated_bytes"}
-_NEVER = "num_alloc_retries", "num_ooms", "num_oom_rejections", "num_sync_all_streams"
+_ALWAYS_ZERO = "num_alloc_retries", "num_ooms", "num_oom_rejections", "num_sync_all_streams"
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class CountingAllocator(Allocator):
             name: {pool: asdict(stat) for pool, stat in pools.items()} for name, pools in self._stats.items()
         }
         stats |= {name: stats[same] for name, same in _SAME_ON_ONE_STREAM.items()}
-        stats |= dict.fromkeys(_NEVER, 0)
+        stats |= dict.fromkeys(_ALWAYS_ZERO, 0)
         stats |= dict.fromkeys(("oversize_allocations", "oversize_segments"), asdict(_Stat()))
         calls = self._stats["segment"]["all"]
         return stats | {"max_split_size": -1, "num_device_alloc": calls.allocated, "num_device_free": calls.freed}
@@ -61,7 +61,8 @@ class CountingAllocator(Allocator):
         self._change(block.small, allocation=1, allocated_bytes=block.size, requested_bytes=request.bytes)
 
     def free(self, key: int) -> None:
-        block, requested = self.used[key], self._requested.pop(key)
+        block = self.used[key]
+        requested = self._requested.pop(key)
         self._change(block.small, allocation=-1, allocated_bytes=-block.size, requested_bytes=-requested)
         super().free(key)
 
@@ -86,9 +87,10 @@ class CountingAllocator(Allocator):
             self._change(block.small, inactive_split=sign, inactive_split_bytes=sign * block.size)
 
     def _change(self, small: bool, **amounts: int) -> None:
+        pool = "small_pool" if small else "large_pool"
         for name, amount in amounts.items():
-            for pool in "all", "small_pool" if small else "large_pool":
-                self._stats[name][pool].change(amount)
+            self._stats[name]["all"].change(amount)
+            self._stats[name][pool].change(amount)
 
     def _every_stat(self) -> list[_Stat]:
         return [stat for pools in self._stats.values() for stat in pools.values()]

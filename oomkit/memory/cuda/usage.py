@@ -48,7 +48,8 @@ class Usage:
     @property
     def verdict(self) -> str:
         needs = f"it needs {format_bytes(self.total)}"
-        card, margin = f"the {self.card.name}'s {format_bytes(self.card.bytes)}", format_bytes(self.margin)
+        card = f"the {self.card.name}'s {format_bytes(self.card.bytes)}"
+        margin = format_bytes(self.margin)
         if self.tight:
             return f"Too tight to count on: {needs} of {card}, and may take up to {margin} more."
         if self.full_in:
@@ -56,6 +57,7 @@ class Usage:
         return f"Fits: {needs} of {card}, and may take up to {margin} more."
 
     def to_dict(self) -> dict[str, Any]:
+        """Return its keys of `memory` in result.json."""
         return {
             "gpu": self.card.name,
             "cuda_peak_allocated_bytes": self.allocated,
@@ -68,16 +70,25 @@ class Usage:
 
 
 def usage(record: Sequence[Event], card: Card, tensors: int, projected: int, projected_in: str) -> Usage:
-    """`tensors` is their peak. `projected` of those bytes are not in the record: a loop would have grown by them."""
+    """Replay a record through the allocator, and work out what it takes on a card and whether that fits.
+
+    Args:
+        record: The program's requests and frees.
+        card: The card.
+        tensors: The peak of the tensors, with projected growth.
+        projected: The part of that which is not in the record, since a loop would have grown by it.
+        projected_in: The phase to name if the card is full with that growth.
+    """
     expandable = expandable_segments()
-    roomy = replay(record, expandable=expandable)
-    unknown = max(roomy.with_unknown - roomy.allocated, 0)
-    margin = unknown + int(_MARGIN * (roomy.reserved + projected))
+    room = card.bytes - CONTEXT_BYTES
+    unlimited = replay(record, expandable=expandable)
+    unknown = max(unlimited.with_unknown - unlimited.allocated, 0)
+    margin = unknown + int(_MARGIN * (unlimited.reserved + projected))
     # A full card makes the allocator return what it has cached, so a job may fit in less than it takes when it can.
-    peaks, full_in = roomy, None
-    for capacity in (card.bytes - CONTEXT_BYTES - margin, card.bytes - CONTEXT_BYTES):
-        if roomy.reserved + projected <= capacity:
-            peaks = roomy
+    full_in = None
+    for capacity in (room - margin, room):
+        if unlimited.reserved + projected <= capacity:
+            peaks = unlimited
             break
         peaks = replay(record, capacity - projected, expandable)
         if peaks.full_in is None:
@@ -85,10 +96,11 @@ def usage(record: Sequence[Event], card: Card, tensors: int, projected: int, pro
         full_in = projected_in if projected else peaks.full_in
     allocated = max(peaks.allocated + projected, tensors)
     reserved = max(peaks.reserved + projected, allocated)
-    optional = min(roomy.with_optional - roomy.allocated, card.bytes - CONTEXT_BYTES - reserved)
+    optional = min(unlimited.with_optional - unlimited.allocated, room - reserved)
     return Usage(card, tensors, allocated, reserved, max(margin, optional), full_in)
 
 
 def expandable_segments() -> bool:
+    """Tell whether the environment turns on the allocator's `expandable_segments`."""
     settings = " ".join(os.environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
     return re.search(r"expandable_segments\s*:\s*True", settings) is not None

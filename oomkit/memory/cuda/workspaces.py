@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oomkit.memory.internals import in_backward
 from oomkit.memory.records.ledger import Workspace
-from oomkit.memory.records.operators import Operator, tensors_in
+from oomkit.memory.records.operators import Args, Operator, tensors_in
 from oomkit.memory.records.requests import Unknown
 from oomkit.memory.tracing.storages import Storages
 from oomkit.support.units import KiB, MiB
@@ -19,59 +19,86 @@ _INDEX = torch.int64.itemsize
 
 
 class Workspaces:
-    """Adds them to the record, after each operation on the card."""
+    """Adds each kernel's workspaces to the allocator's record. It is called after each operation on the card."""
 
     def __init__(self, storages: Storages, capability: tuple[int, int]) -> None:
-        self._storages, self._ledger, self._capability = storages, storages.ledger, capability
+        self._storages = storages
+        self._ledger = storages.ledger
+        self._capability = capability
         self._threads: set[bool] = set()  # that have used cuBLAS: the program's own, and that of backward passes
 
-    def __call__(self, op: Operator, args: Any, result: Any) -> None:
-        sizes, unknown = [], 0
+    def __call__(self, op: Operator, args: Args, result: Any) -> None:
         if op.name in _PRODUCTS:
-            sizes = [_dense_bytes(matrix) for matrix in tensors_in(args)[-2:] if not _suits_cublas(matrix)]
+            copies = [_dense_bytes(matrix) for matrix in tensors_in(args)[-2:] if not _suits_cublas(matrix)]
             self._hold_cublas_workspace()
+            self._record(op, result, copies)
         elif op.name in ("convolution", "convolution_backward"):
-            sizes, unknown = self._convolution(op, args, result)
+            sizes, optional = self._convolution(op, args, result)
+            self._record(op, result, sizes, optional)
         elif op.name in _TEMPORARIES:
-            sizes = _TEMPORARIES[op.name](result, *args)
-        if sizes:
-            with self._ledger.workspaces(*sizes):
-                self._ledger.note(Unknown(unknown, optional=True))
-            known, live = self._ledger.workspace, self._ledger.bytes
-            if (not known or sum(sizes) + live > known.bytes + known.live_bytes) and not op.in_place:
-                self._ledger.workspace = Workspace(sum(sizes), live, self._storages.allocations_of(result)[0])
+            self._record(op, result, _TEMPORARIES[op.name](result, *args))
+
+    def _record(self, op: Operator, result: Any, sizes: list[int], optional: int = 0) -> None:
+        """Request and free workspaces, and remember them if the card has never been so full with any other."""
+        if not sizes:
+            return
+        ledger = self._ledger
+        with ledger.workspaces(*sizes):
+            ledger.note(Unknown(optional, optional=True))
+        fullest = ledger.workspace
+        is_fullest = fullest is None or sum(sizes) + ledger.bytes > fullest.bytes + fullest.live_bytes
+        if is_fullest and not op.in_place:
+            ledger.workspace = Workspace(sum(sizes), ledger.bytes, self._storages.allocations_of(result)[0])
 
     def _hold_cublas_workspace(self) -> None:
-        """cuda/CublasHandlePool.cpp: one for each thread, which is never freed."""
-        if in_backward() not in self._threads:
-            self._threads.add(in_backward())
+        """Request cuBLAS's workspace, which cuda/CublasHandlePool.cpp makes once for each thread and never frees."""
+        thread = in_backward()
+        if thread not in self._threads:
+            self._threads.add(thread)
             self._ledger.request(32 * MiB if self._capability >= (9, 0) else 2 * 4096 * KiB + 8 * 16 * KiB)
 
-    def _convolution(self, op: Operator, args: Any, result: Any) -> tuple[list[int], int]:
-        """native/Convolution.cpp makes the operands dense, and native/cudnn/Conv_v8.cpp lets cuDNN pick an algorithm.
+    def _convolution(self, op: Operator, args: Args, result: Any) -> tuple[list[int], int]:
+        """Return the sizes of a convolution's workspaces, and how much more cuDNN may take if there is room.
 
+        native/Convolution.cpp makes the operands dense, and native/cudnn/Conv_v8.cpp lets cuDNN pick an algorithm.
         Tensor cores read channels last, so other layouts are transposed in the workspace (cuDNN's developer guide,
-        "Tensor Core operations"). Some algorithms also unfold what the filter slides over, once for each of its
-        positions: the input, and for the input's gradient that of the output. `cudnn.benchmark` tries them all. Without
-        it they are seen only in the backward pass of float32, and up to 3 × 3. Any algorithm whose workspace does not
-        fit is passed over (`try_plans`).
+        "Tensor Core operations").
         """
-        if op.name == "convolution":
-            output, (image, weight), groups = result, args[:2], args[8]
+        is_forward = op.name == "convolution"
+        if is_forward:
+            output = result
+            image, weight = args[:2]
+            groups = args[8]
         else:
-            (output, image, weight), groups = args[:3], args[9]
+            output, image, weight = args[:3]  # the first is the output's gradient
+            groups = args[9]
+        operands = image, weight, output
         channels_last = _is_channels_last(image) or _is_channels_last(weight)
-        dense = _is_channels_last if channels_last else Tensor.is_contiguous
-        copies = [
-            _dense_bytes(t) for t in (image, weight, output) if not dense(t) and (t is not weight or channels_last)
-        ]
+        if channels_last:
+            copies = [_dense_bytes(tensor) for tensor in operands if not _is_channels_last(tensor)]
+        else:
+            copies = _copies(*(tensor for tensor in operands if tensor is not weight))
         if groups == image.size(1) > 1:  # depthwise kernels need no workspace
             return copies, 0
-        tensor_cores = self._capability >= ((7, 0) if image.itemsize == 2 else (8, 0))
-        transposed = sum(map(_dense_bytes, (image, weight, output))) if tensor_cores and not channels_last else 0
-        slid_over = [image] if op.name == "convolution" else [image, output]
-        most = math.inf if torch.backends.cudnn.benchmark else 9 * (len(slid_over) > 1 and image.itemsize == 4)
-        return [*copies, transposed], int(min(math.prod(weight.shape[2:]), most)) * max(map(_dense_bytes, slid_over))
+        has_tensor_cores = self._capability >= ((7, 0) if image.itemsize == 2 else (8, 0))
+        transposed = sum(map(_dense_bytes, operands)) if has_tensor_cores and not channels_last else 0
+        return [*copies, transposed], _unfolded_bytes(image, weight, output, is_forward)
+
+
+def _unfolded_bytes(image: Tensor, weight: Tensor, output: Tensor, is_forward: bool) -> int:
+    """Return the workspace of the cuDNN algorithms that unfold a tensor, once for each position of the filter.
+
+    They unfold what the filter slides over: the input, and for the input's gradient that of the output.
+    `cudnn.benchmark` tries them all. Without it they are seen only in the backward pass of float32, and up to 3 × 3.
+    Any algorithm whose workspace does not fit is passed over (`try_plans`).
+    """
+    positions = math.prod(weight.shape[2:])
+    if not torch.backends.cudnn.benchmark:
+        if is_forward or image.itemsize != 4:
+            return 0
+        positions = min(positions, 3 * 3)
+    slid_over = [image] if is_forward else [image, output]
+    return positions * max(map(_dense_bytes, slid_over))
 
 
 def _dense_bytes(tensor: Tensor) -> int:
@@ -83,10 +110,14 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _suits_cublas(matrix: Tensor) -> bool:
-    """native/cuda/Blas.cpp, prepare_matrix_for_cublas: its rows or its columns are dense. Any other is copied."""
+    """Tell whether a matrix has dense rows or columns.
+
+    native/cuda/Blas.cpp, prepare_matrix_for_cublas: any other is copied.
+    """
     if matrix.layout is not torch.strided or matrix.ndim < 2 or min(matrix.shape[-2:]) <= 1:
         return True
-    (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], matrix.stride()[-2:]
+    rows, columns = matrix.shape[-2:]
+    row_stride, column_stride = matrix.stride()[-2:]
     return (column_stride == 1 and row_stride >= columns) or (row_stride == 1 and column_stride >= rows)
 
 
@@ -95,17 +126,25 @@ def _copies(*tensors: Tensor) -> list[int]:
     return [_dense_bytes(tensor) for tensor in tensors if not tensor.is_contiguous()]
 
 
+# Each rule below takes an operation's result and arguments, and returns the sizes of its temporaries.
+
+
 def _embedding_backward(result: Tensor, gradient: Tensor, ids: Tensor, rows: int, *_: Any) -> list[int]:
     """native/cuda/EmbeddingBackwardKernel.cu: beyond 3072 ids it sorts them, and sums them in groups of ten."""
-    if (count := ids.numel()) <= 3072:
+    count = ids.numel()
+    if count <= 3072:
         return _copies(gradient)
     groups = count // 10 + min(count, rows)
-    return [*_copies(gradient), *[count * _INDEX] * 3, groups * gradient.size(-1) * 4]
+    sort_buffers = [count * _INDEX] * 3
+    partial_sums = groups * gradient.size(-1) * 4  # in float32
+    return [*_copies(gradient), *sort_buffers, partial_sums]
 
 
 def _sort(result: Any, values: Tensor, *_: Any) -> list[int]:
     """native/cuda/Sort.cpp: a row beyond 4096 entries goes to a radix sort, which needs second buffers."""
-    return [_dense_bytes(values), 2 * values.numel() * _INDEX] if max(values.shape, default=0) > 4096 else []
+    if max(values.shape, default=0) <= 4096:
+        return []
+    return [_dense_bytes(values), 2 * values.numel() * _INDEX]
 
 
 def _sum(result: Tensor, values: Tensor, *_: Any) -> list[int]:
@@ -115,16 +154,25 @@ def _sum(result: Tensor, values: Tensor, *_: Any) -> list[int]:
 
 
 def _index_put(result: Any, target: Tensor, ids: Any, values: Tensor, accumulate: bool = False, *_: Any) -> list[int]:
-    """native/cuda/Indexing.cu, index_put_with_sort_kernel."""
-    count = max((index.numel() for index in tensors_in(ids)), default=0)
-    sorting = [*_copies(values), *[count * _INDEX] * 4] if accumulate else []
-    return sorting + (_mask_indices(values, target, ids) if values.numel() > 1 else [])  # a number is a masked_fill
+    """native/cuda/Indexing.cu, index_put_with_sort_kernel: to accumulate, it sorts the indices."""
+    sizes = []
+    if accumulate:
+        count = max((index.numel() for index in tensors_in(ids)), default=0)
+        sizes += _copies(values)
+        sizes += [count * _INDEX] * 4
+    if values.numel() > 1:  # a number is a masked_fill
+        sizes += _mask_indices(values, target, ids)
+    return sizes
 
 
 def _mask_indices(picked: Tensor, whole: Tensor, ids: Any) -> list[int]:
     """native/IndexingUtils.h, expandTensors: a mask becomes its `nonzero`, which has a column for each dimension."""
-    masks = [index for index in tensors_in(ids) if index.dtype == torch.bool]
-    return [picked.numel() * mask.numel() // max(whole.numel(), 1) * mask.ndim * _INDEX for mask in masks]
+    sizes = []
+    for mask in tensors_in(ids):
+        if mask.dtype == torch.bool:
+            selected = picked.numel() * mask.numel() // max(whole.numel(), 1)
+            sizes.append(selected * mask.ndim * _INDEX)
+    return sizes
 
 
 _TEMPORARIES: dict[str, Callable[..., list[int]]] = {
