@@ -23,13 +23,6 @@ from oomkit.memory.tracing.storages import Storages
 from oomkit.support.cards import CONTEXT_BYTES, Card
 from oomkit.support.patches import Patches, disguised
 
-_NOTHING_TO_DO = {
-    torch.cuda: "set_device synchronize set_stream ipc_collect set_sync_debug_mode",
-    torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
-    torch.cuda.profiler: "start stop",
-    torch.accelerator: "set_device_index set_device_idx synchronize set_stream empty_host_cache",
-}
-
 
 class FakeStream:
     """A stream or an event. All work is done as it is asked for, so there is never any to wait for."""
@@ -96,38 +89,72 @@ class Counters:
         self._replayed = 0
 
 
+class _Package:
+    """Replaces functions in a package and in all its submodules, which call them through their own imports."""
+
+    def __init__(self, patches: Patches, package: ModuleType) -> None:
+        self._patches = patches
+        self._package = package
+        prefix = f"{package.__name__}."
+        self._modules = [module for path, module in sys.modules.items() if f"{path}.".startswith(prefix)]
+
+    def stub(self, names: str, answer: Callable[[], Any] = lambda: None) -> None:
+        """Make each of these functions ignore its arguments and return `answer()`, if this version of torch has it."""
+        for name in names.split():
+            if hasattr(self._package, name):
+                self.replace(name, lambda *args, **kwargs: answer())
+
+    def replace(self, name: str, function: Callable[..., Any]) -> None:
+        """Replace one function, under the real one's name and signature."""
+        real = getattr(self._package, name)
+        function = disguised(function, real)
+        for module in self._modules:
+            if vars(module).get(name) is real:
+                self._patches.set(module, name, function)
+        if getattr(self._package, name) is real:  # torch.backends wraps its modules
+            self._patches.set(self._package, name, function)
+
+
 def install_runtime(patches: Patches, storages: Storages, counters: Counters, card: Card) -> None:
     """Replace the functions of `torch.cuda` and `torch.accelerator` that would reach the driver."""
-    for module, names in _NOTHING_TO_DO.items():
-        _stub(patches, module, names, lambda: None)
-    _patch_device_queries(patches, card)
-    _patch_memory_queries(patches, storages, counters, card)
-    _patch_streams(patches)
+    cuda = _Package(patches, torch.cuda)
+    accelerator = _Package(patches, torch.accelerator)
+    cuda.stub("set_device synchronize set_stream ipc_collect set_sync_debug_mode")
+    accelerator.stub("set_device_index set_device_idx synchronize set_stream empty_host_cache")
+    _Package(patches, torch.cuda.nvtx).stub("range_push range_pop range_start range_end mark")
+    _Package(patches, torch.cuda.profiler).stub("start stop")
+    _patch_device_queries(patches, cuda, accelerator, card)
+    _patch_memory_queries(cuda, accelerator, storages, counters, card)
+    internals.skip_memory_recorder(patches)
+    _patch_streams(patches, cuda, accelerator)
     # The pretended tensors draw from the CPU's generator. This one only takes the seeds and states meant for CUDA's.
     patches.set(torch.cuda, "default_generators", (torch.Generator(),))
     internals.skip_cuda_start(patches)
 
 
-def _patch_device_queries(patches: Patches, card: Card) -> None:
+def _patch_device_queries(patches: Patches, cuda: _Package, accelerator: _Package, card: Card) -> None:
     major, minor = card.capability
     properties = _Properties(f"{card.name} (pretended)", card.bytes, major, minor)
 
     def is_bf16_supported(including_emulation: bool = True) -> bool:
         return including_emulation or major >= 8
 
-    for module in (torch.cuda, torch.accelerator):
-        _stub(patches, module, "is_available", lambda: True)
-        _stub(patches, module, "device_count", lambda: 1)
-        _stub(patches, module, "current_device current_device_index current_device_idx", lambda: 0)
-    _stub(patches, torch.cuda, "get_device_properties", lambda: properties)
-    _stub(patches, torch.cuda, "list_gpu_processes", lambda: f"{properties.name} has no other process")
-    _replace(patches, torch.cuda, "is_bf16_supported", is_bf16_supported)
-    _stub(patches, torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    _stub(patches, torch.backends.mps, "is_available", lambda: False)
-    _stub(patches, torch.backends.cudnn, "is_acceptable", lambda: False)  # or an RNN would hand its weights to cuDNN
+    for package in (cuda, accelerator):
+        package.stub("is_available", lambda: True)
+        package.stub("device_count", lambda: 1)
+        package.stub("current_device current_device_index current_device_idx", lambda: 0)
+    cuda.stub("get_device_properties", lambda: properties)
+    cuda.stub("list_gpu_processes", lambda: f"{properties.name} has no other process")
+    cuda.replace("is_bf16_supported", is_bf16_supported)
+    accelerator.stub("current_accelerator", lambda: torch.device("cuda"))
+    _Package(patches, torch.backends.mps).stub("is_available", lambda: False)
+    # Otherwise an RNN would hand its weights to cuDNN.
+    _Package(patches, torch.backends.cudnn).stub("is_acceptable", lambda: False)
 
 
-def _patch_memory_queries(patches: Patches, storages: Storages, counters: Counters, card: Card) -> None:
+def _patch_memory_queries(
+    cuda: _Package, accelerator: _Package, storages: Storages, counters: Counters, card: Card
+) -> None:
     def free_and_total() -> tuple[int, int]:
         return max(card.bytes - CONTEXT_BYTES - torch.cuda.memory_reserved(), 0), card.bytes
 
@@ -135,46 +162,25 @@ def _patch_memory_queries(patches: Patches, storages: Storages, counters: Counte
         storages.own_limit = int(fraction * card.bytes)
         storages.budget = min(storages.budget or storages.own_limit, storages.own_limit)
 
-    for module in (torch.cuda, torch.accelerator):
-        _stub(patches, module, "reset_peak_memory_stats", lambda: counters.current().reset_peaks())
-        _stub(patches, module, "reset_accumulated_memory_stats", lambda: counters.current().reset_totals())
-        _stub(patches, module, "empty_cache", lambda: storages.ledger.note(EmptyCache()))
-        _stub(patches, module, "mem_get_info get_memory_info", free_and_total)
-    _replace(patches, torch.cuda, "set_per_process_memory_fraction", limit_to)
-    _stub(patches, torch.cuda, "memory_snapshot", list)
-    _stub(patches, torch.cuda, "get_allocator_backend", lambda: "native")
-    _stub(patches, torch.cuda, "device_memory_used", lambda: torch.cuda.memory_reserved() + CONTEXT_BYTES)
-    _stub(patches, torch.cuda, "memory_stats_as_nested_dict", lambda: counters.current().statistics())
-    _stub(patches, torch.accelerator, "memory_stats", lambda: torch.cuda.memory_stats())
-    internals.skip_memory_recorder(patches)
+    for package in (cuda, accelerator):
+        package.stub("reset_peak_memory_stats", lambda: counters.current().reset_peaks())
+        package.stub("reset_accumulated_memory_stats", lambda: counters.current().reset_totals())
+        package.stub("empty_cache", lambda: storages.ledger.note(EmptyCache()))
+        package.stub("mem_get_info get_memory_info", free_and_total)
+    cuda.replace("set_per_process_memory_fraction", limit_to)
+    cuda.stub("memory_snapshot", list)
+    cuda.stub("get_allocator_backend", lambda: "native")
+    cuda.stub("device_memory_used", lambda: torch.cuda.memory_reserved() + CONTEXT_BYTES)
+    cuda.stub("memory_stats_as_nested_dict", lambda: counters.current().statistics())
+    accelerator.stub("memory_stats", lambda: torch.cuda.memory_stats())
 
 
-def _patch_streams(patches: Patches) -> None:
+def _patch_streams(patches: Patches, cuda: _Package, accelerator: _Package) -> None:
     """Replace streams, events and the contexts that select a device."""
-    for module in (torch.cuda, torch.accelerator):
-        _stub(patches, module, "current_stream default_stream", FakeStream)
-        _stub(patches, module, "stream", nullcontext)
-    _stub(patches, torch.cuda, "is_current_stream_capturing", lambda: False)
+    for package in (cuda, accelerator):
+        package.stub("current_stream default_stream", FakeStream)
+        package.stub("stream", nullcontext)
+    cuda.stub("is_current_stream_capturing", lambda: False)
     for name in ("Stream", "Event", "device", "device_of"):
         patches.set(torch.cuda, name, type(name, (FakeStream,), {"idx": 0}))
     patches.set(torch.accelerator, "device_index", FakeStream)
-
-
-def _stub(patches: Patches, module: ModuleType, names: str, answer: Callable[[], Any]) -> None:
-    """Make each of these functions ignore its arguments and return `answer()`, if this version of torch has it."""
-    for name in names.split():
-        if hasattr(module, name):
-            _replace(patches, module, name, lambda *args, **kwargs: answer())
-
-
-def _replace(patches: Patches, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
-    """Replace a function in a package and in all its submodules, which call it through their own imports."""
-    real = getattr(module, name)
-    function = disguised(function, real)
-    prefix = f"{module.__name__}."
-    owners = [other for path, other in sys.modules.items() if f"{path}.".startswith(prefix)]
-    for owner in owners:
-        if vars(owner).get(name) is real:
-            patches.set(owner, name, function)
-    if getattr(module, name) is real:  # torch.backends wraps its modules
-        patches.set(module, name, function)
