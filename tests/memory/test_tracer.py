@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -20,6 +21,7 @@ def run(program):
     step()
 
 
+@cache  # two tests look at each real run
 def traced(program, **options):
     with trace(**options) as memory:
         run(program)
@@ -37,7 +39,8 @@ def test_the_tracer_agrees_with_torchs_profiler(program):
 
 @pytest.mark.parametrize("program", programs.ALL)
 def test_a_plan_matches_the_real_run_in_every_phase(program):
-    plan, real = traced(program, plan=True), traced(program)
+    plan = traced(program, plan=True)
+    real = traced(program)
     assert plan.by_phase == pytest.approx(real.by_phase, rel=0.03)
     assert not plan.uncertain
 
@@ -72,6 +75,20 @@ def test_the_budget_refuses_an_allocation_before_it_happens_and_names_its_line()
     (finding,) = memory.report.findings
     assert (finding.kind, finding.shape, finding.file) == ("pairwise_tensor", [1_000_000, 1_000_000, 2], __file__)
     assert "points[:, None] - points[None]" in str(memory.report)
+
+
+def test_a_weight_is_refused_in_a_half_built_layer_that_has_a_length():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Parameter(torch.empty(MiB, 64))
+
+        def __len__(self):
+            return len(self.rows)
+
+    with pytest.raises(torch.OutOfMemoryError), trace("1MiB") as memory:
+        Table()
+    assert memory.report.by_owner["weights"] == 256 * MiB
 
 
 def test_a_real_run_is_capped_by_free_memory_and_a_plan_is_not(monkeypatch):
@@ -119,7 +136,8 @@ class Collector(LightningModule):
 
 
 def fit(module, callback):
-    trainer = Trainer(max_epochs=1, callbacks=[callback], logger=False, enable_checkpointing=False, accelerator="cpu")
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_epochs=1, callbacks=[callback], accelerator="cpu", **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(torch.randn(64 * 40, 64), batch_size=64))
     return callback.report
 

@@ -47,7 +47,7 @@ class Storages:
         self.capped = False  # whether it was the cap
         self.has_device = False
         self.expects_device = False  # then what the set-up makes on the host is not refused
-        self.pretending = False  # a pretended GPU: its tensors are on the CPU, and known by their descent
+        self.pretending = False  # a pretended GPU: its tensors are on the CPU, and known by their lineage
         self.literals_on_device = False  # as under `torch.set_default_tensor_type`
         self.differentiates_inputs = False  # as a physics-informed net does, so that its evaluation needs a graph
         self.call = CurrentCall()
@@ -182,7 +182,8 @@ class Storages:
     def _adopt(self, tensor: Tensor, refuse: bool, literal: bool) -> Allocation:
         """Count a tensor that was made before tracing, while it was paused, or outside torch, as a `literal` is."""
         storage = tensor.untyped_storage()
-        if tensor.is_cpu and not (literal and storage.resizable()):  # NumPy's memory is not, and stays on the host
+        may_move = literal and storage.resizable()  # NumPy's memory is not resizable, and stays on the host
+        if tensor.is_cpu and not may_move:
             counted = not self.has_device
         else:
             counted = self.place_result(tensor.device, [])
@@ -243,9 +244,10 @@ class Storages:
         if entry is None:
             return
         allocation, _ = entry
-        for never_counted in (self._deferred, self._fused):
-            if never_counted.pop(key, None):
-                return
+        if key in self._deferred or key in self._fused:  # it was never counted
+            self._deferred.pop(key, None)
+            self._fused.pop(key, None)
+            return
         if not allocation.counted:
             self.host.remove(allocation)
         self.ledger.remove(allocation)
@@ -260,7 +262,7 @@ class Storages:
     def refuse(self, allocations: list[Allocation]) -> NoReturn:
         """Record these allocations as the overflow, and raise `torch.OutOfMemoryError`."""
         layer = layer_being_built()
-        if layer:  # the weight is refused before it could be registered as one
+        if layer is not None:  # the weight is refused before it could be registered as one
             for allocation in allocations:
                 self._label_refused_weight(allocation, layer)
         self.overflow = self.ledger.snapshot(*allocations)
