@@ -23,29 +23,32 @@ def sparse_gradients():
 
 
 def frozen_weights():
-    model = nn.Sequential(nn.Embedding(50_000, 128).requires_grad_(False), nn.Linear(128, 256))
+    model = nn.Sequential(nn.Embedding(12_500, 128).requires_grad_(False), nn.Linear(128, 256))
     return stepper(
-        torch.optim.Adam(model[1].parameters()), lambda: model(torch.randint(50_000, (8192,))).square().mean()
+        torch.optim.Adam(model[1].parameters()), lambda: model(torch.randint(12_500, (2048,))).square().mean()
     )
 
 
 def module_called_twice():
-    model = nn.Sequential(nn.Linear(256, 1024), nn.Tanh(), nn.Linear(1024, 256))
-    return stepper(torch.optim.Adam(model.parameters()), lambda: model(model(torch.randn(2048, 256))).square().mean())
+    model = nn.Sequential(nn.Linear(128, 512), nn.Tanh(), nn.Linear(512, 128))
+    return stepper(torch.optim.Adam(model.parameters()), lambda: model(model(torch.randn(1024, 128))).square().mean())
 
 
 def packed_sequences():
-    lstm, lengths = nn.LSTM(128, 256, bidirectional=True), torch.arange(256) % 20 + 1
+    lstm = nn.LSTM(64, 128, bidirectional=True)
+    lengths = torch.arange(256) % 6 + 1
 
     def loss():
-        return lstm(pack_padded_sequence(torch.randn(20, 256, 128), lengths, enforce_sorted=False))[0].data.mean()
+        return lstm(pack_padded_sequence(torch.randn(6, 256, 64), lengths, enforce_sorted=False))[0].data.mean()
 
     return stepper(torch.optim.Adam(lstm.parameters()), loss)
 
 
 def ctc():
-    head, targets = nn.Linear(64, 200), torch.randint(1, 200, (64, 20))
-    frames, lengths = torch.full((64,), 100), torch.full((64,), 20)
+    head = nn.Linear(64, 200)
+    targets = torch.randint(1, 200, (64, 20))
+    frames = torch.full((64,), 100)
+    lengths = torch.full((64,), 20)
 
     def loss():
         return F.ctc_loss(head(torch.randn(100, 64, 64)).log_softmax(-1), targets, frames, lengths)
@@ -55,7 +58,7 @@ def ctc():
 
 def fused_lstm():
     lstm = nn.LSTM(128, 256, num_layers=2)
-    return stepper(torch.optim.Adam(lstm.parameters()), lambda: lstm(torch.randn(40, 64, 128))[0].mean())
+    return stepper(torch.optim.Adam(lstm.parameters()), lambda: lstm(torch.randn(16, 64, 128))[0].mean())
 
 
 def transformer():

@@ -110,6 +110,12 @@ def test_a_long_recurrent_layer_is_one_operation_with_cudnns_reserve():
     assert memory.report.peak_tensor_bytes == pytest.approx(4 * 8000 * 16 * 256 * 12, rel=0.01)  # 11, and the output
 
 
+def test_a_recurrent_layer_takes_an_empty_batch():
+    with trace(plan=True, gpu="t4"):
+        output, _ = nn.LSTM(8, 6).cuda()(torch.ones(5, 0, 8, device="cuda"))
+    assert output.shape == (5, 0, 6)
+
+
 @pytest.mark.parametrize(("gpu", "workspace"), [("t4", 8_519_680), ("h100", 32 * MiB)])
 def test_training_holds_two_workspaces_of_cublas_and_the_report_shows_each_part(gpu, workspace):
     report = planned(lambda: nn.Linear(2048, 2048).cuda()(torch.ones(2, 2048).cuda()).sum().backward(), gpu)

@@ -42,10 +42,14 @@ def test_the_private_names_of_lightning_are_still_there():
 def test_no_other_module_of_the_tracer_or_of_check_uses_one():
     found = []
     for path in (*(ROOT / "oomkit/memory").rglob("*.py"), *(ROOT / "oomkit/check").rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())) if path.name != "internals.py" else ():
+        if path.name == "internals.py":
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
+            elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+                names = [ast.unparse(node)]
             else:
-                names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+                continue
             found += [(path.name, name) for name in names if re.match(PRIVATE, name)]
     assert not found

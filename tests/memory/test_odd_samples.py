@@ -108,11 +108,16 @@ class Watching(Callback):
         loss.grad_fn.register_prehook(lambda gradients: self.gradients.append(float(gradients[0])))
 
 
-@pytest.mark.parametrize("bounded", [True, False], ids=["small batches for long samples", "full batches"])
+@pytest.mark.parametrize("bounded", matrix((True, False), True), ids=["small batches for long samples", "full batches"])
 def test_a_run_resumes_mid_epoch_with_each_sample_once_and_at_its_own_weight(tmp_path, monkeypatch, bounded):
-    settings = cluster(sequences(tmp_path / "odd.npz", TRAINED), "trainer.max_epochs=1", "data.val_fraction=0.1")
-    inject(monkeypatch, watching := Watching())
-    train(run := tmp_path / "run", *settings, "trainer.max_steps=4", *["data.usual_length=1000000"] * (not bounded))
+    path = sequences(tmp_path / "odd.npz", TRAINED, length=40)  # long enough for a batch of its own
+    settings = [*cluster(path), "trainer.max_epochs=1", "data.val_fraction=0.1"]
+    if not bounded:
+        settings.append("data.usual_length=1000000")
+    watching = Watching()
+    inject(monkeypatch, watching)
+    run = tmp_path / "run"
+    train(run, *settings, "trainer.max_steps=4")
     for steps in (9, -1):
         train(run, f"resume={run}", f"trainer.max_steps={steps}")
     seen = [value for batch in watching.batches for value in batch]
