@@ -5,7 +5,8 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -65,12 +66,23 @@ def _parse(name: str, parser: argparse.ArgumentParser, argv: list[str]) -> argpa
 def _execute(name: str, config: Config) -> int:
     # Each large tensor comes fresh from the kernel. In huge pages that costs 1/512 of the page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if "torch" not in sys.modules:  # a million objects that never die; each pass of the collector would take 0.5 s
-        gc.disable()
-        import_module(f"oomkit.cli.{name}")
+    with _importing():
+        command = getattr(import_module(f"oomkit.cli.{name}"), name)
+    return command(config)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the collector off the million objects of torch's first import. Each pass over them would take 0.5 s."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
         gc.freeze()
         gc.enable()
-    return getattr(import_module(f"oomkit.cli.{name}"), name)(config)
 
 
 def _train(argv: list[str]) -> int:

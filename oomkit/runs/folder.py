@@ -149,7 +149,8 @@ class RunFolder:
 
     def config(self) -> dict[str, Any]:
         """Return the stored config as plain data, once it is known to name no code but a case's."""
-        check_targets(config := self._stored(), self.path)
+        config = self._stored()
+        check_targets(config, self.path)
         return {key: value for key, value in config.items() if key not in ("format", "data_fingerprint", "data_files")}
 
     def _stored(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Definition(NamedTuple):
@@ -32,7 +32,7 @@ class Definition(NamedTuple):
         return found
 
     def member(self, name: str) -> "Definition | None":
-        """Such as a class method, of its own or inherited."""
+        """Return a member of a class, such as a class method, whether its own or inherited."""
         for module, owner in self.lineage().values():
             for node in owner.body:
                 if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
@@ -43,7 +43,8 @@ class Definition(NamedTuple):
 def define(name: str, seen: set[str] | None = None) -> Definition | None:
     """Return the class or function of this name, through any re-exports. None if no source file shows one."""
     seen = set() if seen is None else seen
-    if name in seen or not (modules := modules_of(name)):
+    modules = [] if name in seen else modules_of(name)
+    if not modules:
         return None
     seen.add(name)
     parts = name.split(".")[len(modules) :]
@@ -53,9 +54,13 @@ def define(name: str, seen: set[str] | None = None) -> Definition | None:
 def modules_of(name: str) -> list[ModuleSpec]:
     """Return the packages, and then the module, that importing this name would run."""
     package, *parts = name.split(".")
-    modules = list(filter(None, [find_package(package)]))
-    for part in parts[:-1] if modules else ():
-        if not (inner := PathFinder.find_spec(part, list(modules[-1].submodule_search_locations or ()))):
+    outermost = find_package(package)
+    if not outermost:
+        return []
+    modules = [outermost]
+    for part in parts[:-1]:
+        inner = PathFinder.find_spec(part, list(modules[-1].submodule_search_locations or ()))
+        if not inner:
             break
         inner.name = f"{modules[-1].name}.{part}"
         modules.append(inner)
@@ -95,12 +100,28 @@ def _origins(node: ast.AST, name: str, module: ModuleSpec) -> Iterator[str]:
             yield f"{module.name}.{ast.unparse(value)}"
 
 
-@lru_cache(maxsize=8)  # torch's files take megabytes as trees
 def _statements(file: str | None) -> list[ast.AST]:
-    """Yield the statements that run when the file is imported, inside `if` and `try` too."""
+    """Return the statements that run when the file is imported, inside `if` and `try` too."""
+    if not file or not file.endswith(".py"):
+        return []
+    return _outline(Path(file).read_bytes())
 
-    def flatten(parent: ast.AST) -> Iterator[ast.AST]:
-        for node in ast.iter_child_nodes(parent):
-            yield from flatten(node) if isinstance(node, ast.If | ast.Try | ast.ExceptHandler) else [node]
 
-    return list(flatten(ast.parse(Path(file).read_bytes()))) if file and file.endswith(".py") else []
+@lru_cache(maxsize=64)
+def _outline(source: bytes) -> list[ast.AST]:
+    """Parse a file, and drop the bodies of its functions. With those, torch's files would take megabytes each."""
+    statements = list(_flatten(ast.parse(source)))
+    for statement in statements:
+        members: list[Any] = statement.body if isinstance(statement, ast.ClassDef) else [statement]
+        for node in members:
+            if isinstance(node, ast.FunctionDef):
+                node.body = []
+    return statements
+
+
+def _flatten(parent: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.If | ast.Try | ast.ExceptHandler):
+            yield from _flatten(node)
+        else:
+            yield node

@@ -33,6 +33,7 @@ class Predictor(nn.Module):
 
     assets_type: ClassVar[type]
     reads_files: ClassVar[bool] = False  # whether a frame is needed as a file, as the input is not always a table
+    answers_once = False  # the command sets it: what would make later requests quicker is then not worth preparing
 
     def __init__(self, model: nn.Module, assets: Any) -> None:
         super().__init__()

@@ -1,5 +1,7 @@
 """The configs and the manual that ship with the package."""
 
+from copy import deepcopy
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,8 @@ class _BoundedLoader(yaml.SafeLoader):
     """Refuses a document that its aliases would blow up, before anything is built from it."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        size, waiting = 0, [(node, 0)]
+        size = 0
+        waiting = [(node, 0)]
         while waiting:
             part, depth = waiting.pop()
             size += len(part.value) + 1
@@ -33,9 +36,14 @@ class _BoundedLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
+@lru_cache(maxsize=32)  # a command reads the same few files many times, and PyYAML is slow
+def _parsed(content: bytes) -> Any:
+    return yaml.load(content, _BoundedLoader)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _BoundedLoader)
+        content = deepcopy(_parsed(path.read_bytes()))
     except RecursionError:
         raise InputError(f"{path} is nested more than {_MAX_DEPTH} deep, or contains itself.") from None
     except yaml.YAMLError as error:

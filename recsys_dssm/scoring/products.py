@@ -29,6 +29,11 @@ class Rows(NamedTuple):
         columns = self.indices[own]
         return columns, self.data[own] if len(self.data) else np.ones(len(columns), np.float32)
 
+    def take(self, rows: np.ndarray) -> "Rows":
+        lengths = self.indptr[rows + 1] - self.indptr[rows]
+        columns, values = self.weighted(rows, np.ones(len(rows)))
+        return Rows(np.concatenate([[0], lengths.cumsum()]), columns, values.astype(np.float32))
+
     def weighted(self, rows: np.ndarray, weights: np.ndarray, limit: int = 2**31) -> tuple[np.ndarray, np.ndarray]:
         """Return the columns and weighted values of some rows, with at most `limit` evenly spaced entries of each."""
         starts = self.indptr[rows]

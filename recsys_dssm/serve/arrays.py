@@ -21,7 +21,7 @@ def is_plain(model: TwoTowers) -> bool:
     return type(model) in (TwoTowers, ShardedTowers) and bags <= {SparseBag, FactoredBag, ShardedBag}
 
 
-def as_arrays(ranker: TwoStageRanker) -> dict[str, np.ndarray]:
+def as_arrays(ranker: TwoStageRanker, with_voters: bool = True) -> dict[str, np.ndarray]:
     """Return all that a user's list needs. The table of users is not among it, as the items are encoded already."""
     catalogue = ranker.catalogue
     tower = ranker.model.user_tower
@@ -38,11 +38,12 @@ def as_arrays(ranker: TwoStageRanker) -> dict[str, np.ndarray]:
     parts |= {f"{name}_table": bag.weight for name, bag in ranker.model.tables.items() if name != "user"}
     parts |= {f"head_{name.partition('.')[2]}": weight for name, weight in tower.head.named_parameters()}
     if ranker.reranker and ranker.reranker.in_use:
+        parts |= {"form": ranker.reranker.form, "shortlist": np.array(ranker.shortlist)}
+    if "form" in parts and with_voters:
         voters = voters_of(catalogue)
         parts |= voters.graph._asdict()
         parts |= {"by_keywords": voters.by_keywords, "by_clicks": voters.by_clicks}
         parts |= {"ease": voters.ease.weights, "ease_places": voters.ease.places}
-        parts |= {"form": ranker.reranker.form, "shortlist": np.array(ranker.shortlist)}
 
     arrays: dict[str, np.ndarray] = {}
     for name, part in parts.items():

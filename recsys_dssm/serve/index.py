@@ -19,10 +19,24 @@ from recsys_dssm.io.files import ITEM, read_ids
 from recsys_dssm.io.keywords import read_keywords
 from recsys_dssm.io.rows import pair_matrix
 from recsys_dssm.scoring.compiled_products import COMPILED
+from recsys_dssm.scoring.products import Products
 from recsys_dssm.serve.arrays import as_arrays, is_plain
 from recsys_dssm.serve.ids import Numbers, item_column, item_names
 from recsys_dssm.serve.single import SingleRanker
 from recsys_dssm.tuned.ranker import TwoStageRanker
+from recsys_dssm.tuned.voters import voters_for_one
+from recsys_dssm.tuned.votes import Voters
+
+
+class OneOffRanker(SingleRanker):
+    """Ranks for a process that answers one request: it prepares only the votes that this needs, and loads no Numba."""
+
+    def __init__(self, ranker: TwoStageRanker) -> None:
+        super().__init__(as_arrays(ranker, with_voters=False), Products())
+        self.catalogue = ranker.catalogue
+
+    def voters(self, bag: np.ndarray, candidates: np.ndarray) -> Voters:
+        return voters_for_one(self.catalogue, bag, candidates)
 
 
 class ItemIndex:
@@ -36,11 +50,13 @@ class ItemIndex:
         self._extended: tuple[tuple[pa.Array, pa.Array], ItemIndex] | None = None  # by the latest new items
 
     @cached_property
-    def single(self) -> SingleRanker | None:
-        """Return the quick way for one user, if the model is on the CPU and of our own parts."""
-        if is_plain(self.ranker.model) and self.ranker.item_vectors.is_cpu:
-            return SingleRanker(as_arrays(self.ranker), COMPILED)
-        return None
+    def can_rank_singly(self) -> bool:
+        """Tell whether the quick way for one user is open: the model is on the CPU, and of our own parts."""
+        return is_plain(self.ranker.model) and self.ranker.item_vectors.is_cpu
+
+    @cached_property
+    def single(self) -> SingleRanker:
+        return SingleRanker(as_arrays(self.ranker), COMPILED)
 
     @cached_property
     def _numbers(self) -> Numbers:

@@ -23,7 +23,7 @@ from recsys_dssm.io.files import ITEM, USER, Log, read_ids
 from recsys_dssm.model import TwoTowers
 from recsys_dssm.scoring.ranker import USERS_PER_BLOCK
 from recsys_dssm.serve.ids import Numbers
-from recsys_dssm.serve.index import ItemIndex
+from recsys_dssm.serve.index import ItemIndex, OneOffRanker
 from recsys_dssm.serve.inputs import as_source, read_history, read_pairs, visitors
 from recsys_dssm.tuned.reranker import Reranker
 from recsys_dssm.tuned.sharded_ranker import make_ranker
@@ -97,8 +97,7 @@ class Predictor(serving.Predictor):
 
     def recommend_to_few(self, names: list[str], k: int, offer: Offer) -> pa.Table:
         """Return what `recommend` does, one user at a time and in NumPy, which for a few is several times as quick."""
-        single = offer.index.single
-        assert single
+        single = OneOffRanker(offer.index.ranker) if self.answers_once else offer.index.single
         users = [self._user_numbers.find(name) for name in names]
         _warn_of_names([name for name, user in zip(names, users, strict=True) if not single.knows(user)], _POPULAR)
         scores, items = zip(*(single.rank(user, k, offer.allowed) for user in users), strict=True)
@@ -198,7 +197,7 @@ class Predictor(serving.Predictor):
         if names is not None and not is_plain_list and len(names) <= _FEW:
             names = as_meant(names, self.assets.users).to_pylist()
         if isinstance(names, list):
-            if clicks is None and offer.index.single:
+            if clicks is None and offer.index.can_rank_singly:
                 yield self.recommend_to_few(names, k, offer)
                 return
             names = pa.array(names, pa.large_string())

@@ -26,13 +26,14 @@ class SingleRanker:
         self.seen = rows("seen")
         self.profiles = rows("profiles")
         self.tags = rows("tags")
-        self.voters = None
-        self.shortlist = 0
-        if "form" in arrays:
+        self.shortlist = int(arrays.get("shortlist", 0))
+        if "ease" in arrays:
             graph = ClickGraph(rows("clicks"), rows("clickers"), arrays["popularity"], arrays["user_norms"])
             ease = Ease(arrays["ease"], arrays["ease_places"])
-            self.voters = Voters(graph, rows("by_keywords"), rows("by_clicks"), ease)
-            self.shortlist = int(arrays["shortlist"])
+            self._voters = Voters(graph, rows("by_keywords"), rows("by_clicks"), ease)
+
+    def voters(self, bag: np.ndarray, candidates: np.ndarray) -> Voters:
+        return self._voters
 
     def knows(self, user: int) -> bool:
         return user >= 0 and any(rows.indptr[user] < rows.indptr[user + 1] for rows in (self.bags, self.tags))
@@ -59,10 +60,11 @@ class SingleRanker:
         cosines = self.arrays["item_vectors"] @ self._vector(bag, weights, tags)
         items = _best(cosines, np.flatnonzero(offered), max(k, self.shortlist))
         scores = cosines[items]
-        if self.voters and len(items):
+        if self.shortlist and len(items):
             head = slice(self.shortlist)
             own = Rows(np.array([0, len(bag)]), bag, weights)
-            features = describe(self.voters, own, items[None, head], scores[None, head], self.products)
+            voters = self.voters(bag, items[head])
+            features = describe(voters, own, items[None, head], scores[None, head], self.products)
             scores[head] = with_new_items(rescored(features, self.arrays["form"]), scores[None, head])[0]
         order = np.argsort(-scores, kind="stable")[:k]
         return scores[order], items[order]

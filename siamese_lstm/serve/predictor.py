@@ -25,6 +25,7 @@ from siamese_lstm.io.corpus import Corpus, TextSource
 from siamese_lstm.io.files import read_sides, read_texts
 from siamese_lstm.model import PairModel
 from siamese_lstm.scoring.decision import Decision
+from siamese_lstm.serve.search import nearest_texts
 from siamese_lstm.tuned.pretrained import PretrainedEncoder, Tokenised
 
 if TYPE_CHECKING:
@@ -81,8 +82,6 @@ class Predictor(serving.Predictor):
 
     def nearest(self, queries: pa.Array, corpus: pa.Array, k: int) -> Iterator[pa.Table]:
         """Yield each query's k nearest texts of the corpus."""
-        from siamese_lstm.serve.search import nearest_texts  # which loads Numba
-
         return nearest_texts(self, queries, corpus, k)
 
     # From a request to its question.
