@@ -41,7 +41,7 @@ def read_series(path: Path, reading: ReadOptions, known: Known) -> Series:
         format_ = recognise(path, FORMATS, _layout(path, reading, known))
         series = format_.read(path, reading, known)
         names_axes = format_.name == "ts" or reading.layout in _AXES
-        if reading.doubting and not known.trained and not names_axes:
+        if reading.checks_plausibility and not known.trained and not names_axes:
             _check_shape(series, path)
         return series
 

@@ -74,7 +74,11 @@ def _read(path: Path, reading: ReadOptions, known: Known) -> Table:
 
 def _check_is_long(table: Table) -> None:
     path, spare = table.source, list(table.spare)
-    if (variable := _VARIABLE.find(spare)) is not None and _VALUE.find(spare) is not None and table.reading.doubting:
+    if (
+        (variable := _VARIABLE.find(spare)) is not None
+        and _VALUE.find(spare) is not None
+        and table.reading.checks_plausibility
+    ):
         raise Ambiguous(f"{path}: {quoted(spare[variable])} may say which feature a value is of.", _MELTED | _LONG)
     if table.reading.columns:
         return
@@ -110,7 +114,7 @@ def _by_column(table: Table, known: Known) -> Series:
         time = _times(table, sequence) if "time" in table else np.arange(len(table))
         order = _order(table, sequence, time)
         values = numbers(table, [f"feature {name}" for name in features], cure)
-        if table.reading.doubting and not table.reading.columns and not known.features:
+        if table.reading.checks_plausibility and not table.reading.columns and not known.features:
             _check_roles(table, sequence, time, dict(zip(features, values.T, strict=True)))
         return _series(table, values[order], np.bincount(sequence), features, known)
 

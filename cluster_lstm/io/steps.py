@@ -17,7 +17,7 @@ _MONTH = re.compile(rf"(?i)(?<![a-z])({'|'.join([*calendar.month_name[1:], *_MON
 _NUMBER = r"\d+(?:\.\d+)?"
 
 
-def by_feature(names: list[str], path: Path, doubting: bool) -> list[list[str]]:
+def by_feature(names: list[str], path: Path, checks_plausibility: bool) -> list[list[str]]:
     """Group headers by feature: `x1, x2, y1, y2` are two of two steps. Steps sorted as text are put back."""
     groups: dict[str, list[str]] = {}
     for name in names:
@@ -33,7 +33,7 @@ def by_feature(names: list[str], path: Path, doubting: bool) -> list[list[str]]:
     if names == sorted(names) and all(len(numbers[name]) == 1 and not _MONTH.search(name) for name in names):
         return [sorted(group, key=lambda name: int(numbers[name][0])) for group in groups.values()]
     for group in groups.values():
-        if doubting and not _run_forwards(group):
+        if checks_plausibility and not _run_forwards(group):
             raise Implausible(f"{path}: the steps {examples(group)} run backwards, or in no order. Put them in order.")
     return list(groups.values())
 

@@ -46,7 +46,7 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool 
         raise Ambiguous(f"{path}: column {names[0]} may hold ids.", {"If so": {"columns": [int(names[0]), label]}})
     if known.wide and known.wide.get("names") and set(known.wide["names"]) <= set(names):
         names = known.wide["names"]
-    groups = by_feature(names, path, reading.doubting) if table.has_header else [names]
+    groups = by_feature(names, path, reading.checks_plausibility) if table.has_header else [names]
     steps = [[f"value {name}" for name in group] for group in groups]
     table.columns |= {f"value {name}": table.spare.pop(name).cast(pa.string()).combine_chunks() for name in names}
     table.announce(
@@ -55,7 +55,7 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool 
 
     def convert(table: Table) -> Series:
         cure = "Every column besides the label and the sequence's id is a step. See data.columns and data.ignore."
-        for group in steps if reading.doubting else ():
+        for group in steps if reading.checks_plausibility else ():
             check_thousands(pa.concat_arrays([table.columns[role] for role in group]), table.source)
         table.reading = reading._replace(sanity_checks=False)  # one step's cells are too few to judge by
         values = np.stack([numbers(table, group, cure) for group in steps], axis=2)

@@ -59,7 +59,7 @@ def read_listing(
             listing = _with_weights(listing, path)
         else:
             listing = listing._replace(weights=None)
-        return _without_missing(listing, path, reading) if reading.doubting else listing
+        return _without_missing(listing, path, reading) if reading.checks_plausibility else listing
 
     return with_cures(read, reading)
 

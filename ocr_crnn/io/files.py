@@ -65,7 +65,7 @@ def list_labelled(
 
     def read(reading: ReadOptions) -> list[Entry]:
         texts = [entry._replace(text=entry.text and text_of(entry.text, reading.layout)) for entry in entries]
-        if reading.doubting:
+        if reading.checks_plausibility:
             check_labels([entry.text for entry in texts if entry.text], source)
         return texts
 
@@ -101,7 +101,7 @@ def _in_names(entries: list[Entry], source: Path, reading: ReadOptions) -> list[
     counted = len(stems) > 9 and all(map(str.isdecimal, stems)) and max(numbers) - min(numbers) < 1.5 * len(numbers)
     words = {re.sub(r"[\W\d_]", "", stem) for stem in stems}
     one_word = len(stems) > 9 and len(words) == 1 and len(words.pop()) > 3  # `Screenshot 12`
-    if reading.doubting and (counted or one_word or all(map(_SERIAL.fullmatch, stems))):
+    if reading.checks_plausibility and (counted or one_word or all(map(_SERIAL.fullmatch, stems))):
         raise Implausible(f"{source}: the file names are serial numbers. Give their texts in data.labels.")
     texts, _, counters = zip(*(stem.rpartition("_") for stem in stems), strict=True)
     if all(texts) and {*counters} == {*map(str, range(len(stems)))}:

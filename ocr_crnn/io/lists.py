@@ -44,7 +44,7 @@ def read_list(path: Path, images: Path, reading: ReadOptions) -> list[Entry]:
     rows = None if extension(path) in TABLES or reading.columns else _doctr(path, reading) or _lines(path, reading)
     folders = images, path.parent, path.parent / "images", Path()
     entries = [Entry(name, locate(name, *folders), text) for name, text in rows or _table(path, reading)]
-    if reading.doubting:
+    if reading.checks_plausibility:
         _check_one_label_each(entries, path)
     return entries
 

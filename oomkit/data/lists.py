@@ -51,7 +51,11 @@ def read_lists(path: Path, reading: ReadOptions) -> Lists:
         owners = pa.array(np.arange(len(owners))).cast(pa.large_string())
     elif re.fullmatch(rf"{len(lines) - 1}\s+\d+", lines[0]) and len(pc.unique(owners)) < len(owners):
         raise InputError(f"{path} begins with counts, and its lines with no id, as in METIS. Give a table of pairs.")
-    elif reading.doubting and 2 * len(pc.unique(owners)) < len(owners) and np.bincount(owner, minlength=1).max() > 1:
+    elif (
+        reading.checks_plausibility
+        and 2 * len(pc.unique(owners)) < len(owners)
+        and np.bincount(owner, minlength=1).max() > 1
+    ):
         raise Implausible(
             f"{path}: its {len(owners):,} lines begin with only {len(pc.unique(owners)):,} different ids, such as "
             f"{quoted(owners[-1])}. In an adjacency list, each id has one line."

@@ -21,6 +21,6 @@ class Settings(NamedTuple):
     trained_columns: Columns | None = None  # the training file's, for a file that has them, if `columns` is unset
 
     @property
-    def doubting(self) -> bool:
+    def checks_plausibility(self) -> bool:
         """Tell whether unlikely data is refused. `predict` learns nothing from its input, and takes what it gets."""
         return self.sanity_checks and bool(self.prefix)

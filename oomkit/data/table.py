@@ -166,7 +166,7 @@ class Table:
                 f"{self.where(row := int(commas.argmax()))}: the {role} is {quoted(column[row])}, but its comma could "
                 "mark decimals or thousands. Write the numbers as 1234.5."
             )
-        if self.reading.doubting:
+        if self.reading.checks_plausibility:
             check_thousands(column, f"{self.source}: the {role}")
         values = pc.replace_substring(column, ",", ".").cast(pa.float64()).to_numpy()
         if (bad := np.abs(values) > np.finfo(np.float32).max).any():
@@ -180,7 +180,7 @@ class Table:
             return exact
         if not pattern and _matches(cells[:100], _NUMBER).mean() > 0.5:
             numbers = self.numbers(role, "Write all times in one way.")
-            if self.reading.doubting and (patterns := dates_among(cells, numbers)):
+            if self.reading.checks_plausibility and (patterns := dates_among(cells, numbers)):
                 cures = {f"For {_in_words(one)}": {"time_format": one} for one in patterns}
                 raise Implausible(
                     f"{self.source}: times such as {quoted(cells[0])} may be dates, and no numbers.", cures

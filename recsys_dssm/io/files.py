@@ -85,7 +85,7 @@ class LogReader:
             recognise(Path(str(source)), formats, self.reading.layout or "table").read if is_file else LogReader._table
         )
         found = read(self, source)
-        if self.reading.doubting:
+        if self.reading.checks_plausibility:
             name, skip_bad = source if is_file else "the input", self.reading.skip_bad
             missing = rows_without_id(found.users, "user", name, skip_bad) | rows_without_id(
                 found.items, "item", name, skip_bad
@@ -125,7 +125,7 @@ class LogReader:
             if not table.adopt(role) and self.strict:
                 names = ",".join(role.name for role in (USER, ITEM, *needed))
                 raise InputError(f"{table.source} has no {role.name} column. Set data.columns=[{names}].")
-        if self.reading.doubting and share_matching(table.columns["item"], _SEVERAL_IDS) > 0.5:
+        if self.reading.checks_plausibility and share_matching(table.columns["item"], _SEVERAL_IDS) > 0.5:
             problem = f"{table.source}: items such as {quoted(table.columns['item'][0])} seem to be lists of items."
             raise Implausible(problem, {_IF_LISTS: {"layout": "adjacency"}})
         if self.timed:

@@ -140,7 +140,7 @@ def _check_texts(table: Table) -> None:
         says_text = re.match("(?i)text|sent", table.labels[role.name]) and not re.search(
             "(?i)id$", table.labels[role.name]
         )
-        if table.reading.doubting and not says_text and len(cells) >= _MIN_IDS and share > 0.9:
+        if table.reading.checks_plausibility and not says_text and len(cells) >= _MIN_IDS and share > 0.9:
             raise Implausible(f"{column} holds ids such as {quoted(cells[0])}, and no texts. Please {_BY_COLUMNS}.")
 
 
@@ -232,7 +232,13 @@ def _numbered(table: Table, reading: ReadOptions, allowed: np.ndarray | None, is
     usual = np.sort(values[np.argsort(counts)[-2:]])
     header = [table.headers.get("label", "")]
     whole = doubts and is_train and _GRADE.find(header) is None and not (values % 1).any()
-    if reading.doubting and is_train and table.has_header and not reading.columns and LABEL.find(header) is None:
+    if (
+        reading.checks_plausibility
+        and is_train
+        and table.has_header
+        and not reading.columns
+        and LABEL.find(header) is None
+    ):
         named = f"data.columns=[{','.join(table.headers.values())}]"
         if re.search(r"(?i)dist|diff|dissim|unlike", header[0]):
             raise InputError(
