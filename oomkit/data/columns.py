@@ -1,4 +1,4 @@
-"""Telling a header from data, and which column plays which role."""
+"""Telling which column of a table plays which role."""
 
 import re
 from collections import Counter
@@ -6,94 +6,54 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from oomkit.data.damage import NoTable
 from oomkit.support.messages import InputError, examples, quoted
 
 Columns = Sequence[str | int]
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
-_TOTAL = re.compile(r"((grand )?totals?|gesamt|summe|итого|всего):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Role:
-    """A column that a case wants, with the headers that it usually goes by (the likeliest first)."""
+    """A column that a case wants, with the headers that it usually goes by.
+
+    Args:
+        name: what the case and its messages call the column. It is also the first header to be looked for.
+        aliases: its other usual headers, separated by spaces, the likeliest first. Letter case, punctuation and a
+            closing `id` do not count.
+        optional: whether a table may lack it.
+        prose: whether its cells are sentences, which have spaces and may start with #.
+        expected: whether a table with a column to spare must have it, although it is optional.
+        listed: whether a cell may be a list of texts.
+    """
 
     name: str
-    aliases: str = ""  # separated by spaces; case, punctuation and a closing `id` do not count
+    aliases: str = ""
     optional: bool = False
-    prose: bool = False  # whether its cells are sentences, which have spaces and may start with #
-    expected: bool = False  # of an optional one: a table with a column to spare must have it
-    listed: bool = False  # whether a cell may be a list of texts
+    prose: bool = False
+    expected: bool = False
+    listed: bool = False
 
     def find(self, header: Sequence[str]) -> int | None:
-        keys = [_key(name) for name in header]
-        for alias in map(_key, [self.name, *self.aliases.split()]):
-            for key in (alias, alias + "id"):
-                if key in keys:
-                    return keys.index(key)
+        """Return the position of this role's column in a header, or None if no name there fits."""
+        names = [normalised(name) for name in header]
+        for alias in map(normalised, [self.name, *self.aliases.split()]):
+            for spelling in (alias, alias + "id"):
+                if spelling in names:
+                    return names.index(spelling)
         return None
 
-
-def _key(name: str) -> str:
-    return re.sub(r"(?<=\w):[a-z_]{3,}$|[\W_]", "", name.casefold())  # a header may end in a type, as `user:token`
-
-
-def has_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Columns | None) -> bool:
-    first = [column[0].as_py() for column in columns]
-    if chosen and any(isinstance(name, str) for name in chosen):
-        return True
-    named = [role.find(first) is not None for role in roles if not role.optional]
-    if all(named) or (first[1:] and first == ["", *map(str, range(len(first) - 1))]):  # the second is pandas' default
-        return True
-    if any(_NUMBER.fullmatch(cell) for cell in first):
-        return False
-    below = [column.slice(1, 1000).to_pylist() for column in columns]
-    for cell, values in zip(first, below, strict=True):
-        if values and all(_NUMBER.fullmatch(value) for value in values):
-            return True
-        if len(values) > 2 and not re.search(r"\d", cell) and all(re.fullmatch(r"\S*\d\S*", v) for v in values):
-            return True  # `customer` above C17, C4, C9
-    if len(below[0]) > 2 and " " not in "".join(first) and all(" " in value for values in below for value in values):
-        return True  # single words above sentences
-    # A user may be called `user`, but then is likely to appear again.
-    return any(named) and not any(
-        pc.any(pc.equal(column.slice(1), cell)).as_py() for cell, column in zip(first, columns, strict=True)
-    )
+    def matches(self, *names: str) -> bool:
+        """Tell whether any of these column names is a usual one for this role."""
+        return self.find(names) is not None
 
 
-def starts_with_numbered_pair(columns: list[pa.ChunkedArray]) -> bool:
-    """`Person A` beside `Person B`, or `gene1` beside `gene2`, above values that are named in another way."""
-    first, below = [column[0].as_py() for column in columns], [column[1:1000].to_pylist() for column in columns[:2]]
-    one, two, *_ = *map(_key, first), ""
-    if len(one) < 4 or one[:-1] != two[:-1] or {one[-1], two[-1]} not in ({*"ab"}, {*"12"}) or not one[:-1].isalpha():
-        return False
-    if not re.search(r"[\W_].$|[a-z][AB12]$", first[0]):  # `Jana` is a name, and `BRCA1` and `RELA` are symbols
-        return False
-    return bool(below[0]) and not any(_key(value).startswith(one[:-1]) for values in below for value in values)
+def normalised(name: str) -> str:
+    """Return a column's name in lower case, without punctuation, and without a closing type as in `user:token`."""
+    return re.sub(r"(?<=\w):[a-z_]{3,}$|[\W_]", "", name.casefold())
 
 
-def titles_above_header(columns: list[pa.ChunkedArray], roles: Sequence[Role], chosen: Columns | None) -> int:
-    """Return how many rows stand above a header that names every column needed.
-
-    `Clicks, March` looks like a row of two.
-    """
-    named = {_key(name) for name in chosen or () if isinstance(name, str)}
-    needed = [role for role in roles if not role.optional]
-    for number, row in enumerate(zip(*(column[:4].to_pylist() for column in columns), strict=True)):
-        if named <= set(map(_key, row)) if named else all(role.find(row) is not None for role in needed):
-            return number
-        if any(map(_NUMBER.fullmatch, row[:1])):
-            break
-    return 0
-
-
-def ends_in_totals(columns: list[pa.ChunkedArray]) -> bool:
-    word, *rest = (column[-1].as_py() for column in columns)
-    is_sum = bool(rest and _TOTAL.fullmatch(word)) and all(not cell or _NUMBER.fullmatch(cell) for cell in rest)
-    return is_sum and pc.sum(pc.equal(columns[0], word)).as_py() == 1
+def required_roles(roles: Sequence[Role]) -> list[Role]:
+    return [role for role in roles if not role.optional]
 
 
 def distinct_labels(header: list[str]) -> list[str]:
@@ -112,43 +72,96 @@ def distinct_labels(header: list[str]) -> list[str]:
 def assign(
     roles: Sequence[Role], header: list[str] | None, width: int, chosen: Columns | None, where: str, key: str
 ) -> dict[str, int]:
-    """Return the position of each role's column. `key` is the setting that `chosen` came from."""
-    required = [role for role in roles if not role.optional]
-    if not chosen and width > len(required):
-        required += [role for role in roles if role.expected]
-    wanted = ", ".join(role.name for role in required)
+    """Return the position of each role's column: as the user chose it, or else by the header, or else by order.
+
+    `where` names the table in messages, and `key` is the setting that `chosen` came from.
+    """
     if chosen:
-        if not len(required) <= len(chosen) <= len(roles):
-            order = ", ".join(role.name + " (optional)" * role.optional for role in roles)
-            raise InputError(f"{key} has {len(chosen)} entries, but names these columns in order: {order}.")
-        positions = [_position(column, header, width, where, key) for column in chosen]
-        if len(set(positions)) < len(positions):
-            raise InputError(f"{key} names a column of {where} twice. Each of {wanted} needs its own.")
-        return {role.name: position for role, position in zip(roles, positions, strict=False)}
+        return _assign_as_chosen(roles, header, width, chosen, where, key)
+    required = required_roles(roles)
+    if width > len(required):
+        required += [role for role in roles if role.expected]
     if width < len(required):
         raise NoTable(
-            f"{where}: found {width} column(s), but need {wanted}. "
+            f"{where}: found {width} column(s), but need {_names(required)}. "
             "Separate them with commas, tabs, semicolons, | or spaces."
         )
     if header is None:
         return {role.name: position for position, role in enumerate(roles[:width])}
+    return _assign_by_header(roles, required, header, where, key)
 
-    further = "".join(f", and then any {role.name}" for role in roles if role not in required)
-    cure = f"Set {key}=[{wanted.replace(' ', '')}] with their names or 0-based positions{further}."
-    found = {role.name: position for role in roles if (position := role.find(header)) is not None}
-    for position in found.values():
-        if [_key(name) for name in header].count(_key(header[position])) > 1:
-            raise InputError(f"{where}: two columns are named {quoted(header[position])}. {cure}")
+
+def _names(roles: Sequence[Role]) -> str:
+    return ", ".join(role.name for role in roles)
+
+
+def _assign_as_chosen(
+    roles: Sequence[Role], header: list[str] | None, width: int, chosen: Columns, where: str, key: str
+) -> dict[str, int]:
+    required = required_roles(roles)
+    if not len(required) <= len(chosen) <= len(roles):
+        order = ", ".join(f"{role.name} (optional)" if role.optional else role.name for role in roles)
+        raise InputError(f"{key} has {len(chosen)} entries, but names these columns in order: {order}.")
+    positions = [_position(column, header or [], width, where, key) for column in chosen]
+    if len(set(positions)) < len(positions):
+        raise InputError(f"{key} names a column of {where} twice. Each of {_names(required)} needs its own.")
+    return {role.name: position for role, position in zip(roles, positions, strict=False)}
+
+
+def _position(column: str | int, header: list[str], width: int, where: str, key: str) -> int:
+    """Return the position of a column that the user gave by position or by name. An exact name goes first."""
+    if isinstance(column, int):
+        if not 0 <= column < width:
+            raise InputError(f"{where} has the columns 0 to {width - 1}, but {key} asks for column {column}.")
+        return column
+    matches = [position for position, name in enumerate(header) if name == column]
+    if not matches:
+        matches = [position for position, name in enumerate(header) if normalised(name) == normalised(str(column))]
+    if len(matches) != 1:
+        raise InputError(
+            f"{where} has {'several columns' if matches else 'no column'} named {quoted(column)}; its columns are "
+            f"{examples(header, 12) or 'unnamed'}. Correct {key}, or give 0-based positions."
+        )
+    return matches[0]
+
+
+def _assign_by_header(
+    roles: Sequence[Role], required: list[Role], header: list[str], where: str, key: str
+) -> dict[str, int]:
+    cure = _how_to_choose(roles, required, key)
+    found = _find_by_name(roles, header, where, cure)
     missing = [role.name for role in required if role.name not in found]
-    spare = [position for position in range(width) if position not in found.values() and header[position]]
+    spare = [position for position, name in enumerate(header) if name and position not in found.values()]
     # Order settles what names leave open, if there is no choice or only the first column is wanted.
-    if missing and len(spare) != len(missing) and (len(required) > 1 or not spare):
+    has_no_choice = len(spare) == len(missing)
+    wants_first_only = len(required) == 1 and len(spare) > 0
+    if missing and not has_no_choice and not wants_first_only:
         raise InputError(
             f"{where}: cannot tell which of the columns {examples(header, 12)} is the {' and the '.join(missing)}. "
             + cure
         )
-    found |= dict(zip(missing, spare, strict=False))
+    found.update(zip(missing, spare, strict=False))
     return {role.name: found[role.name] for role in roles if role.name in found}
+
+
+def _how_to_choose(roles: Sequence[Role], required: list[Role], key: str) -> str:
+    wanted = _names(required).replace(" ", "")
+    further = "".join(f", and then any {role.name}" for role in roles if role not in required)
+    return f"Set {key}=[{wanted}] with their names or 0-based positions{further}."
+
+
+def _find_by_name(roles: Sequence[Role], header: list[str], where: str, cure: str) -> dict[str, int]:
+    """Return the positions of the roles that the header names, and refuse a name that it has twice."""
+    names = [normalised(name) for name in header]
+    found = {}
+    for role in roles:
+        position = role.find(header)
+        if position is None:
+            continue
+        if names.count(names[position]) > 1:
+            raise InputError(f"{where}: two columns are named {quoted(header[position])}. {cure}")
+        found[role.name] = position
+    return found
 
 
 def columns_as_trained(trained: Columns, roles: Sequence[Role], top_rows: list[list[str]]) -> Columns | None:
@@ -156,35 +169,22 @@ def columns_as_trained(trained: Columns, roles: Sequence[Role], top_rows: list[l
 
     `top_rows` are the rows among which its header would be. Positions give way to a header that says otherwise.
     """
-    names, width = {_key(cell) for row in top_rows for cell in row}, len(top_rows[0])
+    names = {normalised(cell) for row in top_rows for cell in row}
+    width = len(top_rows[0])
 
-    def is_there(column: str | int) -> bool:
-        return column < width if isinstance(column, int) else _key(column) in names
+    def is_present(column: str | int) -> bool:
+        return column < width if isinstance(column, int) else normalised(column) in names
 
-    columns = list(takewhile(is_there, trained[: len(roles)]))
-    required = [role for role in roles if not role.optional]
-    named = [role.find(top_rows[0]) for role in required]
-    if len(columns) < len(required):
+    present = list(takewhile(is_present, trained[: len(roles)]))
+    required = required_roles(roles)
+    by_header = [role.find(top_rows[0]) for role in required]
+    header_names_all = None not in by_header
+    if len(present) < len(required):
         needed = trained[: len(required)]
         # A file with some of them is of that form and lacks the rest. It is to be refused, and not read by order.
-        is_incomplete = None in named and any(isinstance(column, str) and is_there(column) for column in needed)
-        return needed if is_incomplete else None
-    if None not in named and all(isinstance(column, int) for column in columns) and named != columns[: len(named)]:
+        has_some = any(isinstance(column, str) and is_present(column) for column in needed)
+        return needed if has_some and not header_names_all else None
+    are_positions = all(isinstance(column, int) for column in present)
+    if header_names_all and are_positions and by_header != present[: len(by_header)]:
         return None
-    return columns
-
-
-def _position(column: str | int, header: list[str] | None, width: int, where: str, key: str) -> int:
-    if isinstance(column, int):
-        if not 0 <= column < width:
-            raise InputError(f"{where} has the columns 0 to {width - 1}, but {key} asks for column {column}.")
-        return column
-    names = header or []
-    matches = [i for i, name in enumerate(names) if name == column]
-    matches = matches or [i for i, name in enumerate(names) if _key(name) == _key(str(column))]
-    if len(matches) != 1:
-        raise InputError(
-            f"{where} has {'several columns' if matches else 'no column'} named {quoted(column)}; its columns are "
-            f"{examples(names, 12) or 'unnamed'}. Correct {key}, or give 0-based positions."
-        )
-    return matches[0]
+    return present

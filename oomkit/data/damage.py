@@ -8,7 +8,7 @@ _MAX_NAMED = 20
 
 
 class Damaged(InputError):
-    """The message is about the first of the `rows`, a mask."""
+    """Raised for unreadable rows. `rows` is a mask of them all, and the message describes the first."""
 
     def __init__(self, message: str, rows: np.ndarray | None = None) -> None:
         super().__init__(message)
@@ -16,18 +16,28 @@ class Damaged(InputError):
 
 
 class NoRows(InputError):
-    """A table without data, which only a few uses can take."""
+    """Raised for a table without data. The few callers that can take an empty table catch it."""
 
 
 class NoTable(InputError):
-    """A file whose rows have too few cells, or different numbers of them."""
+    """Raised for a file whose rows have too few cells, or different numbers of them."""
 
 
 def leave_out(first: str, lines: list[int], total: int, skip_bad: bool, kind: type[InputError] = InputError) -> None:
-    """Refuse these lines, or name them as skipped. `first` says what is wrong with the first of them."""
+    """Refuse a file for its bad lines, or with `skip_bad` log them as skipped.
+
+    Args:
+        first: what is wrong with the first of them.
+        lines: the numbers of the bad lines.
+        total: how many rows the file has, good and bad.
+        skip_bad: whether the user allows rows to be skipped.
+        kind: the error to raise.
+    """
     if 2 * len(lines) >= total:  # the file is being misread
         raise kind(first)
     if not skip_bad:
         raise kind(f"{first} To go on without {len(lines):,} such row(s), set data.skip_bad=true.")
-    named = ", ".join(map(str, lines[:_MAX_NAMED])) + (", ..." if len(lines) > _MAX_NAMED else "")
+    named = ", ".join(map(str, lines[:_MAX_NAMED]))
+    if len(lines) > _MAX_NAMED:
+        named += ", ..."
     log.warning("Skipping %s row(s), at line %s. The first: %s", f"{len(lines):,}", named, first)

@@ -1,9 +1,7 @@
 """Delimited text to columns of strings. The layout is worked out from the first lines, and Arrow parses the rest."""
 
-import csv
 import io
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -14,13 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from oomkit.data.damage import NoRows
+from oomkit.data.separators import choose_separator, fit_of, uses_double_colons
 from oomkit.data.text import MAX_LINE, extension, text_blocks
 from oomkit.support.messages import InputError, log
 
-_SEPARATORS = ("\t", ";", ",", "|", " ")  # of two that fit equally well, the earlier is rarer inside a value
-_NAMED = {".csv": ",", ".tsv": "\t"}
 _COMMENT = re.compile(r"\s*([#%]|//)")
 _SURE_COMMENT = re.compile(r"\s*([#%]+|//)(\s|$)")  # `#python` may be an id
+_EXCEL_HINT = re.compile(r'"?sep=([ -~\t])"?\s*')  # Excel's way to name the separator
+_UNIT_SEPARATOR = "\x1f"  # takes the place of `::`, since Arrow's separator is one character
 _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 5
 _UNCLOSED = """a cell opens with a quote that does not close at the cell's end. \
@@ -41,127 +40,155 @@ class Cells:
     quoting: bool = True
     unreadable: list[str] = field(default_factory=list)  # the names of columns that hold no text, and were left out
 
+    def row(self, index: int) -> list[str]:
+        return [column[index].as_py() for column in self.columns]
+
+    def first_rows(self, count: int) -> list[list[str]]:
+        return [self.row(index) for index in range(min(count, len(self.lines)))]
+
 
 def read_delimited(path: Path, encoding: str | None, min_columns: int, prose: bool, separator: str | None) -> Cells:
     """Read a table of text. A `separator` of one space stands for any run of blanks, and None is worked out."""
     blocks = text_blocks(path, encoding)
     head = next(blocks, "").split("\n")
-    start = next((i for i, line in enumerate(head) if line.strip() and not _SURE_COMMENT.match(line)), None)
-    if start is None:
-        raise NoRows(f"{path} has no rows. Is it the right file?")
-    if comments := sum(bool(line.strip()) for line in head[:start]):
-        log.info("%s: skipped %d comment line(s) at the top.", path, comments)
-    if hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', head[start]):  # Excel's way to name the separator
+    start = _skip_top_comments(head, path)
+    if hint := _EXCEL_HINT.fullmatch(head[start]):
+        separator = hint[1]
         start += 1
-    sample = [line for line in head[start : start + _SAMPLE_LINES] if line.strip() and not _SURE_COMMENT.match(line)]
-    separator = hint[1] if hint else separator
-    separator = separator or _choose_separator(sample, _NAMED.get(extension(path)), min_columns, prose)
-    # `::` separates too. But where another one fits, as in `std::map,std::set`, the colons are part of the ids.
-    colons = sum("::" in line for line in sample) > len(sample) / 2 and not prose
-    colons &= extension(path) == ".dat" or (min_columns > 1 and _usual_width(_widths(sample, separator))[0] == 1)
+    sample = [line for line in head[start : start + _SAMPLE_LINES] if _has_content(line)]
+    if not separator:
+        separator = choose_separator(sample, path, min_columns, prose)
+    text = chain(["\n".join(head[start:])], blocks)
 
-    text = "\n".join(head[start:])
-    body = b"".join(map(_squeeze if separator == " " and not colons else str.encode, chain([text], blocks)))
-    if colons:
-        body, separator = body.replace(b"::", b"\x1f"), "\x1f"
-        sample = [line.replace("::", separator) for line in sample]
-    unclosed = _unclosed_quotes(body, separator, path) if b'"' in body and not colons else None
-    if unclosed:
-        body = b"\n".join(b"" if number in unclosed else line for number, line in enumerate(body.split(b"\n")))
+    if not prose and uses_double_colons(sample, separator, path, min_columns):
+        body = b"".join(map(str.encode, text)).replace(b"::", _UNIT_SEPARATOR.encode())
+        sample = [line.replace("::", _UNIT_SEPARATOR) for line in sample]
+        width = fit_of(sample, _UNIT_SEPARATOR, quoting=False).width
+        return parse(body, path, start, _UNIT_SEPARATOR, quoting=False, width=width, prose=prose)
+
+    encode = _with_single_spaces if separator == " " else str.encode
+    body = b"".join(map(encode, text))
+    unclosed = _unclosed_quotes(body, separator, path)
     quoting = unclosed is not None
-    if quoting and separator != " ":  # `a, "b, c"`: Arrow takes a quote for one only straight after the separator
-        body = _outside_quotes(body, separator)
-    width = _usual_width(_widths(sample, separator, quoting))[0]
+    if unclosed:
+        body = _with_lines_blanked(body, unclosed)
+    if quoting and separator != " ":
+        body = _without_spaces_before_quotes(body, separator)
+    width = fit_of(sample, separator, quoting).width
     cells = parse(body, path, start, separator, quoting, width, prose)
-    cells.damaged += [(start + 1 + number, _UNCLOSED) for number in unclosed or ()]
+    if unclosed:
+        cells.damaged += [(start + 1 + number, _UNCLOSED) for number in unclosed]
     return cells
 
 
-def _squeeze(block: str) -> bytes:
-    """Columns aligned with any run of blanks, as columns with one space between them."""
-    if "\t" in block or "  " in block or " \n" in block or "\n " in block or block.startswith(" "):
-        block = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", block))
+def _has_content(line: str) -> bool:
+    return bool(line.strip()) and not _SURE_COMMENT.match(line)
+
+
+def _skip_top_comments(head: list[str], path: Path) -> int:
+    """Return the index of the first line that is neither blank nor a comment."""
+    start = next((index for index, line in enumerate(head) if _has_content(line)), None)
+    if start is None:
+        raise NoRows(f"{path} has no rows. Is it the right file?")
+    comments = sum(1 for line in head[:start] if line.strip())
+    if comments:
+        log.info("%s: skipped %d comment line(s) at the top.", path, comments)
+    return start
+
+
+def _with_single_spaces(block: str) -> bytes:
+    """Turn columns that are aligned with any run of blanks into columns with one space between them."""
+    if block.startswith(" ") or any(blanks in block for blanks in ("\t", "  ", " \n", "\n ")):
+        block = re.sub(r"[ \t]+", " ", block)
+        block = re.sub(r"(?m)^ | $", "", block)
     return block.encode()
 
 
-def _outside_quotes(body: bytes, separator: str) -> bytes:
-    """Drop the spaces before a cell's opening quote."""
+def _unclosed_quotes(body: bytes, separator: str, path: Path) -> set[int] | None:
+    """Return the lines, from 0, whose quoting is broken.
+
+    Return None if the file has no quotes, or if they are just characters, as they often are between tabs.
+    """
+    if b'"' not in body:
+        return None
+    is_csv = separator in ",;"
+    may_span_lines = is_csv or extension(path) != ".txt"
+    character = rb'[^"]' if may_span_lines else rb'[^"\n]'
+    mark = re.escape(separator.encode())
+    opening = rb'(?m)(?:^|(?<=%s)) *"' % mark
+    up_to_closing = rb'((?:%s|"")*+" *(?=%s|$))?' % (character, mark)
+
+    unclosed = set()
+    line = 0
+    counted_to = 0
+    for cell in re.finditer(opening + up_to_closing, body):
+        content = cell[1]
+        if content is None:
+            if not is_csv:
+                return None
+            line += body.count(b"\n", counted_to, cell.start())
+            counted_to = cell.start()
+            unclosed.add(line)
+        elif separator == "\t" and b"\n" in content and b"\t" in content:
+            return None  # two stray quotes that would swallow the rows between them
+    return unclosed
+
+
+def _with_lines_blanked(body: bytes, numbers: set[int]) -> bytes:
+    """Empty these lines, so that the others keep their numbers."""
+    return b"\n".join(b"" if number in numbers else line for number, line in enumerate(body.split(b"\n")))
+
+
+def _without_spaces_before_quotes(body: bytes, separator: str) -> bytes:
+    """Turn `a, "b, c"` into `a,"b, c"`. Arrow sees an opening quote only straight after the separator."""
     if b' "' not in body:
         return body
     cell = rb'(?m)(^|%s) *("(?:[^"]|"")*+")' % re.escape(separator.encode())
     return re.sub(cell, rb"\1\2", body)
 
 
-def _widths(lines: list[str], separator: str, quoting: bool = True) -> list[int]:
-    if separator == " ":
-        lines = [" ".join(line.split()) for line in lines]
-    if quoting and any('"' in line for line in lines):
-        try:
-            return [len(row) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-        except csv.Error:
-            pass
-    return [line.count(separator) + 1 for line in lines]
-
-
-def _usual_width(widths: list[int]) -> tuple[int, float]:
-    """Return the commonest number of cells in a row (the larger, in a tie), and the share of rows that have it."""
-    counts = Counter(widths or [1])
-    width = max(counts, key=lambda width: (counts[width], width))
-    return width, counts[width] / counts.total()
-
-
-def _choose_separator(sample: list[str], named: str | None, min_columns: int, prose: bool) -> str:
-    if prose and min_columns == 1 and named is None:
-        return _among_sentences(sample)
-    fits = {}
-    for separator in _SEPARATORS[:-1] if prose else _SEPARATORS:
-        width, share = max(
-            (_usual_width(_widths(sample, separator, quoting)) for quoting in (True, False)),
-            key=lambda fit: (fit[0] > 1, fit[1]),
-        )
-        if width > 1 and share >= 0.5:
-            fits[separator] = share
-    # One stray line must not hand the file to the spaces in its texts, and `New York` in a list is one name.
-    if len(fits) > 1 or (min_columns == 1 and named):
-        blanks = fits.pop(" ", 0)
-        numbers_with_spaces = all(re.fullmatch(r"\d+ \d[-+.\d\s]*", line) for line in sample)  # `1 2<tab>5`
-        if list(fits) == ["\t"] and blanks > 0.9 and ((named is None and fits["\t"] < 0.9) or numbers_with_spaces):
-            return " "  # tabs in some places and spaces in others
-        is_late = all(len(re.split(r"[\t;,|]", line)[0].split()) > min_columns for line in sample)
-        if blanks and named is None and min_columns > 1 and is_late:
-            return " "  # `1 2 0,5`: the comma comes after all the columns that are needed
-    return max(fits, key=fits.__getitem__) if fits else named or "\t"
-
-
-def _among_sentences(sample: list[str]) -> str:
-    """A list of sentences keeps its punctuation, unless each line has the same marks, or the first is a header."""
-    if len(sample) > 1 and "\t" not in sample[0]:
-        for separator in ";|,":
-            width, share = _usual_width(_widths(sample, separator))
-            is_header = separator in sample[0] and " " not in sample[0].strip()
-            if width > 1 and (is_header or (share == 1 and separator != "," and len(sample) > 2)):
-                return separator
-    return "\t"
-
-
-def _unclosed_quotes(body: bytes, separator: str, path: Path) -> set[int] | None:
-    """Return the lines, from 0, whose quoting is broken. None if quotes are just characters, as often between tabs."""
-    mark, lines, line, counted = re.escape(separator.encode()), set(), 0, 0
-    inside = rb'[^"]' if separator in ",;" or extension(path) != ".txt" else rb'[^"\n]'
-    for cell in re.finditer(rb'(?m)(?:^|(?<=%s)) *"((?:%s|"")*+" *(?=%s|$))?' % (mark, inside, mark), body):
-        if cell[1] is None and separator in ",;":
-            line, counted = line + body.count(b"\n", counted, cell.start()), cell.start()
-            lines.add(line)
-        elif cell[1] is None or (separator == "\t" and b"\n" in cell[1] and b"\t" in cell[1]):
-            return None  # the second: two stray quotes that would swallow the rows between them
-    return lines
-
-
 def parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, width: int, prose: bool) -> Cells:
-    odd: list[tuple[int, str]] = []  # rows of another width, by record number
+    """Parse rows of `width` cells, without the blank rows and comments, and with titles and ragged rows set aside.
+
+    `start` is the number of the file's lines that come before `body`.
+    """
+    table, odd_records = _read_csv(body, path, separator, quoting, width)
+    lines, odd_rows = _number_lines(table, odd_records, start, quoting)
+    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+
+    filled = np.sum([pc.not_equal(column, "").to_numpy() for column in columns], axis=0, dtype=np.int32)  # [rows]
+    keep = np.asarray(filled > 0)
+    comments = 0
+    if not prose:  # `# part two` may happen to have as many cells as a row
+        is_comment = pc.match_substring_regex(columns[0], r"^([#%]+|//)(\s|$)").to_numpy()
+        keep &= ~is_comment
+        comments = int(is_comment.sum())
+    titles = []
+    for row in _padded_titles(filled, keep):
+        titles.append((int(lines[row]), "".join(column[row].as_py() for column in columns)))
+        keep[row] = False
+    if not keep.all():
+        columns = [column.filter(keep) for column in columns]
+        lines = lines[keep]
+    if not len(lines):
+        raise NoRows(f"{path} has no rows. Is it the right file?")
+
+    cells = Cells(columns, lines, titles=tuple(titles), separator=separator, quoting=quoting)
+    comments += sum(1 for _, text in odd_rows if _COMMENT.match(text))
+    if comments:
+        log.info("%s: skipped %d comment line(s) among the rows.", path, comments)
+    _add_odd_rows(cells, odd_rows)
+    return cells
+
+
+def _read_csv(
+    body: bytes, path: Path, separator: str, quoting: bool, width: int
+) -> tuple[pa.Table, list[tuple[int, str]]]:
+    """Return the records that have `width` cells, and the number, from 1, and the text of every other record."""
+    odd_records: list[tuple[int, str]] = []
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
-        odd.append((row.number, row.text))
+        odd_records.append((row.number, row.text))
         return "skip"
 
     names = [str(index) for index in range(width)]
@@ -180,42 +207,44 @@ def parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, wi
         )
     except pa.ArrowInvalid as error:
         raise InputError(f"{path} cannot be read as a table ({error}). Save it again as CSV.") from None
+    return table, odd_records
 
-    # Each record starts one line after the last line of the record before it.
-    regular = np.ones(table.num_rows + len(odd), dtype=bool)
-    regular[[number - 1 for number, _ in odd]] = False
-    heights = np.ones(len(regular), dtype=np.int32)
+
+def _number_lines(
+    table: pa.Table, odd_records: list[tuple[int, str]], start: int, quoting: bool
+) -> tuple[np.ndarray, list[tuple[int, str]]]:
+    """Return the line on which each row of the table starts, and the line and the text of each odd record."""
+    odd_texts = [text for _, text in odd_records]
+    is_regular = np.ones(table.num_rows + len(odd_records), dtype=bool)
+    is_regular[[number - 1 for number, _ in odd_records]] = False
+    heights = np.ones(len(is_regular), dtype=np.int32)  # in lines, since a quoted cell may hold line breaks
     if quoting:
-        heights[regular] += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
-        heights[~regular] += np.array([text.count("\n") for _, text in odd], dtype=np.int32)
-    starts = start + 1 + np.cumsum(heights, dtype=np.int32) - heights
-    columns, lines = [pc.utf8_trim_whitespace(column) for column in table.columns], starts[regular]
+        heights[is_regular] += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
+        heights[~is_regular] += np.array([text.count("\n") for text in odd_texts], dtype=np.int32)
+    # Each record starts one line after the last line of the record before it.
+    lines = start + 1 + np.cumsum(heights, dtype=np.int32) - heights
+    odd_rows = list(zip(lines[~is_regular].tolist(), odd_texts, strict=True))
+    return lines[is_regular], odd_rows
 
-    filled = np.sum([pc.not_equal(column, "").to_numpy() for column in columns], axis=0, dtype=np.int32)
-    keep = np.asarray(filled > 0)
-    # `# part two` may happen to have as many cells as a row.
-    commented = pc.match_substring_regex(columns[0], r"^([#%]+|//)(\s|$)").to_numpy() & (not prose)
-    keep &= ~commented
-    titles = []
-    if width > 1 and len(full := np.flatnonzero(filled > 1)):
-        for row in np.flatnonzero(keep[: full[0]])[:_MAX_TITLE_LINES]:  # a spreadsheet pads its title with separators
-            titles.append((int(lines[row]), "".join(column[row].as_py() for column in columns)))
-            keep[row] = False
-    if not keep.all():
-        columns, lines = [column.filter(keep) for column in columns], lines[keep]
-    if not len(lines):
-        raise NoRows(f"{path} has no rows. Is it the right file?")
 
-    comments, ragged = int(commented.sum()), []
-    for line, (_, text) in zip(starts[~regular].tolist(), odd, strict=True):
-        if _COMMENT.match(text):
-            comments += 1
-        elif not text.strip(separator + " \t"):
+def _padded_titles(filled: np.ndarray, keep: np.ndarray) -> list[int]:
+    """Return the rows with one filled cell above the first with several. A spreadsheet pads its title like that."""
+    has_several = filled > 1
+    if not has_several.any():
+        return []
+    above = keep[: has_several.argmax()]
+    return np.flatnonzero(above)[:_MAX_TITLE_LINES].tolist()
+
+
+def _add_odd_rows(cells: Cells, odd_rows: list[tuple[int, str]]) -> None:
+    """Add each row of another width to the titles if it stands above the table, and otherwise to the ragged rows."""
+    titles = list(cells.titles)
+    for line, text in odd_rows:
+        is_blank = not text.strip(cells.separator + " \t")
+        if is_blank or _COMMENT.match(text):
             continue
-        elif line < lines[0] and len(titles) < _MAX_TITLE_LINES:
+        if line < cells.lines[0] and len(titles) < _MAX_TITLE_LINES:
             titles.append((line, text))
         else:
-            ragged.append((line, text))
-    if comments:
-        log.info("%s: skipped %d comment line(s) among the rows.", path, comments)
-    return Cells(columns, lines, titles=tuple(sorted(titles)), ragged=ragged, separator=separator, quoting=quoting)
+            cells.ragged.append((line, text))
+    cells.titles = tuple(sorted(titles))

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -11,14 +10,14 @@ from oomkit.data.text import extension, open_bytes
 from oomkit.support.messages import InputError
 
 Reader = TypeVar("Reader")
-_HEAD = 2**16  # bytes in which a signature is looked for
+_HEAD_BYTES = 2**16  # in which a signature is looked for
 
 
 @dataclass(frozen=True)
 class Format(Generic[Reader]):
-    """A row in a case's table of formats. `name` is what `data.layout` calls it."""
+    """A file format that a case reads, and the signs by which it is recognised."""
 
-    name: str
+    name: str  # what `data.layout` calls it
     read: Reader
     endings: tuple[str, ...] = ()
     signature: str | None = None  # a regular expression that the start of no other kind of file holds
@@ -30,20 +29,28 @@ def recognise(path: Path, formats: Sequence[Format[Reader]], layout: str) -> For
     A run's files share one `data.layout` and need not share a format, so the setting comes last.
     """
     head = head_of(path)
-    signed = (one for one in formats if one.signature and re.search(one.signature, head, re.IGNORECASE | re.MULTILINE))
-    by_ending = (one for one in formats if extension(path) in one.endings)
-    named = (one for one in formats if one.name == layout)
-    if found := next(chain(signed, by_ending, named), None):
-        return found
-    raise InputError(f"{layout} is no layout of this case. It has {', '.join(one.name for one in formats)}.")
+    for candidate in formats:
+        if candidate.signature and re.search(candidate.signature, head, re.IGNORECASE | re.MULTILINE):
+            return candidate
+    for candidate in formats:
+        if extension(path) in candidate.endings:
+            return candidate
+    for candidate in formats:
+        if candidate.name == layout:
+            return candidate
+    names = ", ".join(candidate.name for candidate in formats)
+    raise InputError(f"{layout} is no layout of this case. It has {names}.")
 
 
 def head_of(path: Path) -> str:
     """Return the ASCII characters of a file's start, in whichever encoding it is."""
     with open_bytes(path) as file:
-        return re.sub("\r\n?", "\n", file.read(_HEAD).replace(b"\0", b"").decode("ascii", errors="ignore"))
+        head = file.read(_HEAD_BYTES)
+    text = head.replace(b"\0", b"").decode("ascii", errors="ignore")
+    return re.sub("\r\n?", "\n", text)
 
 
 def root_element(name: str) -> str:
     """Return the signature of XML files with this root element."""
-    return rf"\A\s*+(?:<(?:!--[\s\S]*?--|[?!][^>]*+)>\s*+)*+<(?:\w+:)?{name}[\s>]"
+    comment_or_declaration = r"<(?:!--[\s\S]*?--|[?!][^>]*+)>"
+    return rf"\A\s*+(?:{comment_or_declaration}\s*+)*+<(?:\w+:)?{name}[\s>]"

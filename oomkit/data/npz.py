@@ -18,11 +18,13 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, Runtim
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Return the file's arrays by name, unless they would not fit the free memory."""
     with open_bytes(path) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-                if (size := sum(member.file_size for member in members)) > free_memory():
+                size = sum(member.file_size for member in members)
+                if size > free_memory():
                     raise InputError(f"{path} unpacks to {format_bytes(size)}, which is more than the free memory.")
                 return {member.filename.removesuffix(".npy"): _read(archive, member, path) for member in members}
         except InputError:
@@ -32,8 +34,10 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> np.ndarray:
+    """Read one array, once its header has been checked. NumPy allocates whatever shape a header declares."""
     with archive.open(member) as file:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        version = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(file)
         if dtype.hasobject:
             raise InputError(f"{path}: {member.filename} holds pickled Python objects. Save arrays of numbers or text.")

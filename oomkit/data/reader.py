@@ -1,8 +1,6 @@
 """The one table reader: from a file or a frame to the columns that a case asks for."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -12,29 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oomkit.data.columns import (
-    Columns,
-    Role,
-    assign,
-    columns_as_trained,
-    distinct_labels,
-    ends_in_totals,
-    has_header,
-    starts_with_numbered_pair,
-    titles_above_header,
-)
-from oomkit.data.damage import NoRows, NoTable, leave_out
+from oomkit.data.columns import Role, assign, columns_as_trained, distinct_labels, required_roles
+from oomkit.data.damage import NoTable, leave_out
 from oomkit.data.delimited import Cells, read_delimited
 from oomkit.data.frames import is_frame, to_arrow
+from oomkit.data.headers import TOP_ROWS, below_header
 from oomkit.data.ragged import with_sound_rows
 from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet
 from oomkit.data.settings import Settings
 from oomkit.data.table import Table
 from oomkit.data.text import WORKBOOKS, extension, open_bytes, text_lines
 from oomkit.data.workbooks import read_workbook
-from oomkit.support.messages import InputError, examples, log, quoted
+from oomkit.support.messages import InputError
 
-Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[Any]
+Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[object]
 
 
 class ReadOptions(Settings):
@@ -50,176 +39,173 @@ class ReadOptions(Settings):
     ) -> Table:
         """Read delimited text, JSON Lines, Parquet or a workbook, or take a frame, an Arrow table or a list of rows.
 
-        `known` holds ids that the first column is expected to have, which helps to tell a header from data. A caller
-        that finds roles for further columns is `quiet`, and calls `Table.announce` after that. One that gives every
-        column a role says `uses_all`.
+        Args:
+            source: the file's path, or the table itself.
+            roles: the columns that are wanted.
+            known: ids that the first column is expected to have, which help to tell a header from data.
+            quiet: whether to leave `Table.announce` to the caller, which finds roles for further columns first.
+            uses_all: whether the caller gives every column a role, so that no ragged row can be trusted.
         """
         name, unit, cells = _read_cells(source, self, roles, known)
-        reading = self._fitted_to(cells, unit, roles)
+        reading = self._with_trained_columns(cells, unit, roles)
         try:
-            cells = _below_header(cells, name, unit, roles, reading, known)
+            cells = below_header(cells, name, unit, roles, reading, known)
             width = _width(cells)
-            names = cells.names and cells.names[:width]
-            positions = assign(roles, names, width, reading.columns, name, f"{self.prefix}columns")
+            header = None if cells.names is None else cells.names[:width]
+            positions = assign(roles, header, width, reading.columns, name, f"{self.prefix}columns")
         except InputError:
-            _without_damage(cells, name, None, reading)  # the likelier cause
+            _without_damage(cells, name, None, reading)  # raises for damaged rows, which are the likelier cause
             raise
-        cells = _without_damage(cells, name, None if uses_all else max(positions.values()) + 1, reading)
+        needed = None if uses_all else max(positions.values()) + 1
+        cells = _without_damage(cells, name, needed, reading)
 
-        labels = distinct_labels(names) if names else [str(position) for position in range(width)]
-        spare = dict(zip(labels, cells.columns, strict=False))
-        table = Table(name, {}, cells.lines, spare, reading, unit, bool(names))
-        table.set_aside, table.is_file = list(cells.unreadable), isinstance(source, str | PathLike)
-        table.order = labels
+        labels = distinct_labels(header) if header else [str(position) for position in range(width)]
+        table = Table(
+            source=name,
+            columns={},
+            lines=cells.lines,
+            spare=dict(zip(labels, cells.columns, strict=False)),
+            reading=reading,
+            unit=unit,
+            has_header=bool(header),
+            set_aside=list(cells.unreadable),
+            is_file=isinstance(source, str | PathLike),
+            order=labels,
+        )
         for role, position in positions.items():
             table.assign(role, labels[position])
-        _check_cells(table, roles)
+        _check_not_nested(table, roles)
+        _check_header_not_repeated(table)
         if not quiet:
             table.announce()
         return table
 
-    def _fitted_to(self, cells: Cells, unit: str, roles: Sequence[Role]) -> "ReadOptions":
+    def _with_trained_columns(self, cells: Cells, unit: str, roles: Sequence[Role]) -> "ReadOptions":
         """Take the training file's columns, if none are set and these cells have them. A list of rows has its own."""
         is_list = cells.names is None and unit == "row"
         if self.columns or not self.trained_columns or is_list or not len(cells.lines):
             return self
-        if cells.names is not None:
-            top_rows = [cells.names]
-        else:
-            top_rows = [[column[row].as_py() for column in cells.columns] for row in range(min(len(cells.lines), 4))]
+        top_rows = cells.first_rows(TOP_ROWS) if cells.names is None else [cells.names]
         return self._replace(columns=columns_as_trained(self.trained_columns, roles, top_rows))
 
 
 def read_table(source: Source, roles: Sequence[Role], *, known: pa.Array | None = None, **settings: Any) -> Table:
-    """Read a table with these `ReadOptions`. What is not set, such as `columns` or `header`, is worked out."""
+    """Read a table, and find the column of each role. What the settings leave open is worked out from the file.
+
+    Args:
+        source: the path of delimited text, JSON Lines, Parquet or a workbook; or a frame, an Arrow table or a list
+            of rows.
+        roles: the columns that are wanted, in the order that a table without a header has them.
+        known: ids that the first column is expected to have, which help to tell a header from data.
+        **settings: any of the following.
+            columns: the name or 0-based position of each role's column.
+            encoding: the code page of a file that is not in Unicode.
+            header: whether the first row is a header.
+            prefix: what messages put before the name of a setting. It is `data.`, and empty for `predict`.
+            skip_bad: whether damaged rows are left out, and not refused.
+            layout: the name of a case's own format. A plain table has no use for it.
+            time_format: the `strptime` pattern of the times.
+            sanity_checks: whether unlikely data is refused.
+            ignore: the columns that `Table.drop_ignored` sets aside.
+            separator: the character between cells. A space stands for any run of blanks.
+            trained_columns: the training file's `columns`, taken if `columns` is unset and this table has them.
+    """
     return ReadOptions(**settings).table(source, roles, known)
-
-
-def _below_header(
-    cells: Cells, name: str, unit: str, roles: Sequence[Role], reading: ReadOptions, known: pa.Array | None
-) -> Cells:
-    """Return the rows of data, named by the header if there is one."""
-    header, is_delimited = reading.header, cells.names is None and unit == "line"
-    if is_delimited and header is not False:
-        cells = _without_titles(cells, roles, reading.columns, known)
-        header = header or _has_header(cells, roles, reading.columns, known, reading.prefix)
-    if header and cells.names is None:
-        cells = replace(_from_row(cells, 1), names=[column[0].as_py() for column in cells.columns])
-    _report_titles(cells, name, roles)
-    if not len(cells.lines):
-        raise NoRows(f"{name} has a header, but no rows of data. Is it the right file?")
-    if is_delimited and ends_in_totals(cells.columns):
-        raise InputError(
-            f"{name}, line {cells.lines[-1]}: this looks like a row of totals. Remove it, or if it is data, move it up."
-        )
-    return cells
-
-
-def _width(cells: Cells) -> int:
-    """Count the columns, without the empty ones that come of a separator at the end of every line."""
-    width, names = len(cells.columns), cells.names
-    while width > 1 and not (names and names[width - 1]) and pc.all(pc.equal(cells.columns[width - 1], "")).as_py():
-        width -= 1
-    return width
-
-
-def _without_damage(cells: Cells, name: str, needed: int | None, reading: ReadOptions) -> Cells:
-    if cells.ragged:
-        cells = with_sound_rows(cells, name, needed, explicit=bool(reading.columns))
-    if damaged := sorted(cells.damaged):
-        first, lines = f"{name}, line {damaged[0][0]}: {damaged[0][1]}", [line for line, _ in damaged]
-        leave_out(first, lines, len(cells.lines) + len(lines), reading.skip_bad, NoTable)
-    return cells
-
-
-def _check_cells(table: Table, roles: Sequence[Role]) -> None:
-    for role in (role for role in roles if role.name in table):
-        column = table.columns[role.name]
-        if (nested := np.asarray((pc.equal if role.listed else pc.starts_with)(column, NESTED))).any():
-            where = table.where(int(nested.argmax()))
-            raise InputError(f"{where}: the {role.name} is a list, an object or bytes. Give a text.")
-    if table.unit == "line" and len(table.headers) > 1:
-        same = [np.asarray(pc.equal(table.columns[role], header)) for role, header in table.headers.items()]
-        if (repeats := np.logical_and.reduce(same)).any():
-            raise InputError(f"{table.where(int(repeats.argmax()))}: the header appears again. Remove that line.")
-
-
-def _from_row(cells: Cells, row: int) -> Cells:
-    return replace(cells, columns=[column.slice(row) for column in cells.columns], lines=cells.lines[row:])
-
-
-def _without_titles(cells: Cells, roles: Sequence[Role], columns: Columns | None, known: pa.Array | None) -> Cells:
-    """Set aside the titles that happen to have as many cells as a row."""
-    count = titles_above_header(cells.columns, roles, columns)
-    # One word proves little, unless the ids are known and neither it nor what stands above it is one.
-    are_ids = known is not None and pc.any(pc.is_in(cells.columns[0][: count + 1], known)).as_py()
-    below = [column[count].as_py() for column in cells.columns]
-    words = sum(not role.optional or role.find(below) is not None for role in roles)
-    if are_ids or (known is None and words < 2):
-        return cells
-    titles = [(int(cells.lines[row]), " ".join(cell[row].as_py() for cell in cells.columns)) for row in range(count)]
-    return replace(_from_row(cells, count), titles=(*cells.titles, *titles))
-
-
-def _has_header(
-    cells: Cells, roles: Sequence[Role], columns: Columns | None, known: pa.Array | None, prefix: str
-) -> bool:
-    first = pa.array([column[0].as_py() for column in cells.columns[: sum(not role.optional for role in roles)]])
-    if known is not None and not columns and pc.all(pc.is_in(first.cast(known.type), known)).as_py():
-        return False
-    if has_header(cells.columns, roles, columns):
-        return True
-    if numbered := starts_with_numbered_pair(cells.columns):
-        log.warning("Taking %s for a header. If it is data, set %sheader=false.", examples(first.to_pylist()), prefix)
-    return numbered
-
-
-def _report_titles(cells: Cells, name: str, roles: Sequence[Role]) -> None:
-    for line, text in cells.titles:
-        is_header = all(role.optional or role.find(re.split(r"[\s,;|]+", text)) is not None for role in roles)
-        if cells.names is None and (is_header or re.search(r"\d", text)):  # a header or a row that is a cell short
-            raise NoTable(
-                f"{name}, line {line}: {quoted(text)} does not have the {len(cells.columns)} cells of the rows below. "
-                "Complete it, or start it with # if it is a title."
-            )
-        log.info("%s: skipped the title on line %d, %s.", name, line, quoted(text))
 
 
 def _read_cells(
     source: Source, reading: ReadOptions, roles: Sequence[Role], known: pa.Array | None
 ) -> tuple[str, str, Cells]:
     """Return the source's name, what its rows are counted in, and its cells."""
-    encoding, keep_nested = reading.encoding, any(role.expected or role.listed for role in roles)
     if source is None:
-        raise InputError(f"There is no table to read. Name one in {'data.train' if reading.prefix else 'input'}=.")
+        key = "input" if reading.is_predicting else "data.train"
+        raise InputError(f"There is no table to read. Name one in {key}=.")
     if is_frame(source):
         return "the input", "row", from_arrow(to_arrow(source))
     if not isinstance(source, str | PathLike):
-        rows = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in source]
-        if len({len(row) for row in rows}) != 1 or any(isinstance(cell, dict) for cell in rows[0]):
-            raise InputError("The input must be a path, a frame, an Arrow table, or a list of tuples of one length.")
-        columns = [
-            pa.chunked_array([["" if cell is None else str(cell).strip() for cell in column]])
-            for column in zip(*rows, strict=True)
-        ]
-        return "the input", "row", Cells(columns, np.arange(1, len(rows) + 1))
+        return "the input", "row", _from_rows(source)
     path = Path(source)
     with open_bytes(path) as file:
         head = file.read(64)
     if head.startswith(b"PAR1") or extension(path) == ".parquet":
+        keep_nested = any(role.expected or role.listed for role in roles)
         return str(path), "row", read_parquet(path, keep_nested)
+    return str(path), "line", _read_lines(path, head, reading, roles, known)
+
+
+def _from_rows(source: Sequence[object]) -> Cells:
+    """Return the cells of a list of tuples, or of single values."""
+    rows = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in source]
+    widths = {len(row) for row in rows}
+    if len(widths) != 1 or any(isinstance(cell, dict) for cell in rows[0]):
+        raise InputError("The input must be a path, a frame, an Arrow table, or a list of tuples of one length.")
+    columns = []
+    for values in zip(*rows, strict=True):
+        texts = ["" if value is None else str(value).strip() for value in values]
+        columns.append(pa.chunked_array([texts]))
+    return Cells(columns, np.arange(1, len(rows) + 1))
+
+
+def _read_lines(path: Path, head: bytes, reading: ReadOptions, roles: Sequence[Role], known: pa.Array | None) -> Cells:
+    """Read a workbook, JSON Lines or delimited text. `head` is the file's first bytes."""
+    prose = any(role.prose for role in roles)
     if extension(path) in WORKBOOKS:
-        return str(path), "line", read_workbook(path, any(role.prose for role in roles))
-    if extension(path) in (".jsonl", ".ndjson", ".json") or head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
-        return str(path), "line", read_json_lines(path, encoding)
-    if known is not None and len(roles) == 1:  # `John Smith` is one id, if the model knows it
-        first = pa.array([line for _, line in islice(text_lines(path, encoding), 200) if " " in line], known.type)
-        if len(first) and pc.any(pc.is_in(known, first)).as_py():
-            numbers, lines = zip(*text_lines(path, encoding), strict=True)
-            return str(path), "line", Cells([pa.chunked_array([lines])], np.array(numbers))
-    required = sum(not role.optional for role in roles)
-    return (
-        str(path),
-        "line",
-        read_delimited(path, encoding, required, any(role.prose for role in roles), reading.separator),
-    )
+        return read_workbook(path, prose)
+    starts_with_object = head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"')
+    if starts_with_object or extension(path) in (".jsonl", ".ndjson", ".json"):
+        return read_json_lines(path, reading.encoding)
+    if known is not None and len(roles) == 1 and _has_known_id_with_space(path, reading.encoding, known):
+        numbers, lines = zip(*text_lines(path, reading.encoding), strict=True)
+        return Cells([pa.chunked_array([lines])], np.array(numbers))
+    return read_delimited(path, reading.encoding, len(required_roles(roles)), prose, reading.separator)
+
+
+def _has_known_id_with_space(path: Path, encoding: str | None, known: pa.Array) -> bool:
+    """Tell whether one of the first lines is a known id such as `John Smith`, which must not be split."""
+    spaced = [line for _, line in islice(text_lines(path, encoding), 200) if " " in line]
+    if not spaced:
+        return False
+    return bool(pc.any(pc.is_in(known, pa.array(spaced, known.type))).as_py())
+
+
+def _width(cells: Cells) -> int:
+    """Count the columns, without the empty ones that come of a separator at the end of every line."""
+    width = len(cells.columns)
+    while width > 1:
+        is_named = cells.names and cells.names[width - 1]
+        if is_named or not pc.all(pc.equal(cells.columns[width - 1], "")).as_py():
+            break
+        width -= 1
+    return width
+
+
+def _without_damage(cells: Cells, name: str, needed: int | None, reading: ReadOptions) -> Cells:
+    """Take in the ragged rows whose first `needed` cells are sound, and refuse or skip the damaged rows."""
+    if cells.ragged:
+        cells = with_sound_rows(cells, name, needed, explicit=bool(reading.columns))
+    if cells.damaged:
+        line, problem = min(cells.damaged)
+        lines = sorted(number for number, _ in cells.damaged)
+        leave_out(f"{name}, line {line}: {problem}", lines, len(cells.lines) + len(lines), reading.skip_bad, NoTable)
+    return cells
+
+
+def _check_not_nested(table: Table, roles: Sequence[Role]) -> None:
+    """Refuse an object, bytes or a list in a role's cell. A `listed` role may hold a list of texts."""
+    for role in roles:
+        if role.name not in table:
+            continue
+        column = table.columns[role.name]
+        is_nested = np.asarray(pc.equal(column, NESTED) if role.listed else pc.starts_with(column, NESTED))
+        if is_nested.any():
+            where = table.where(int(is_nested.argmax()))
+            raise InputError(f"{where}: the {role.name} is a list, an object or bytes. Give a text.")
+
+
+def _check_header_not_repeated(table: Table) -> None:
+    if table.unit != "line" or len(table.headers) < 2:
+        return
+    equals_header = [np.asarray(pc.equal(table.columns[role], header)) for role, header in table.headers.items()]
+    is_header = np.logical_and.reduce(equals_header)
+    if is_header.any():
+        raise InputError(f"{table.where(int(is_header.argmax()))}: the header appears again. Remove that line.")

@@ -1,9 +1,9 @@
 """JSON Lines and Parquet to columns of strings."""
 
 import json
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,56 +15,84 @@ from oomkit.data.text import open_bytes, text_lines
 from oomkit.support.messages import InputError
 
 NESTED = "\0nested"  # stands for an object or bytes. Before a list of texts, it is followed by that list as JSON
-_CELLS_PER_VALUE = 100
+_CHUNK_LINES = 65_536
+_CELLS_FREE = 2**22
+_CELLS_PER_VALUE = 100  # past the free cells
 _JSON_LINES = 'JSON Lines has one {"name": value} a line.'
 
 
 def read_json_lines(path: Path, encoding: str | None) -> Cells:
-    # Numbers stay text: Arrow's own reader would round an id of 22 digits to a float.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-    chunks: dict[str, list[pa.Array]] = {}
-    numbers: list[np.ndarray] = []
-    lines, held, damaged = text_lines(path, encoding), 0, []
-    while chunk := list(islice(lines, 65_536)):
-        records = {number: _record(decoder, text) for number, text in chunk}
-        damaged += [
-            (number, f"not a JSON object. {_JSON_LINES}") for number, record in records.items() if record is None
-        ]
-        rows = [record for record in records.values() if record is not None]
-        names, held = dict.fromkeys(name for row in rows for name in row), held + sum(map(len, rows))
-        # Every row gets a cell for every name, so one row with very many would multiply the file's size.
-        if len(chunks.keys() | names) * (sum(map(len, numbers)) + len(rows)) > max(_CELLS_PER_VALUE * held, 2**22):
-            raise InputError(
-                f"{path} has {len(chunks.keys() | names):,} different names up to line {chunk[-1][0]}, which most "
-                "rows lack. Give all rows the same names, and keep data out of them."
-            )
+    """Read one JSON object a line, into a column for every name that any of them has."""
+    chunks: dict[str, list[pa.Array]] = {}  # of each column
+    line_numbers: list[np.ndarray] = []  # of each chunk's rows
+    damaged = []
+    row_count = 0
+    value_count = 0
+    lines = text_lines(path, encoding)
+    while chunk := list(islice(lines, _CHUNK_LINES)):
+        records = _decode_objects(chunk)
+        damaged += [(number, f"not a JSON object. {_JSON_LINES}") for number, _ in chunk if number not in records]
+        names = dict.fromkeys(name for record in records.values() for name in record)
+        row_count += len(records)
+        value_count += sum(map(len, records.values()))
+        _check_density(len(chunks.keys() | names), row_count, value_count, path, last_line=chunk[-1][0])
         for name in names:
-            chunks.setdefault(name, [pa.repeat("", len(earlier)) for earlier in numbers])
-        try:
-            for name, arrays in chunks.items():
-                arrays.append(pa.array([_cell(row.get(name)) for row in rows], pa.string()))
-        except UnicodeError:
-            raise InputError(f"{path}: a \\u escape is half of a character. Write the file again as UTF-8.") from None
-        numbers.append(np.array([number for number, record in records.items() if record is not None], dtype=int))
+            if name not in chunks:
+                chunks[name] = [pa.repeat("", len(earlier)) for earlier in line_numbers]
+        for name, arrays in chunks.items():
+            arrays.append(_column_of(records.values(), name, path))
+        line_numbers.append(np.array(list(records), dtype=int))
     if not chunks:
         raise InputError(f"{path} has no rows as JSON Lines. Write one object a line, with no list around them.")
     columns = [pa.chunked_array(arrays) for arrays in chunks.values()]
-    return Cells(columns, np.concatenate(numbers), list(chunks), damaged=damaged)
+    return Cells(columns, np.concatenate(line_numbers), list(chunks), damaged=damaged)
 
 
-def _record(decoder: json.JSONDecoder, text: str) -> dict[str, Any] | None:
+def _decode_objects(lines: list[tuple[int, str]]) -> dict[int, dict[str, object]]:
+    """Return the lines that are JSON objects, by their numbers."""
+    # Numbers stay text: Arrow's own reader would round an id of 22 digits to a float.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+    records = {}
+    for number, text in lines:
+        try:
+            record = decoder.decode(text)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(record, dict):
+            records[number] = record
+    return records
+
+
+def _check_density(names: int, rows: int, values: int, path: Path, last_line: int) -> None:
+    """Refuse a table of nearly all empty cells.
+
+    Every row gets a cell for every name, so one row with very many would multiply the file's size.
+    """
+    if names * rows > max(_CELLS_PER_VALUE * values, _CELLS_FREE):
+        raise InputError(
+            f"{path} has {names:,} different names up to line {last_line}, which most "
+            "rows lack. Give all rows the same names, and keep data out of them."
+        )
+
+
+def _column_of(records: Iterable[dict[str, object]], name: str, path: Path) -> pa.Array:
     try:
-        return record if isinstance(record := decoder.decode(text), dict) else None
-    except (ValueError, RecursionError):
-        return None
+        return pa.array([_cell(record.get(name)) for record in records], pa.string())
+    except UnicodeError:
+        raise InputError(f"{path}: a \\u escape is half of a character. Write the file again as UTF-8.") from None
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
+    """Return a JSON value as the text of a cell."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None:
+        return ""
     if isinstance(value, list) and all(isinstance(entry, str) for entry in value):
         return NESTED + json.dumps(value)
     if isinstance(value, list | dict):
         return NESTED
-    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+    return json.dumps(value)
 
 
 def read_parquet(path: Path, keep_nested: bool = False) -> Cells:
@@ -77,13 +105,23 @@ def read_parquet(path: Path, keep_nested: bool = False) -> Cells:
 
 def from_arrow(table: pa.Table, keep_nested: bool = False) -> Cells:
     """Return an Arrow table's cells. Nested columns hold no id or label, and come last, if at all."""
-    columns = list(zip(table.column_names, table.columns, strict=True))
-    flat = [(name, _as_text(column)) for name, column in columns if not pa.types.is_nested(column.type)]
-    nested = [(name, column) for name, column in columns if pa.types.is_nested(column.type)]
-    kept = flat + [(name, _as_lists(column)) for name, column in nested if keep_nested]
-    cells = Cells([column for _, column in kept], np.arange(1, table.num_rows + 1), [name for name, _ in kept])
-    cells.unreadable = [name for name, _ in nested if not keep_nested]
-    return cells
+    names = []
+    columns = []
+    nested = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_nested(column.type):
+            nested.append((name, column))
+        else:
+            names.append(name)
+            columns.append(_as_text(column))
+    unreadable = []
+    for name, column in nested:
+        if keep_nested:
+            names.append(name)
+            columns.append(_as_lists(column))
+        else:
+            unreadable.append(name)
+    return Cells(columns, np.arange(1, table.num_rows + 1), names, unreadable=unreadable)
 
 
 def _as_lists(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,4 +1,7 @@
-"""Refusing a file that could be read in another way, with only those settings that then read it."""
+"""Refusing a file that could be read in another way.
+
+Such a refusal carries cures: settings under which the file may be readable. Each is tried before it is suggested.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,26 +15,27 @@ from oomkit.support.messages import InputError, log
 T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Cures = Mapping[str, Mapping[str, Any]]  # from a condition, such as "If each row is a step", to its settings
-_IN_PREDICT = {"columns", "encoding", "header", "skip_bad"}
+_KEYS_OF_PREDICT = {"columns", "encoding", "header", "skip_bad"}
 
 
 class Ambiguous(InputError):
-    """A file that other settings may read. `with_cures` tries them, and names only those that do."""
+    """Raised for a file that other settings may read. `with_cures` tries them, and names only those that do."""
 
     def __init__(self, problem: str, cures: Cures) -> None:
         super().__init__(problem + _advice(cures, "data."))
-        self.problem, self.cures = problem, cures
+        self.problem = problem
+        self.cures = cures
 
 
 class Implausible(Ambiguous):
-    """Data that was read without an error, and is unlikely to be what its owner means."""
+    """Raised for data that was read without an error, and is unlikely to be what its owner means."""
 
     def __init__(self, problem: str, cures: Cures | None = None) -> None:
         super().__init__(problem, {**(cures or {}), "If it is right as it stands": {"sanity_checks": False}})
 
 
 class Undecided(InputError):
-    """A file that is read rightly, and needs a choice that only its owner can make, such as the lowest good rating."""
+    """Raised for a readable file that needs a choice that only its owner can make, such as the lowest good rating."""
 
 
 def with_cures(read: Callable[[S], T], reading: S) -> T:
@@ -39,47 +43,58 @@ def with_cures(read: Callable[[S], T], reading: S) -> T:
     try:
         return read(reading)
     except Ambiguous as error:
-        problem, cures = error.problem, error.cures
+        problem = error.problem
+        cures = error.cures
     with first_block_only(), _muted():
-        working = _working(read, reading, cures, depth=2)
+        working = {condition: cure for condition, cure in cures.items() if _works(cure, read, reading, depth=2)}
     raise InputError(problem + _advice(working, reading.prefix))
 
 
-def _working(read: Callable[[S], object], reading: S, cures: Cures, depth: int) -> Cures:
-    def works(settings: Mapping[str, Any]) -> bool:
-        if (cured := reading._replace(**settings)) == reading or not (reading.prefix or settings.keys() <= _IN_PREDICT):
+def _works(cure: Mapping[str, Any], read: Callable[[S], object], reading: S, depth: int) -> bool:
+    """Try whether the file can be read with this cure, or with a chain of up to `depth` cures that starts with it."""
+    cured = reading._replace(**cure)
+    if cured == reading:
+        return False
+    if reading.is_predicting and not cure.keys() <= _KEYS_OF_PREDICT:
+        return False
+    try:
+        read(cured._replace(skip_bad=True))  # a few damaged rows are another matter
+    except Ambiguous as error:
+        if depth == 1:
             return False
-        try:
-            read(cured._replace(skip_bad=True))  # a few damaged rows are another matter
-        except Ambiguous as further:
-            return depth > 1 and bool(_working(read, cured, _beyond(settings, further.cures), depth - 1))
-        except InputError as error:
-            return isinstance(error, Undecided)
+        # A further cure must neither take this one back nor switch the checks off.
+        barred = {*cure, "sanity_checks"}
+        further = [other for other in error.cures.values() if barred.isdisjoint(other)]
+        return any(_works(other, read, cured, depth - 1) for other in further)
+    except Undecided:
         return True
-
-    return {condition: settings for condition, settings in cures.items() if works(settings)}
-
-
-def _beyond(settings: Mapping[str, Any], cures: Cures) -> Cures:
-    """Return the cures that build on these settings, and neither take them back nor switch the checks off."""
-    return {condition: more for condition, more in cures.items() if not more.keys() & {*settings, "sanity_checks"}}
+    except InputError:
+        return False
+    return True
 
 
 def _advice(cures: Cures, prefix: str) -> str:
-    return "".join(
-        f" {condition}, set " + " ".join(f"{prefix}{key}={_typed(value)}" for key, value in settings.items()) + "."
-        for condition, settings in cures.items()
-    )
+    """Write each cure as a sentence, such as `If each row is a step, set data.layout=long.`"""
+    advice = ""
+    for condition, settings in cures.items():
+        assignments = " ".join(f"{prefix}{key}={_as_typed(value)}" for key, value in settings.items())
+        advice += f" {condition}, set {assignments}."
+    return advice
 
 
-def _typed(value: Any) -> str:
+def _as_typed(value: object) -> str:
+    """Return a setting's value as it is typed on the command line."""
     if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+        return f"[{','.join(map(_as_typed, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
 @contextmanager
 def _muted() -> Iterator[None]:
+    """Drop the log's messages, which a trial would repeat."""
+
     def drop(record: LogRecord) -> bool:
         return False
 

@@ -6,7 +6,7 @@ from oomkit.data.columns import Columns
 
 
 class Settings(NamedTuple):
-    """The user's settings for reading files."""
+    """The user's settings for reading files. `read_table` describes each."""
 
     columns: Columns | None = None  # the roles' names or positions
     encoding: str | None = None
@@ -21,6 +21,11 @@ class Settings(NamedTuple):
     trained_columns: Columns | None = None  # the training file's, for a file that has them, if `columns` is unset
 
     @property
+    def is_predicting(self) -> bool:
+        """Tell whether the file is an input of `predict`, the only command whose keys have no prefix."""
+        return not self.prefix
+
+    @property
     def checks_plausibility(self) -> bool:
         """Tell whether unlikely data is refused. `predict` learns nothing from its input, and takes what it gets."""
-        return self.sanity_checks and bool(self.prefix)
+        return self.sanity_checks and not self.is_predicting

@@ -12,39 +12,45 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, cast
 
-from charset_normalizer import from_bytes
-
 from oomkit.support.messages import InputError
 from oomkit.support.units import MiB, format_bytes
 
 MAX_LINE = 16 * MiB
-MAX_PACKING, UNPACKED_FREELY = 200, 128 * MiB  # real data packs 3 to 20 times
+MAX_PACKING = 200  # real data packs 3 to 20 times
+UNPACKED_FREELY = 128 * MiB
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_BLOCK = 4 * MiB
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a byte that cannot be decoded
 _CUT_CHARACTER = re.compile("(?<=\\S)[\udcc2-\udcf4][\udc80-\udcbf]{0,2}(?=[ \t])")
-_GZIP_LOOKED_AT = 32 * MiB
+_GZIP_SAMPLE = 32 * MiB
 _first_block_only = ContextVar("first_block_only", default=False)
 
 
 def extension(path: Path) -> str:
     """Return the extension that tells the format: `.csv` for `Clicks.CSV.gz`."""
-    return Path(split_sheet(path)[0].name.lower().removesuffix(".gz")).suffix
+    file, _ = split_sheet(path)
+    return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
 def split_sheet(path: Path) -> tuple[Path, str | None]:
-    """`book.xlsx#Edges` names one sheet of a workbook."""
+    """Split `book.xlsx#Edges` into the workbook and the name of a sheet. Any other path names no sheet."""
     name, _, sheet = path.name.partition("#")
-    return (path.with_name(name), sheet) if sheet and name.lower().endswith(WORKBOOKS) else (path, None)
+    if sheet and name.lower().endswith(WORKBOOKS):
+        return path.with_name(name), sheet
+    return path, None
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Yield the file's bytes, unzipped if need be. Failures to read it become an `InputError`."""
+    file_path, _ = split_sheet(path)
     try:
-        with split_sheet(path)[0].open("rb") as file:
-            if is_gzip := file.peek(2)[:2] == b"\x1f\x8b":
+        with file_path.open("rb") as file:
+            if file.peek(2).startswith(b"\x1f\x8b"):
                 _check_gzip(file.name, os.fstat(file.fileno()).st_mtime_ns)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=file))
+            else:
+                yield file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path; it is taken from {Path.cwd()}.") from None
     except IsADirectoryError:
@@ -56,10 +62,13 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @lru_cache
-def _check_gzip(name: str, version: int) -> None:
-    """Unpack the start of a gzip file into nothing, before a reader can fill the memory with it."""
+def _check_gzip(name: str, modified: int) -> None:
+    """Unpack and discard the start of a gzip file, before a reader can fill the memory with it.
+
+    The time when it was `modified` is part of the cache's key, so that a changed file is checked again.
+    """
     with Path(name).open("rb") as file, gzip.GzipFile(fileobj=file) as stream:
-        while file.tell() < _GZIP_LOOKED_AT and stream.read(4 * MiB):
+        while file.tell() < _GZIP_SAMPLE and stream.read(_BLOCK):
             check_packing(name, file.tell(), stream.tell())
 
 
@@ -89,25 +98,16 @@ def text_blocks(path: Path, encoding: str | None = None, cut_words: bool = False
     """
     with open_bytes(path) as file:
         head = file.read(MiB)
-        while b"\x80" <= (more := file.read(4))[:1] < b"\xc0":  # do not end inside a character
-            head += more
-        file.seek(0)
         if head.startswith(b"PK\x03\x04"):
             raise InputError(f"{path} is a zip archive. Unpack it.")
-        # One setting serves all of a run's files, and some may not need it.
-        allowed = ["utf_8", "utf_16", "utf_32", encoding or "utf_8"]
-        match = None if head.isascii() else from_bytes(head, cp_isolation=allowed, threshold=1).best()
-        encoding = match.encoding.replace("utf_8", "utf-8-sig") if match else encoding or "utf-8"
+        if b"\0" not in head:  # a line of UTF-16 or UTF-32 does not end with the byte of `\n`
+            head += file.readline(MAX_LINE)
+        encoding = _encoding_of(head, encoding or "utf-8")
+        file.seek(0)
         line = 1
         try:
             stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-            while block := stream.read(4 * MiB):
-                rest = stream.readline(MAX_LINE + 1)
-                last = block[block.rfind("\n") + 1 :] + rest.removesuffix("\n")  # no other line can be too long
-                if len(last.encode(errors="replace")) > MAX_LINE:
-                    line += block.count("\n")
-                    raise InputError(f"{path}, line {line}: longer than {format_bytes(MAX_LINE)}. Is this a text file?")
-                block += rest
+            while block := _read_whole_lines(stream, path, line):
                 if cut_words and _ESCAPED_BYTE.search(block):
                     block = _CUT_CHARACTER.sub("\ufffd", block)
                 _check_characters(block, path, line, encoding)
@@ -121,11 +121,35 @@ def text_blocks(path: Path, encoding: str | None = None, cut_words: bool = False
             raise InputError(f"{path} is not valid {encoding} ({error}). Save it again as UTF-8.") from None
 
 
+def _encoding_of(head: bytes, named: str) -> str:
+    """Return the encoding of a file's first lines. One is `named` for all of a run's files, and some may differ."""
+    if head.isascii():
+        return named
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(head, cp_isolation=["utf_8", "utf_16", "utf_32", named], threshold=1).best()
+    return match.encoding.replace("utf_8", "utf-8-sig") if match else named
+
+
+def _read_whole_lines(stream: IO[str], path: Path, first_line: int) -> str:
+    """Read a block and the rest of its last line, which alone can be too long."""
+    block = stream.read(_BLOCK)
+    rest = stream.readline(MAX_LINE + 1)
+    last_line = block[block.rfind("\n") + 1 :] + rest.removesuffix("\n")
+    if len(last_line.encode(errors="replace")) > MAX_LINE:
+        line = first_line + block.count("\n")
+        raise InputError(f"{path}, line {line}: longer than {format_bytes(MAX_LINE)}. Is this a text file?")
+    return block + rest
+
+
 def _check_characters(block: str, path: Path, first_line: int, encoding: str) -> None:
-    if (position := block.find("\0")) >= 0:
+    """Refuse a zero byte, or a byte that the encoding does not have, by its line."""
+    undecoded = None if block.isascii() else _ESCAPED_BYTE.search(block)
+    if "\0" in block:
+        position = block.index("\0")
         problem = "holds a zero byte, so it is binary, or UTF-16 without a BOM. For that, set data.encoding=utf-16-le"
-    elif not block.isascii() and (match := _ESCAPED_BYTE.search(block)):
-        position = match.start()
+    elif undecoded:
+        position = undecoded.start()
         problem = (
             f"is not {encoding.removesuffix('-sig')}. Save the file as UTF-8, or name its code page, such as "
             "data.encoding=cp1252 (Western) or data.encoding=cp1251 (Cyrillic)"

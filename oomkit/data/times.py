@@ -11,14 +11,29 @@ import pyarrow.compute as pc
 
 _NUMERIC = "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m", "%m %Y"
 _NAMED = "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y", "%b %Y", "%b %y", "%Y %b"
-PATTERNS = *_NUMERIC, *_NAMED, *(pattern.replace("%b", "%B") for pattern in _NAMED)
-_CLOCK = (
-    r"(?i)^(?P<date>.*?)(?:(?:^|[T ,:_]+)(?P<hour>\d?\d):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
-    r" ?(?P<half>[ap]m)? ?(?:Z|UTC|GMT)?(?:(?P<east>[-+]\d\d):?(?P<past>\d\d)?)?(?: UTC)?(?P<year> \d{4})?)?$"
+_PATTERNS = *_NUMERIC, *_NAMED, *(pattern.replace("%b", "%B") for pattern in _NAMED)
+_DATE_AND_CLOCK = (
+    r"(?i)^(?P<date>.*?)"
+    r"(?:"
+    r"(?:^|[T ,:_]+)(?P<hour>\d?\d):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r" ?(?P<am_pm>[ap]m)?"
+    r" ?(?:Z|UTC|GMT)?(?:(?P<zone_hours>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?(?: UTC)?"
+    r"(?P<year> \d{4})?"  # as in `Tue Mar 02 00:05:09 +0000 2021`
+    r")?$"
 )
-_LIKE_NUMBERS = [(r"\d\d?\.\d{4}", "%m.%Y"), (r"\d{4}\.\d\d?", "%Y.%m"), (r"\d\d\.\d\d", "%d.%m")]
-_LIKE_NUMBERS += [(r"\d{3,4}(19|20)\d\d", pattern) for pattern in ("%d%m%Y", "%m%d%Y")]
+_DATES_LIKE_NUMBERS = {  # each pattern, with the shape of its dates
+    "%m.%Y": r"\d\d?\.\d{4}",
+    "%Y.%m": r"\d{4}\.\d\d?",
+    "%d.%m": r"\d\d\.\d\d",
+    "%d%m%Y": r"\d{3,4}(19|20)\d\d",
+    "%m%d%Y": r"\d{3,4}(19|20)\d\d",
+}
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*", re.IGNORECASE)
+
+
+def is_time_of_day(cell: str) -> bool:
+    """Tell whether a cell starts with hours and minutes, and so with no date."""
+    return re.match(r"\d?\d:\d\d", cell) is not None
 
 
 def iso_times(cells: pa.Array) -> np.ndarray | None:
@@ -27,56 +42,89 @@ def iso_times(cells: pa.Array) -> np.ndarray | None:
         cells = pc.replace_substring(cells, " UTC", "Z")
     for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         with suppress(pa.ArrowInvalid):
-            cells[:1].cast(kind)
+            cells[:1].cast(kind)  # most columns of another kind fail here, at no cost
             return cells.cast(kind).cast(pa.int64()).to_numpy()
     return None
 
 
-def dates_among(cells: pa.Array, numbers: np.ndarray) -> list[str]:
-    """Return the patterns under which these numbers are all dates, and in another order."""
+def reordering_patterns(cells: pa.Array, numbers: np.ndarray) -> list[str]:
+    """Return the date patterns that fit all of these numbers, such as `12.2019`, and put them in another order."""
     patterns = []
-    for shape, pattern in _LIKE_NUMBERS:
-        if re.fullmatch(shape, cells[0].as_py()) and pc.all(pc.match_substring_regex(cells, f"^{shape}$")).as_py():
-            if np.isnan(_parsed(cells[:100].to_pylist(), pattern)).any():
-                continue
-            (seconds,) = readings(cells, pattern).values()
-            if not np.isnan(seconds).any() and (np.diff(numbers[np.argsort(seconds)]) < 0).any():
-                patterns.append(pattern)
+    for pattern, shape in _DATES_LIKE_NUMBERS.items():
+        if not _may_be_dates(cells, pattern, shape):
+            continue
+        (seconds,) = parse_dates(cells, pattern).values()
+        if np.isnan(seconds).any():
+            continue
+        by_date = numbers[np.argsort(seconds)]
+        if (np.diff(by_date) < 0).any():
+            patterns.append(pattern)
     return patterns
 
 
-def readings(cells: pa.Array, pattern: str | None = None) -> dict[str, np.ndarray]:
-    """Return seconds under each spelling of dates that reads the most cells, with NaN for the other cells.
+def _may_be_dates(cells: pa.Array, pattern: str, shape: str) -> bool:
+    """Rule out most columns before all of their cells are parsed."""
+    if not re.fullmatch(shape, cells[0].as_py()):
+        return False
+    if not pc.all(pc.match_substring_regex(cells, f"^{shape}$")).as_py():
+        return False
+    return not np.isnan(_strptime(cells[:100].to_pylist(), pattern)).any()
+
+
+def parse_dates(cells: pa.Array, pattern: str | None = None) -> dict[str, np.ndarray]:
+    """Return the cells' seconds under each date pattern that reads the most of them, with NaN for the other cells.
 
     A `strptime` pattern of the date, or of the whole time, takes the place of the usual ones.
     """
-    parts = pc.extract_regex(pc.replace_substring(cells, "\n", " "), _CLOCK)
+    parts = pc.extract_regex(pc.replace_substring(cells, "\n", " "), _DATE_AND_CLOCK)
+    clock = _seconds_of_day(parts)
     dates = pc.binary_join_element_wise(parts.field("date"), parts.field("year"), pa.scalar("", cells.type))
-    encoded = dates.dictionary_encode()
-    distinct, clock = [_words(date) for date in encoded.dictionary.to_pylist()], _seconds_of_day(parts)
-    if distinct == [""]:  # times of day alone
+    encoded = dates.dictionary_encode()  # a log has few days, and each is parsed once
+    days = [_normalised(date) for date in encoded.dictionary.to_pylist()]
+    if days == [""]:  # times of day alone
         return {"": np.where(pc.equal(parts.field("hour"), ""), np.nan, clock)}
-    tried = [re.split(r"[T ,:_]*%[HI]", pattern)[0]] if pattern else _likely(distinct)
-    days = {one: _parsed(distinct, _words(one)) for one in tried}
-    found = {one: seconds[encoded.indices.to_numpy()] + clock for one, seconds in days.items()}
-    if pattern and np.isnan(found[tried[0]]).all():
-        return {pattern: _parsed(cells.to_pylist(), pattern)}
-    fewest = min(np.isnan(seconds).sum() for seconds in found.values())
-    return {one: seconds for one, seconds in found.items() if np.isnan(seconds).sum() == fewest}
+
+    def seconds_under(date_pattern: str) -> np.ndarray:
+        midnights = _strptime(days, _normalised(date_pattern))
+        return midnights[encoded.indices.to_numpy()] + clock
+
+    if pattern:
+        date_pattern = re.split(r"[T ,:_]*%[HI]", pattern)[0]
+        seconds = seconds_under(date_pattern)
+        if np.isnan(seconds).all():  # the clock too is spelled in a way of its own
+            return {pattern: _strptime(cells.to_pylist(), pattern)}
+        return {date_pattern: seconds}
+    parsed = {candidate: seconds_under(candidate) for candidate in _likely_patterns(days)}
+    failures = {candidate: np.isnan(seconds).sum() for candidate, seconds in parsed.items()}
+    fewest = min(failures.values())
+    return {candidate: seconds for candidate, seconds in parsed.items() if failures[candidate] == fewest}
 
 
-def _likely(dates: list[str]) -> list[str]:
+def pattern_in_words(pattern: str) -> str:
+    """Return `day, month, year` for `%d/%m/%Y`."""
+    words = {"d": "day", "y": "year"}
+    return ", ".join(words.get(code.lower(), "month") for code in re.findall(r"%(\w)", pattern))
+
+
+def _likely_patterns(dates: list[str]) -> list[str]:
+    """Return the usual patterns that read any of a sample of the dates, and at least one."""
     sample = dates[:: len(dates) // 20 + 1]
-    return [pattern for pattern in PATTERNS if not np.isnan(_parsed(sample, pattern)).all()] or [PATTERNS[0]]
+    likely = [pattern for pattern in _PATTERNS if not np.isnan(_strptime(sample, pattern)).all()]
+    return likely or [_PATTERNS[0]]
 
 
-def _words(date: str) -> str:
+def _normalised(date: str) -> str:
     """Return a date, or its pattern, without a weekday and with spaces for its punctuation."""
-    date = re.sub(r"(?<=\d)(st|nd|rd|th)\b|^%[aA]", "", _WEEKDAY.sub("", date))
-    return " ".join(re.split(r"[-/., _]+", date)).strip()
+    date = _WEEKDAY.sub("", date)
+    date = re.sub(r"(?<=\d)(st|nd|rd|th)\b|^%[aA]", "", date)
+    return re.sub(r"[-/., _]+", " ", date).strip()
 
 
-def _parsed(texts: Sequence[str], pattern: str) -> np.ndarray:
+def _strptime(texts: Sequence[str], pattern: str) -> np.ndarray:
+    """Return seconds since 1970, with NaN for a text that does not fit.
+
+    Arrow's own `strptime` is too lenient to choose among patterns: it takes the `21` of `01 02 21` for a `%Y`.
+    """
     seconds = np.full(len(texts), np.nan)
     for number, text in enumerate(texts):
         with suppress(ValueError, re.error):
@@ -92,7 +140,10 @@ def _seconds_of_day(parts: pa.StructArray) -> np.ndarray:
         digits = pc.replace_substring(parts.field(name), ",", ".")
         return pc.if_else(pc.equal(digits, ""), "0", digits).cast(pa.float64()).to_numpy()
 
-    half = pc.utf8_lower(parts.field("half"))
-    hour = np.where(pc.equal(half, ""), number("hour"), number("hour") % 12 + 12 * np.asarray(pc.equal(half, "pm")))
-    east = 60 * number("east") + np.copysign(number("past"), number("east"))
-    return 60 * (60 * hour + number("minute") - east) + number("second")
+    am_pm = pc.utf8_lower(parts.field("am_pm"))
+    is_pm = np.asarray(pc.equal(am_pm, "pm"))
+    hour = number("hour")
+    hour = np.where(pc.equal(am_pm, ""), hour, hour % 12 + 12 * is_pm)
+    zone_hours = number("zone_hours")
+    minutes_east = 60 * zone_hours + np.copysign(number("zone_minutes"), zone_hours)
+    return 60 * (60 * hour + number("minute") - minutes_east) + number("second")
