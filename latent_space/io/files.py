@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
+from latent_space.io.konect import read_konect
 from latent_space.io.listing import Listing, listing_of
 from latent_space.io.matrices import read_matrix_market, read_sparse
 from latent_space.io.networks import read_dimacs, read_gml, read_sif, read_xml
 from latent_space.io.pajek import read_pajek
-from latent_space.io.tables import WeightColumn, read_edges, read_konect
+from latent_space.io.tables import WeightColumn, read_edges
 from oomkit.data.formats import Format, recognise, root_element
 from oomkit.data.lists import read_lists
-from oomkit.data.plausible import MISSING, rows_without_id
+from oomkit.data.plausible import is_word_for_missing, rows_without_id
 from oomkit.data.reader import ReadOptions
 from oomkit.data.refusals import with_cures
 from oomkit.support.messages import InputError
@@ -53,13 +54,17 @@ def read_listing(
         reader = recognise(path, FORMATS, reading.layout or "table").read
         if reader is read_edges:
             listing = read_edges(path, reading, held_out, weights)
+        elif reader is read_konect:
+            listing = read_konect(path, reading, weights)
         else:
-            listing = read_konect(path, reading, weights) if reader is read_konect else reader(path, reading)
+            listing = reader(path, reading)
         if weights and (weights.required or listing.weights is not None):
             listing = _with_weights(listing, path)
         else:
             listing = listing._replace(weights=None)
-        return _without_missing(listing, path, reading) if reading.checks_plausibility else listing
+        if reading.checks_plausibility:
+            listing = _without_missing(listing, path, reading)
+        return listing
 
     return with_cures(read, reading)
 
@@ -68,7 +73,8 @@ def _with_weights(listing: Listing, path: Path) -> Listing:
     """Leave out the rows of weight 0, which are no edges."""
     if listing.weights is None:
         raise InputError(f"data.weights is read from tables and matrices, and {path} is neither. Export it as a table.")
-    if not (np.isreal(listing.weights) & np.isfinite(listing.weights) & (listing.weights >= 0)).all():
+    is_weight = np.isreal(listing.weights) & np.isfinite(listing.weights) & (listing.weights >= 0)
+    if not is_weight.all():
         raise InputError(f"{path} has entries that are negative or not finite, and so no weights. Unset data.weights.")
     rows = listing.weights > 0
     return listing._replace(pairs=listing.pairs[:, rows], weights=listing.weights[rows].astype(float))
@@ -77,11 +83,13 @@ def _with_weights(listing: Listing, path: Path) -> Listing:
 def _without_missing(listing: Listing, path: Path, reading: ReadOptions) -> Listing:
     """Leave out the edges of a hub that is a word for "missing", or refuse them."""
     names, pairs, non_edges, weights = listing
-    if not pc.any(pc.is_in(pc.utf8_lower(names), MISSING)).as_py():
+    if not pc.any(is_word_for_missing(names)).as_py():
         return listing
-    missing = rows_without_id(names.take(pairs.ravel()), "node", path, reading.skip_bad).reshape(2, -1)
-    kept = ~np.isin(np.arange(len(names)), pairs[missing])
-    rows = ~missing.any(axis=0)
-    return Listing(
-        names.filter(kept), (np.cumsum(kept) - 1)[pairs[:, rows]], non_edges, None if weights is None else weights[rows]
-    )
+    ends = names.take(pairs.ravel())
+    is_missing = rows_without_id(ends, "node", path, reading.skip_bad).reshape(2, -1)  # [2, rows]
+    kept_nodes = ~np.isin(np.arange(len(names)), pairs[is_missing])
+    kept_rows = ~is_missing.any(axis=0)
+    new_numbers = np.cumsum(kept_nodes) - 1
+    if weights is not None:
+        weights = weights[kept_rows]
+    return Listing(names.filter(kept_nodes), new_numbers[pairs[:, kept_rows]], non_edges, weights)

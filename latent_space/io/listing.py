@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +10,11 @@ import pyarrow as pa
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.support.messages import InputError
 
+Node = TypeVar("Node")
 MAX_NODES = 100_000_000  # that a file may declare
 # A node costs memory with or without an edge, so a file that declares many must have the entries to show for them.
-_NODES_FREE, _NODES_PER_ENTRY = 100_000, 20
+_NODES_FREE = 100_000
+_NODES_PER_ENTRY = 20
 
 
 class Listing(NamedTuple):
@@ -25,17 +27,20 @@ class Listing(NamedTuple):
 
 
 def listing_of(sources: pa.Array, targets: pa.Array, nodes: pa.Array | None = None) -> Listing:
+    """Number the nodes in order of appearance, starting with any `nodes`, which need not have an edge."""
     ends = pa.concat_arrays([sources, targets]).dictionary_encode()
     names = vocabulary(nodes, ends)
     return Listing(names, lookup(ends, names).reshape(2, -1))
 
 
 def named(nodes: Sequence[str], edges: Sequence[tuple[str, str]]) -> Listing:
-    sources, targets = ([edge[end] for edge in edges] for end in (0, 1))
-    return listing_of(*(pa.array(names, pa.large_string()) for names in (sources, targets, nodes)))
+    """Return the listing of nodes and edges that are given by name."""
+    sources = pa.array([source for source, _ in edges], pa.large_string())
+    targets = pa.array([target for _, target in edges], pa.large_string())
+    return listing_of(sources, targets, pa.array(nodes, pa.large_string()))
 
 
-def labelled(labels: Mapping[Any, Any], edges: Sequence[tuple[Any, Any]]) -> Listing:
+def labelled(labels: Mapping[Node, object], edges: Sequence[tuple[Node, Node]]) -> Listing:
     """Name the nodes by their labels where each has one of its own, and otherwise by their numbers."""
     distinct = None not in labels.values() and len(set(map(str, labels.values()))) == len(labels)
     names = {node: str(label if distinct else node) for node, label in labels.items()}
@@ -48,6 +53,7 @@ def numbered(count: int, pairs: np.ndarray, first: int) -> Listing:
 
 
 def check_declared(path: Path, nodes: int, entries: int) -> None:
+    """Refuse a file that declares far more nodes than its entries could name."""
     if nodes > min(MAX_NODES, max(_NODES_FREE, _NODES_PER_ENTRY * entries)):
         raise InputError(
             f"{path} declares {nodes:,} nodes, but has only {entries:,} entries, so nearly all of them have no edge. "

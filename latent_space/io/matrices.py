@@ -4,7 +4,6 @@ import io
 from pathlib import Path
 
 import numpy as np
-from scipy import io as scipy_io
 from scipy import sparse
 
 from latent_space.io.listing import MAX_NODES, Listing, check_declared, numbered
@@ -15,6 +14,7 @@ from oomkit.support.messages import InputError, log
 
 
 def read_sparse(path: Path, reading: ReadOptions) -> Listing:
+    """Read a matrix that `scipy.sparse.save_npz` wrote."""
     if "format" not in read_npz(path):
         raise InputError(f"{path} holds no sparse matrix. Save the adjacency matrix with scipy.sparse.save_npz.")
     try:
@@ -28,18 +28,22 @@ def read_sparse(path: Path, reading: ReadOptions) -> Listing:
 
 
 def read_matrix_market(path: Path, reading: ReadOptions) -> Listing:
+    """Read a Matrix Market file, once its declared size is known to be sane."""
+    from scipy.io import mminfo, mmread
+
     content = b"".join(block.encode() for block in text_blocks(path, reading.encoding)).lstrip()
     try:
-        rows, columns, entries, *_ = scipy_io.mminfo(io.BytesIO(content))
+        rows, columns, entries, *_ = mminfo(io.BytesIO(content))
         if entries > len(content) or max(rows, columns) > MAX_NODES:
             raise ValueError(f"it declares {rows:,} × {columns:,} with {entries:,} entries")
-        matrix = sparse.coo_array(scipy_io.mmread(io.BytesIO(content)))
+        matrix = sparse.coo_array(mmread(io.BytesIO(content)))
     except (ValueError, OverflowError) as error:
         raise InputError(f"{path} is no readable Matrix Market file: {error}. Export it again.") from None
     return _from_matrix(matrix, path, first=1)
 
 
 def _from_matrix(matrix: sparse.coo_array, path: Path, first: int) -> Listing:
+    """Return an adjacency matrix's edges, with its rows numbered from `first`."""
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] > MAX_NODES:
         shape = " × ".join(map(str, matrix.shape))
         raise InputError(f"{path} is {shape}, but an adjacency matrix is square, with at most {MAX_NODES:,} rows.")
@@ -48,5 +52,6 @@ def _from_matrix(matrix: sparse.coo_array, path: Path, first: int) -> Listing:
         log.info(
             "%s: every entry other than 0 counts as one edge. Its value is used only with data.weights=value.", path
         )
-    listing = numbered(matrix.shape[0], np.stack(matrix.coords)[:, matrix.data != 0], first)
-    return listing._replace(weights=matrix.data[matrix.data != 0])
+    is_edge = matrix.data != 0
+    listing = numbered(matrix.shape[0], np.stack(matrix.coords)[:, is_edge], first)
+    return listing._replace(weights=matrix.data[is_edge])

@@ -13,10 +13,11 @@ def generate_clicks(users: int, items: int, clicks: int, seed: int) -> tuple[np.
     """
     rng = np.random.default_rng(seed)
     groups = max(items // _ITEMS_PER_GROUP, 2)
-    appetite = rng.lognormal(sigma=1.0, size=users)
-    counts = 1 + rng.multinomial(max(clicks - users, 0), appetite / appetite.sum())
+    activity = rng.lognormal(sigma=1.0, size=users)
+    counts = 1 + rng.multinomial(max(clicks - users, 0), activity / activity.sum())
     user = np.repeat(np.arange(users, dtype=np.int32), counts)
     loyal = rng.random(len(user), dtype=np.float32) < _LOYALTY
     skewed = rng.random(len(user), dtype=np.float32) ** 3  # low numbers are popular
     in_group = (skewed * (items // groups)).astype(np.int32) * groups + user % groups
-    return user, np.minimum(np.where(loyal, in_group, (skewed * items).astype(np.int32)), items - 1)
+    anywhere = (skewed * items).astype(np.int32)
+    return user, np.minimum(np.where(loyal, in_group, anywhere), items - 1)
