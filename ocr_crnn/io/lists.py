@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from oomkit.data.reader import ReadOptions
 from oomkit.data.text import WORKBOOKS, extension, text_blocks, text_lines
 from oomkit.support.messages import InputError, log, quoted
 
+Rows = list[tuple[str, str | None]]  # each image's name, and any label
 TABLES = (".csv", ".tsv", ".jsonl", ".parquet", *WORKBOOKS)
 _IMAGE = Role("image", "file file_name filename path image_path img image_name name")
 _TEXT = Role("text", "label labels transcription transcript gt ground_truth words caption", optional=True)
@@ -40,31 +42,44 @@ def locate(name: str, *folders: Path) -> Path:
 
 
 def read_list(path: Path, images: Path, reading: ReadOptions) -> list[Entry]:
-    """Names are taken from the folder of `images`, and from the list's own."""
-    rows = None if extension(path) in TABLES or reading.columns else _doctr(path, reading) or _lines(path, reading)
+    """Read a file that lists images. They are looked for in the folder of `images`, and then around the list."""
     folders = images, path.parent, path.parent / "images", Path()
-    entries = [Entry(name, locate(name, *folders), text) for name, text in rows or _table(path, reading)]
+    entries = [Entry(name, locate(name, *folders), text) for name, text in _read_rows(path, reading)]
     if reading.checks_plausibility:
         _check_one_label_each(entries, path)
     return entries
+
+
+def _read_rows(path: Path, reading: ReadOptions) -> Rows:
+    """Read the list as docTR's, or else as a path a line, or else as a table."""
+    if extension(path) not in TABLES and not reading.columns:
+        for read in (_read_doctr, _read_lines):
+            if rows := read(path, reading):
+                return rows
+    return _read_table(path, reading)
 
 
 def _check_one_label_each(entries: list[Entry], source: Path) -> None:
     """Refuse a list that gives one image two labels, however it spells the image's path."""
     labels: dict[Path, str] = {}
     for name, path, text in entries:
-        if text and (first := labels.setdefault(path.resolve(), text)) != text:
+        if not text:
+            continue
+        first = labels.setdefault(path.resolve(), text)
+        if first != text:
             raise InputError(
                 f"{source} gives {name} two different labels, {quoted(first)} and {quoted(text)}. Remove one."
             )
 
 
 def label_in_name(path: Path) -> str:
-    return match[1] if (match := _MJSYNTH.fullmatch(path.stem)) else path.stem
+    """Return the label that a file's name is, or that it holds as MJSynth's do."""
+    match = _MJSYNTH.fullmatch(path.stem)
+    return match[1] if match else path.stem
 
 
-def _doctr(path: Path, reading: ReadOptions) -> list[tuple[str, str | None]] | None:
-    """Read one JSON object, from each image's name to its text."""
+def _read_doctr(path: Path, reading: ReadOptions) -> Rows | None:
+    """Read one JSON object, from each image's name to its text. Return None for a file of another form."""
     if extension(path) != ".json":
         return None
     try:
@@ -74,36 +89,68 @@ def _doctr(path: Path, reading: ReadOptions) -> list[tuple[str, str | None]] | N
     except (json.JSONDecodeError, RecursionError):
         return None  # it may be JSON Lines
     if isinstance(labels, tuple) and _IMAGE.find([name for name, _ in labels]) is not None:
-        return None
+        return None  # JSON Lines of one row
     if not isinstance(labels, tuple) or not all(isinstance(text, str) for _, text in labels):
         raise InputError(f'{path} is not of the form {{"image.png": "text"}}. Give a table of image and text.')
     return [(name, text.strip()) for name, text in labels]
 
 
-def _lines(path: Path, reading: ReadOptions) -> list[tuple[str, str | None]] | None:
-    """Read one path a line, perhaps followed by its label. None if the file is not of that form."""
+def _read_lines(path: Path, reading: ReadOptions) -> Rows | None:
+    """Read one path a line, perhaps followed by its label. Return None for a file of another form."""
     lines = {number: line for number, line in text_lines(path, reading.encoding) if not line.startswith("# ")}
-    pattern = _ICDAR if all(map(_ICDAR.fullmatch, list(lines.values())[:3])) else _PLAIN
-    matches = {number: [*map(pattern.fullmatch, _one_image_each(line))] for number, line in lines.items()}
-    bad = [number for number, found in matches.items() if not all(found)]
-    if not lines or bad[:1] == [*lines][:1]:
+    is_icdar = all(map(_ICDAR.fullmatch, islice(lines.values(), 3)))
+    rows = _match_lines(lines, _ICDAR if is_icdar else _PLAIN, path, reading.skip_bad)
+    if not rows:
         return None
-    if bad:
-        problem = f"{path}, line {bad[0]}: {quoted(lines[bad[0]])} does not name an image as the lines above do."
-        leave_out(problem, bad, len(lines), reading.skip_bad)
-    rows: list[tuple[str, str | None]] = [
-        (match[1], match[2]) for found in matches.values() for match in found if match
-    ]
-    if pattern is _ICDAR:
-        return [(name, re.sub(r'\\(["\\])', r"\1", text or "").replace('""', '"')) for name, text in rows]
-    if all((word := _MJSYNTH.fullmatch(Path(name).stem)) and word[2] == text for name, text in rows):
+    if is_icdar:
+        return [(name, _unescaped(text or "")) for name, text in rows]
+    return _plain_labels(rows, path, reading)
+
+
+def _plain_labels(rows: Rows, path: Path, reading: ReadOptions) -> Rows | None:
+    """Take what follows each name for its label. Return None if that is quoted as in a table."""
+    if all(_is_mjsynth(name, text) for name, text in rows):
         log.info("%s: as in MJSynth, the numbers index a lexicon, and the words are in the file names.", path)
         return [(name, label_in_name(Path(name))) for name, _ in rows]
-    if reading.prefix and any(text and ("\t" in text or text.startswith('[{"')) for _, text in rows):
+    texts = [text for _, text in rows if text]
+    if not reading.is_predicting and any(map(_is_more_than_a_text, texts)):
         raise InputError(f"{path} has more than a text after a name. Set data.columns=[0,1], or crop the lines first.")
-    if any(_QUOTED_BY_CSV.fullmatch(text or "") for _, text in rows):
+    if any(map(_QUOTED_BY_CSV.fullmatch, texts)):
         return None
     return rows
+
+
+def _match_lines(lines: dict[int, str], pattern: re.Pattern[str], path: Path, skip_bad: bool) -> Rows:
+    """Return the names and texts in these numbered lines, or none if the first line does not fit the pattern."""
+    rows: Rows = []
+    bad = []
+    for index, (number, line) in enumerate(lines.items()):
+        matches = [pattern.fullmatch(one) for one in _one_image_each(line)]
+        if not all(matches):
+            if index == 0:
+                return []
+            bad.append(number)
+        rows += [(match[1], match[2]) for match in matches if match]
+    if bad:
+        problem = f"{path}, line {bad[0]}: {quoted(lines[bad[0]])} does not name an image as the lines above do."
+        leave_out(problem, bad, len(lines), skip_bad)
+    return rows
+
+
+def _unescaped(text: str) -> str:
+    """Undo ICDAR's escapes: a backslash before a quote or a backslash, and a doubled quote."""
+    return re.sub(r'\\(["\\])', r"\1", text).replace('""', '"')
+
+
+def _is_mjsynth(name: str, text: str | None) -> bool:
+    """Tell whether the text only repeats the number at the end of the file's name."""
+    match = _MJSYNTH.fullmatch(Path(name).stem)
+    return match is not None and match[2] == text
+
+
+def _is_more_than_a_text(text: str) -> bool:
+    """Tell whether a label has further columns, or is a detector's JSON list of boxes."""
+    return "\t" in text or text.startswith('[{"')
 
 
 def _one_image_each(line: str) -> list[str]:
@@ -117,15 +164,17 @@ def _one_image_each(line: str) -> list[str]:
         return [line]
 
 
-def _table(path: Path, reading: ReadOptions) -> list[tuple[str, str | None]]:
+def _read_table(path: Path, reading: ReadOptions) -> Rows:
     table = reading.table(path, [_IMAGE, _TEXT], quiet=True)
-    labelled = bool(reading.prefix) and not reading.columns  # `predict` needs no texts
-    if labelled and "text" not in table and len(table.spare) == 1:
-        table.assign("text", next(iter(table.spare)))
-    elif labelled and table.spare and ("text" not in table or not table.headers):
-        raise InputError(f"{path}: cannot tell which column is the text. Set data.columns=[image,text].")
+    if not reading.is_predicting and not reading.columns:  # `predict` needs no texts
+        if "text" not in table and len(table.spare) == 1:
+            table.assign("text", next(iter(table.spare)))
+        elif table.spare and ("text" not in table or not table.has_header):
+            raise InputError(f"{path}: cannot tell which column is the text. Set data.columns=[image,text].")
     table.announce()
-    if "confidence" in table.spare and reading.prefix:
+    if "confidence" in table.spare and not reading.is_predicting:
         log.warning("%s looks like the output of predict. Its texts are used as labels, mistakes and all.", path)
     names, texts = table.convert(lambda table: (table.ids("image").to_pylist(), table.columns.get("text")))
-    return list(zip(names, [None] * len(names) if texts is None else texts.to_pylist(), strict=True))
+    if texts is None:
+        return [(name, None) for name in names]
+    return list(zip(names, texts.to_pylist(), strict=True))

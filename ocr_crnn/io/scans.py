@@ -34,7 +34,7 @@ class _Page(NamedTuple):
     lines: list[_Line]
 
 
-def descriptions(source: Path) -> list[Path]:
+def find_page_files(source: Path) -> list[Path]:
     """List the ALTO and PAGE files of a folder, or the source itself if it is one."""
     paths = sorted(source.rglob("[!.]*.[xX][mM][lL]")) if source.is_dir() else [source]
     return [path for path in paths if path.is_file() and _SIGNATURE.search(head_of(path))]
@@ -43,25 +43,19 @@ def descriptions(source: Path) -> list[Path]:
 def cut_lines(paths: list[Path], folder: Path, labelled: bool) -> dict[Path, list[Entry]]:
     """Cut each page's lines into files that last as long as the process, and return them by the page's image."""
     pages: dict[Path, list[Entry]] = {}
-    scratch, untranscribed = Path(tempfile.mkdtemp(dir=_scratch().name)), 0
+    scratch = Path(tempfile.mkdtemp(dir=_scratch().name))
+    untranscribed = 0
     for path in track(paths, "cutting lines"):
         page = _read_page(path)
         if page.image.resolve() in pages:  # described in both formats
             continue
-        image, entries = read_image(page.image), pages.setdefault(page.image.resolve(), [])
-        lines, covered = [line for line in page.lines if line.text or not labelled], 0
+        lines = [line for line in page.lines if line.text or not labelled]
         untranscribed += len(page.lines) - len(lines)
-        for line in lines:
-            cut = _cut(
-                image,
-                line.outline * (image.width / page.width if page.width else 1),
-                f"{path}, line {quoted(line.name)}",
-            )
-            if (covered := covered + cut.width * cut.height) > _MAX_COVER * image.width * image.height:
-                raise InputError(f"{path}: its lines cover the page over {_MAX_COVER} times. Export it again.")
-            file = scratch / re.sub(
-                r"[^\w.-]", "_", f"{len(pages)}-{len(entries)}-{path.stem[:50]}-{line.name[:50]}.png"
-            )
+        entries: list[Entry] = []
+        pages[page.image.resolve()] = entries
+        for line, cut in _cut_page(page, lines, path):
+            file_name = f"{len(pages)}-{len(entries)}-{path.stem[:50]}-{line.name[:50]}.png"
+            file = scratch / re.sub(r"[^\w.-]", "_", file_name)
             cut.save(file, compress_level=1)
             entries.append(Entry(f"{path.relative_to(folder).as_posix()}#{line.name}", file, line.text or None))
     without = f", leaving out {untranscribed:,} without a text" if untranscribed else ""
@@ -69,47 +63,70 @@ def cut_lines(paths: list[Path], folder: Path, labelled: bool) -> dict[Path, lis
     return pages
 
 
+def _cut_page(page: _Page, lines: list[_Line], path: Path) -> Iterator[tuple[_Line, Image.Image]]:
+    """Yield each of these lines with its image."""
+    image = read_image(page.image)
+    scale = image.width / page.width if page.width else 1
+    covered = 0
+    for line in lines:
+        cut = _cut(image, line.outline * scale, f"{path}, line {quoted(line.name)}")
+        covered += cut.width * cut.height
+        if covered > _MAX_COVER * image.width * image.height:
+            raise InputError(f"{path}: its lines cover the page over {_MAX_COVER} times. Export it again.")
+        yield line, cut
+
+
 @cache
 def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    """Return the folder for cut lines. The cache keeps it until the process ends."""
     return tempfile.TemporaryDirectory(prefix="oomkit-lines-")
 
 
 def _read_page(path: Path) -> _Page:
-    name, widths = "", []
+    """Read an ALTO or PAGE file. ALTO's attributes are in capitals."""
+    image_name = ""
+    widths = []
     lines: list[_Line] = []
     try:
         for _, element in elements(path):
             if element.tag == "fileName":
-                name = (element.text or "").strip()
+                image_name = (element.text or "").strip()
             elif element.tag == "Page":
-                name = element.get("imageFilename", name)
+                image_name = element.get("imageFilename", image_name)
                 widths.append(float(element.get("imageWidth") or element.get("WIDTH") or 0))
             elif element.tag == "TextLine":
-                own = element.get("id") or element.get("ID") or str(len(lines))
-                lines.append(_Line(own, _outline(element), "".join(_text(element)).strip()))
+                name = element.get("id") or element.get("ID") or str(len(lines))
+                lines.append(_Line(name, _outline(element), "".join(_text(element)).strip()))
     except InputError:
         raise
     except (ValueError, KeyError) as error:
         raise InputError(f"{path} has a line without a readable outline ({error}). Export it again.") from None
     if len(widths) != 1:
         raise InputError(f"{path} describes {len(widths)} pages. Export an ALTO or PAGE file for each.")
-    names = [
-        re.split(r"[/\\]", name)[-1],
-        *(path.stem + ending for ending in (*EXTENSIONS, *map(str.upper, EXTENSIONS))),
-    ]
+    return _Page(_find_image(path, image_name), widths[0], lines)
+
+
+def _find_image(path: Path, stated: str) -> Path:
+    """Return the page's image, by the name that its file states or else by that file's own name."""
+    name = re.split(r"[/\\]", stated)[-1]
+    endings = [*EXTENSIONS, *map(str.upper, EXTENSIONS)]
     folders = path.parent, path.parent / "..", path.parent / ".." / "images", path.parent / "images"
-    image = next((folder / one for one in names for folder in folders if (folder / one).is_file()), None)
-    if image is None:
-        raise InputError(
-            f"{path} describes the page {quoted(names[0] or path.stem)}. Put that image beside this ALTO or PAGE file."
-        )
-    return _Page(image, widths[0], lines)
+    for candidate in (name, *(path.stem + ending for ending in endings)):
+        for folder in folders:
+            if (folder / candidate).is_file():
+                return folder / candidate
+    raise InputError(
+        f"{path} describes the page {quoted(name or path.stem)}. Put that image beside this ALTO or PAGE file."
+    )
 
 
 def _outline(line: Element) -> np.ndarray:
-    if (coords := line.find("Coords")) is not None:  # PAGE, which before 2013 had an element for each point
+    """Return [points, 2]: PAGE's coordinates, or else ALTO's polygon, or else the corners of ALTO's box."""
+    coords = line.find("Coords")
+    polygon = line.find("Shape/Polygon")
+    if coords is not None:  # PAGE, which before 2013 had an element for each point
         points = coords.get("points") or " ".join(f"{point.get('x')},{point.get('y')}" for point in coords)
-    elif (polygon := line.find("Shape/Polygon")) is not None:
+    elif polygon is not None:
         points = polygon.attrib["POINTS"]
     else:
         left, top, width, height = (float(line.attrib[key]) for key in ("HPOS", "VPOS", "WIDTH", "HEIGHT"))
@@ -125,8 +142,10 @@ def _text(line: Element) -> Iterator[str]:
     for part in line:
         if part.tag == "Word":
             yield " " + "".join(_text(part))
-        elif part.tag in ("String", "HYP"):
-            yield " " * (part.tag == "String") + part.get("CONTENT", "")
+        elif part.tag == "String":
+            yield " " + part.get("CONTENT", "")
+        elif part.tag == "HYP":  # a hyphen at the line's end
+            yield part.get("CONTENT", "")
 
 
 def _cut(page: Image.Image, outline: np.ndarray, name: str) -> Image.Image:
@@ -138,4 +157,5 @@ def _cut(page: Image.Image, outline: np.ndarray, name: str) -> Image.Image:
     box = page.crop((*corner.tolist(), *outline.max(axis=0).tolist()))
     mask = Image.new("1", box.size)
     ImageDraw.Draw(mask).polygon((outline - corner).ravel().tolist(), fill=1, outline=1)
-    return Image.composite(box, Image.new(box.mode, box.size, tuple(ImageStat.Stat(box).median)), mask)
+    paper = Image.new(box.mode, box.size, tuple(ImageStat.Stat(box).median))
+    return Image.composite(box, paper, mask)

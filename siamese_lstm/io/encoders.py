@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from torch import Tensor
 from oomkit.support.cache import cached_folder
 from oomkit.support.messages import InputError
 from siamese_lstm.io.vectors import read_rows
+
+if TYPE_CHECKING:
+    from sentence_transformers import SentenceTransformer
 
 _KINDS = "*.json", "*.safetensors", "*.txt", "*.model", "*.codes"  # settings, weights and tokenizers
 _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -28,7 +31,8 @@ def fetch_encoder(name: str) -> Path:
     source = Path(name).expanduser()
     source = source.resolve() if source.is_dir() else _download(name)
     with _explained(name):
-        modules = json.loads(listed.read_bytes()) if (listed := source / "modules.json").exists() else []
+        module_list = source / "modules.json"
+        modules = json.loads(module_list.read_bytes()) if module_list.exists() else []
         folders = {source, *(source / Path(module["path"]).name for module in modules)}
     files = sorted(file for folder in folders for kind in _KINDS for file in folder.glob(kind))
     if not any(file.suffix == ".safetensors" for file in files):
@@ -50,19 +54,20 @@ def _download(name: str) -> Path:
 
 
 def _copy(source: Path, files: list[Path], folder: Path) -> None:
-    """Copy, and do not link: a run reads the word table from here for good, whatever becomes of the source."""
+    """Copy the files into the cache. Links would not do: a run reads the word table there, even without the source."""
     for file in files:
-        (target := folder / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        target = folder / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
 
 
 def encoder_digest(folder: Path) -> str:
-    """Return a mark of the encoder's files, from their names and sizes."""
+    """Return a hash of the encoder's files, from their names and sizes."""
     sizes = sorted((file.relative_to(folder).as_posix(), file.stat().st_size) for file in folder.rglob("*.*"))
     return hashlib.sha256(repr(sizes).encode()).hexdigest()
 
 
-def open_encoder(folder: Path) -> Any:
+def open_encoder(folder: Path) -> "SentenceTransformer":
     """Return the folder's `SentenceTransformer`, with its own pooling, prompts and tokenizer."""
     _require_library()
     from sentence_transformers import SentenceTransformer
@@ -94,16 +99,18 @@ class StoredTable(NamedTuple):
         """Find a loaded table by its shape and its first and last rows. Its name differs among architectures."""
         for file in sorted(folder.rglob("*.safetensors")):
             with file.open("rb") as stream:
-                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                data = stream.tell()
+                header_size = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(header_size))
+                data_start = stream.tell()
             for entry in header.values():
                 if entry.get("shape") == list(table.shape) and entry["dtype"] in _TYPES:
-                    stored = cls(file, data + entry["data_offsets"][0], table.size(1), _TYPES[entry["dtype"]])
+                    stored = cls(file, data_start + entry["data_offsets"][0], table.size(1), _TYPES[entry["dtype"]])
                     if stored.read([0, len(table) - 1]).equal(table[[0, -1]].cpu()):
                         return stored
         raise InputError(f"The encoder in {folder} has no table of words among its weights.")
 
     def read(self, rows: list[int]) -> Tensor:
+        """Return [rows, width] of the table, as float32."""
         with _explained(self.file):
             values = read_rows(self.file, rows, self.width * self.dtype.itemsize, self.start)
         return torch.from_numpy(values).view(self.dtype).float()
@@ -118,6 +125,7 @@ def _require_library() -> None:
 
 @contextmanager
 def _explained(source: object) -> Iterator[None]:
+    """Turn a failure to load an encoder into an `InputError` with the first sentence of its reason."""
     try:
         yield
     except torch.OutOfMemoryError:

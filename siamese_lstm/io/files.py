@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +15,19 @@ from oomkit.data.damage import Damaged
 from oomkit.data.ids import vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.records import NESTED
-from oomkit.data.refusals import Implausible, Undecided, with_cures
-from oomkit.support.messages import InputError, examples, log, quoted
+from oomkit.data.refusals import Implausible, with_cures
+from oomkit.support.messages import InputError, log, quoted
+from siamese_lstm.io.labels import (
+    BY_COLUMNS,
+    LABEL,
+    NEGATIVE,
+    SAMPLE_ROWS,
+    Scores,
+    check_labels,
+    holds_negatives,
+    numeric_labels,
+    scored_labels,
+)
 
 _FIRST = "text1 sentence1 sentence_a sent1 s1 question1 q1 #1_string string1 premise left first anchor query question"
 _SECOND = (
@@ -26,14 +36,9 @@ _SECOND = (
 )
 _ALONE = "text sentence passage document content body title headline"  # the headers of a single column of texts
 TEXTS = [Role("text_a", _FIRST, prose=True), Role("text_b", _SECOND, prose=True)]
-_GRADE = Role("score", "similarity similarity_score relatedness relatedness_score quality")
-_NEGATIVE = Role("negative", "neg negatives hard_neg hard_negative hard_negatives negative_text negative_passage")
-LABEL = Role("label", f"score {_GRADE.aliases} is_duplicate target y gold_label negative {_NEGATIVE.aliases}")
+_PAIR_ROLES = [TEXTS[0], replace(TEXTS[1], listed=True), replace(LABEL, optional=True, expected=True, listed=True)]
 
 _MIN_IDS = 8  # rows, from which words with digits throughout are no chance
-_STRAY_SHARE = 0.02  # of labels beside the two usual ones, up to which they look like slips
-_BY_COLUMNS = "set data.columns=[text_a,text_b,label] with their names or positions"
-_BY_SCORES = "say how alike each is, as in data.label_scores={entailment:1,neutral:0.5,contradiction:0}"
 
 
 class Labelled(NamedTuple):
@@ -48,7 +53,7 @@ class Labelled(NamedTuple):
 
 
 class Ranked(NamedTuple):
-    """Each anchor is more like its positive than like its negative, or than the other rows' texts."""
+    """Alike pairs or triplets. An anchor is more like its positive than like its negative, or other rows' texts."""
 
     anchors: pa.Array
     positives: pa.Array
@@ -63,50 +68,54 @@ class Ranked(NamedTuple):
 
     def as_pairs(self, rng: np.random.Generator) -> Labelled:
         """Return labelled pairs to score. Without negatives, each anchor also meets another row's positive."""
-        rows, negatives = len(self.anchors), self.negatives
+        rows = len(self.anchors)
+        negatives = self.negatives
         if negatives is None:
             order = rng.permutation(rows)
-            negatives = self.positives.take(np.roll(order, 1)[np.argsort(order)])
-        both = pa.concat_arrays([self.anchors] * 2), pa.concat_arrays([self.positives, negatives])
-        return Labelled(*both, np.repeat([1.0, 0.0], rows))
+            other_rows = np.roll(order, 1)[np.argsort(order)]  # each row's neighbour in one random cycle
+            negatives = self.positives.take(other_rows)
+        first = pa.concat_arrays([self.anchors, self.anchors])
+        second = pa.concat_arrays([self.positives, negatives])
+        return Labelled(first, second, np.repeat([1.0, 0.0], rows))
 
 
 def read_pairs(
-    source: Source, reading: ReadOptions, scores: Mapping[Any, float] | None, allowed: np.ndarray | None, is_train: bool
+    source: Source, reading: ReadOptions, scores: Scores | None, allowed: np.ndarray | None, is_train: bool
 ) -> Labelled | Ranked:
     """Read a table of pairs or triplets. `allowed` are the two labels of training, if it has only two."""
     return with_cures(lambda reading: _read_pairs(source, reading, scores, allowed, is_train), reading)
 
 
 def _read_pairs(
-    source: Source, reading: ReadOptions, scores: Mapping[Any, float] | None, allowed: np.ndarray | None, is_train: bool
+    source: Source, reading: ReadOptions, scores: Scores | None, allowed: np.ndarray | None, is_train: bool
 ) -> Labelled | Ranked:
-    roles = [TEXTS[0], replace(TEXTS[1], listed=True), replace(LABEL, optional=True, expected=True, listed=True)]
-    table = _simcse_order(reading.table(source, roles), reading)
+    table = _read_table(source, _PAIR_ROLES, reading)
     if not reading.columns:
         _check_texts(table)
     if any(pc.any(pc.starts_with(column, NESTED)).as_py() for column in table.columns.values()):
         return table.convert(_from_lists)
-    for role in TEXTS:
-        if len(empty := pc.indices_nonzero(pc.equal(table.columns[role.name], ""))):
-            if len(empty) == len(table):
-                raise InputError(f"{table.source}: the {role.name} is empty in every row. Please {_BY_COLUMNS}.")
-            where = table.where(empty[0].as_py())
-            log.warning("%s: the %s is empty, as in %d row(s) in all.", where, role.name, len(empty))
+    _report_empty_texts(table)
     if "label" not in table:
         log.info("%s has no labels, so each pair is taken to be alike.", table.source)
         return Ranked(table.columns["text_a"], table.columns["text_b"])
     if scores:
-        return _scored(table, scores)
-    if _third_is_text(table, reading):
+        pairs = Labelled(table.columns["text_a"], table.columns["text_b"], scored_labels(table, scores))
+        return pairs.take(np.flatnonzero(~np.isnan(pairs.labels)))
+    if holds_negatives(table, reading):
         log.info("%s: each row is taken for an anchor, a text like it, and a text unlike it.", table.source)
-        return table.convert(lambda table: Ranked(*map(table.ids, ("text_a", "text_b", "label"))))
-    return table.convert(lambda table: _numbered(table, reading, allowed, is_train, scores is None))
+        return table.convert(lambda table: Ranked(table.ids("text_a"), table.ids("text_b"), table.ids("label")))
+
+    def convert(table: Table) -> Labelled:
+        labels = numeric_labels(table, allowed)
+        check_labels(table, labels, reading, is_train, are_grades=scores is not None)
+        return Labelled(table.columns["text_a"], table.columns["text_b"], labels)
+
+    return table.convert(convert)
 
 
 def read_sides(source: Source, reading: ReadOptions) -> list[pa.Array]:
     """Return the two texts of each pair, whatever else the table has."""
-    table = _simcse_order(reading.table(source, TEXTS), reading)
+    table = _read_table(source, TEXTS, reading)
     return [table.columns[role.name] for role in TEXTS]
 
 
@@ -117,152 +126,110 @@ def read_texts(source: Source, reading: ReadOptions, setting: str | None = None)
     """
     roles = [Role("text_a", f"{_FIRST} {_ALONE}", prose=True), Role("text_b", _SECOND, optional=True)]
     table = reading.table(source, roles)
-    if not reading.columns and not table.headers and "text_b" in table and _holds_labels(table, roles[0]):
-        del table.columns["text_a"]  # an id before each text
-    if setting and not reading.columns and len(table.columns) + len(table.spare) > 1:
-        named = [role for role in roles if role.find([table.headers.get(role.name, "")]) is not None]
-        if not named or (len(named) > 1 and setting == "corpus_columns"):
-            raise InputError(f"{table.source}: cannot tell which column holds the texts. Name it in {setting}=[...].")
-        roles = named
+    if not reading.columns:
+        if not table.has_header and "text_b" in table and _holds_labels(table.columns["text_a"]):
+            del table.columns["text_a"]  # an id before each text
+        if setting and len(table.columns) + len(table.spare) > 1:
+            roles = _named_in_header(table, roles, setting)
     sides = [table.columns[role.name] for role in roles if role.name in table]
     row_by_row = np.arange(len(sides) * len(table)).reshape(len(sides), -1).T.ravel()
     return vocabulary(pa.concat_arrays(sides).take(row_by_row))
 
 
-def _check_texts(table: Table) -> None:
-    """Refuse labels and ids in the place of texts."""
-    for role in TEXTS:
-        column = f"{table.source}: the {role.name}, column {quoted(table.labels[role.name])},"
-        if role.find([table.headers.get(role.name, "")]) is None and _holds_labels(table, role):
-            raise InputError(f"{column} holds numbers or labels. Please {_BY_COLUMNS}.")
-        cells = table.columns[role.name][:1000]
-        share = pc.mean(pc.match_substring_regex(cells, r"^[!-~]*\d[!-~]*$")).as_py()
-        says_text = re.match("(?i)text|sent", table.labels[role.name]) and not re.search(
-            "(?i)id$", table.labels[role.name]
-        )
-        if table.reading.checks_plausibility and not says_text and len(cells) >= _MIN_IDS and share > 0.9:
-            raise Implausible(f"{column} holds ids such as {quoted(cells[0])}, and no texts. Please {_BY_COLUMNS}.")
+def _named_in_header(table: Table, roles: list[Role], setting: str) -> list[Role]:
+    """Return the roles whose columns have a usual header. There must be one, and for a corpus no more."""
+    named = [role for role in roles if _has_usual_header(table, role)]
+    if not named or (len(named) > 1 and setting == "corpus_columns"):
+        raise InputError(f"{table.source}: cannot tell which column holds the texts. Name it in {setting}=[...].")
+    return named
 
 
-def _from_lists(table: Table) -> Ranked:
-    """Make a row for each of an anchor's positives and negatives. The shorter of the two lists starts again."""
-    lists = {
-        role: [_listed(cell) for cell in table.columns[role].to_pylist()]
-        for role in list(table.columns)
-        if role != "text_a"
-    }
-    if "label" in lists and not any(lists["label"]):
-        del lists["label"]
-    header = [table.headers.get("label", "")]
-    if "label" in lists and LABEL.find(header) is not None and _NEGATIVE.find(header) is None:
-        raise InputError(f"{table.source} has lists beside labels. Give each labelled pair a row of its own.")
-    for role, name in (("text_b", "positive"), ("label", "negative")):
-        if (empty := np.array([not texts for texts in lists.get(role, ())])).any():
-            raise Damaged(f"{table.where(int(empty.argmax()))}: there is no {name}, as the other rows have.", empty)
-    counts = [max(map(len, row)) for row in zip(*lists.values(), strict=True)]
-    sides = (
-        [texts[n % len(texts)] for texts, count in zip(side, counts, strict=True) for n in range(count)]
-        for side in lists.values()
-    )
-    log.info("%s: its lists make %s rows of an anchor and texts like or unlike it.", table.source, f"{sum(counts):,}")
-    anchors = table.columns["text_a"].take(np.repeat(np.arange(len(table)), counts))
-    return Ranked(anchors, *(pa.array(side, pa.large_string()) for side in sides))
+def _has_usual_header(table: Table, role: Role) -> bool:
+    return role.matches(table.headers.get(role.name, ""))
 
 
-def _listed(cell: str) -> list[str]:
-    texts = json.loads(cell.removeprefix(NESTED)) if cell.startswith(NESTED) else [cell]
-    return [text.strip().encode(errors="replace").decode() for text in texts if text.strip()]
-
-
-def _simcse_order(table: Table, reading: ReadOptions) -> Table:
-    """In `sent0, sent1`, sent1 is the second text."""
+def _read_table(source: Source, roles: list[Role], reading: ReadOptions) -> Table:
+    """Read a table of two texts. `sent1` is the first of them, but in SimCSE's `sent0, sent1` the second."""
+    table = reading.table(source, roles)
     if table.headers.get("text_b") == "sent0" and not reading.columns:
         table.columns["text_a"], table.columns["text_b"] = table.columns["text_b"], table.columns["text_a"]
     return table
 
 
-def _holds_labels(table: Table, role: Role) -> bool:
-    cells = table.columns[role.name][:1000]
-    few_words = len(pc.unique(cells)) <= min(len(cells) / 8, 5) and not pc.any(pc.match_substring(cells, " ")).as_py()
-    return few_words or pc.all(pc.match_substring_regex(cells, r"^-?[\d.,]+$")).as_py()
+def _check_texts(table: Table) -> None:
+    """Refuse labels and ids in the place of texts."""
+    for role in TEXTS:
+        name = table.labels[role.name]
+        cells = table.columns[role.name]
+        column = f"{table.source}: the {role.name}, column {quoted(name)},"
+        if not _has_usual_header(table, role) and _holds_labels(cells):
+            raise InputError(f"{column} holds numbers or labels. Please {BY_COLUMNS}.")
+        is_named_as_text = re.match("(?i)text|sent", name) and not re.search("(?i)id$", name)
+        if table.reading.checks_plausibility and not is_named_as_text and _holds_ids(cells):
+            raise Implausible(f"{column} holds ids such as {quoted(cells[0])}, and no texts. Please {BY_COLUMNS}.")
 
 
-def _third_is_text(table: Table, reading: ReadOptions) -> bool:
-    header = [table.headers.get("label", "")]
-    if LABEL.find(header) is not None or (table.headers and not reading.columns):
-        return _NEGATIVE.find(header) is not None
-    cells = table.columns["label"][:1000]
-    return len(pc.unique(cells)) > len(cells) / 4 and pc.mean(pc.match_substring_regex(cells, r"\pL \pL")).as_py() > 0.5
+def _holds_labels(column: pa.Array) -> bool:
+    """Tell whether a column holds numbers, or a few single words again and again."""
+    cells = column[:SAMPLE_ROWS]
+    has_few_values = len(pc.unique(cells)) <= min(len(cells) / 8, 5)
+    has_spaces = pc.any(pc.match_substring(cells, " ")).as_py()
+    are_numbers = pc.all(pc.match_substring_regex(cells, r"^-?[\d.,]+$")).as_py()
+    return are_numbers or (has_few_values and not has_spaces)
 
 
-def _spelling(label: object) -> str:
-    """Return one spelling for `1` and `1.0`, and one for `Yes` and for the `True` that YAML makes of it."""
-    text = str(label).strip().casefold()
-    with suppress(ValueError):
-        return f"{float(text):g}"
-    return {"true": "yes", "false": "no"}.get(text, text)
+def _holds_ids(column: pa.Array) -> bool:
+    """Tell whether nearly every cell is one ASCII word with a digit."""
+    cells = column[:SAMPLE_ROWS]
+    is_id = pc.match_substring_regex(cells, r"^[!-~]*\d[!-~]*$")
+    return len(cells) >= _MIN_IDS and pc.mean(is_id).as_py() > 0.9
 
 
-def _scored(table: Table, scores: Mapping[Any, float]) -> Labelled:
-    if not all(type(score) in (int, float) and np.isfinite(score) for score in scores.values()):
-        raise InputError(f"data.label_scores needs a number for each label: {_BY_SCORES}.")
-    by_spelling = {_spelling(label): score for label, score in scores.items()}
-    encoded = table.columns["label"].dictionary_encode()
-    names = encoded.dictionary.to_pylist()
-    values = np.array([by_spelling.get(_spelling(name), np.nan) for name in names])
-    labels = values[encoded.indices.to_numpy()]
-    if np.isnan(values).all():
-        raise InputError(f"{table.source} has none of the labels of data.label_scores. Its own are {examples(names)}.")
-    if dropped := np.isnan(labels).sum():
-        others = examples(name for name, value in zip(names, values, strict=True) if np.isnan(value))
-        log.warning("%s: dropping %d row(s) whose label has no score: %s", table.source, dropped, others)
-    return Labelled(table.columns["text_a"], table.columns["text_b"], labels).take(np.flatnonzero(~np.isnan(labels)))
+def _report_empty_texts(table: Table) -> None:
+    """Warn of empty texts, and refuse a column of nothing else."""
+    for role in TEXTS:
+        empty = pc.indices_nonzero(pc.equal(table.columns[role.name], ""))
+        if len(empty) == len(table):
+            raise InputError(f"{table.source}: the {role.name} is empty in every row. Please {BY_COLUMNS}.")
+        if len(empty):
+            where = table.where(empty[0].as_py())
+            log.warning("%s: the %s is empty, as in %d row(s) in all.", where, role.name, len(empty))
 
 
-def _numbered(table: Table, reading: ReadOptions, allowed: np.ndarray | None, is_train: bool, doubts: bool) -> Labelled:
-    """Take the labels as numbers. Unless `data.label_scores={}` has settled the `doubts`, refuse unlikely ones."""
-    names = pc.unique(table.columns["label"][:1000]).to_pylist()
-    by_scores = f"say how alike each is in data.label_scores={{{','.join(f'{name}:?' for name in names)}}}"
-    by_scores = by_scores if len(names) < 7 else _BY_SCORES
-    cure = f"If the labels are classes, {by_scores}. If that column is not the label, {_BY_COLUMNS}."
-    labels = table.flags("label", cure).astype(float) if table.is_flag("label") else table.numbers("label", cure)
-    if allowed is not None and (bad := ~np.isin(labels, allowed)).any():
-        table.refuse("label", bad, f"the training labels are {allowed[0]:g} and {allowed[1]:g}. Use the same here.")
-    values, counts = np.unique(labels, return_counts=True)
-    usual = np.sort(values[np.argsort(counts)[-2:]])
-    header = [table.headers.get("label", "")]
-    whole = doubts and is_train and _GRADE.find(header) is None and not (values % 1).any()
-    if (
-        reading.checks_plausibility
-        and is_train
-        and table.has_header
-        and not reading.columns
-        and LABEL.find(header) is None
-    ):
-        named = f"data.columns=[{','.join(table.headers.values())}]"
-        if re.search(r"(?i)dist|diff|dissim|unlike", header[0]):
-            raise InputError(
-                f"{table.source}: {quoted(header[0])} may fall as texts get more alike. If so, "
-                f"set {named} data.higher_is_alike=false."
-            )
-        if whole and len(values) > 3:
-            raise InputError(
-                f"{table.source}: {quoted(header[0])} may be no grade of likeness. If it is one, set {named}."
-            )
-    if doubts and 0 < (stray := ~np.isin(labels, usual)).mean() <= _STRAY_SHARE and values[0] >= usual[0]:
-        others = f"all except {stray.sum()} are {usual[0]:g} or {usual[1]:g}"
-        table.refuse("label", stray, f"{others}. Mend it, or set data.label_scores={{}} if these are grades.")
-    elif whole and len(values[values >= 0]) <= 3 <= len(values):  # -1 often marks a row without a label
-        listed = ",".join(f"{value:g}:?" for value in values)
-        raise Undecided(
-            f"{table.source}: the labels may be classes, such as entailment, neutral and contradiction, or grades. "
-            f"Say how alike each is in data.label_scores={{{listed}}}, leaving out any whose rows are to be dropped."
-        )
-    elif (
-        whole
-        and (len(values) == len(labels) > 10 or values[-1] > 100)
-        and LABEL.find(header) is None
-        and not reading.columns
-    ):
-        raise InputError(f"{table.source}: the third column may be no label. Please {_BY_COLUMNS}, or without label.")
-    return Labelled(table.columns["text_a"], table.columns["text_b"], labels)
+def _from_lists(table: Table) -> Ranked:
+    """Make a row for each of an anchor's positives and negatives. The shorter of the two lists starts again."""
+    lists = {"positive": _lists_in(table.columns["text_b"])}
+    negatives = _lists_in(table.columns["label"]) if "label" in table else []
+    if any(negatives):
+        header = table.headers.get("label", "")
+        if LABEL.matches(header) and not NEGATIVE.matches(header):
+            raise InputError(f"{table.source} has lists beside labels. Give each labelled pair a row of its own.")
+        lists["negative"] = negatives
+    for name, side in lists.items():
+        is_empty = np.array([not texts for texts in side])
+        if is_empty.any():
+            where = table.where(int(is_empty.argmax()))
+            raise Damaged(f"{where}: there is no {name}, as the other rows have.", is_empty)
+
+    counts = [max(map(len, row)) for row in zip(*lists.values(), strict=True)]  # [anchors]
+    log.info("%s: its lists make %s rows of an anchor and texts like or unlike it.", table.source, f"{sum(counts):,}")
+    anchors = table.columns["text_a"].take(np.repeat(np.arange(len(table)), counts))
+    return Ranked(anchors, *(_cycled(side, counts) for side in lists.values()))
+
+
+def _lists_in(column: pa.Array) -> list[list[str]]:
+    """Return the texts of each cell, which holds a list of them or a single one."""
+    lists = []
+    for cell in column.to_pylist():
+        texts = json.loads(cell.removeprefix(NESTED)) if cell.startswith(NESTED) else [cell]
+        # A JSON escape may be half of a character, which Arrow refuses.
+        lists.append([text.strip().encode(errors="replace").decode() for text in texts if text.strip()])
+    return lists
+
+
+def _cycled(lists: list[list[str]], counts: list[int]) -> pa.Array:
+    """Return the lists end to end, each repeated up to its count."""
+    texts: list[str] = []
+    for own, count in zip(lists, counts, strict=True):
+        texts += islice(cycle(own), count)
+    return pa.array(texts, pa.large_string())

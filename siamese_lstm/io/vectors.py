@@ -23,12 +23,15 @@ from oomkit.support.console import progress_bar
 from oomkit.support.messages import InputError
 from siamese_lstm.io.formats import Block, Layout, read_blocks
 
-_META, _WORDS, _VALUES = "meta.json", "words.parquet", "vectors.f32"
+_META = "meta.json"
+_WORDS = "words.parquet"
+_VALUES = "vectors.f32"
 _MAX_SPELLED = 1000  # characters of a token that give n-grams: each n-gram is a row to read
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Path]:
+    """Turn a failure to read a converted file into an `InputError` that names it."""
     try:
         yield path
     except InputError:
@@ -42,13 +45,18 @@ def _reading(path: Path) -> Iterator[Path]:
 
 def ngram_buckets(word: str, min_n: int, max_n: int, buckets: int) -> list[int]:
     """Return where fastText keeps the word's n-grams, counted from the row after its last word."""
-    marked, rows = f"<{word[:_MAX_SPELLED]}>", []
-    for start in range(len(marked) if word else 0):
+    if not word:
+        return []
+    marked = f"<{word[:_MAX_SPELLED]}>"
+    rows = []
+    for start in range(len(marked)):
         value = 2166136261  # FNV-1a, over bytes that fastText takes as signed
         for length, character in enumerate(marked[start : start + max_n], 1):
             for byte in character.encode():
-                value = (value ^ (byte | 0xFFFFFF00 if byte > 127 else byte)) * 16777619 & 0xFFFFFFFF
-            if length >= min_n and not (length == 1 and start in (0, len(marked) - 1)):
+                signed = byte | 0xFFFFFF00 if byte > 127 else byte
+                value = ((value ^ signed) * 16777619) & 0xFFFFFFFF
+            is_lone_bracket = length == 1 and start in (0, len(marked) - 1)
+            if length >= min_n and not is_lone_bracket:
                 rows.append(value % buckets)
     return rows
 
@@ -69,66 +77,88 @@ def read_rows(path: Path, rows: list[int], row_bytes: int, start: int = 0) -> np
 
 
 class WordVectors:
-    """A converted table. Use `WordVectors.open` for a file in one of the usual formats."""
+    """A table of word vectors that stays on disk. Use `WordVectors.open` for a file in one of the usual formats.
+
+    Args:
+        folder: where the converted table is.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.file = folder, folder / _VALUES
+        self.folder = folder
+        self.file = folder / _VALUES
         with _reading(folder / _META) as path:
             meta = json.loads(path.read_bytes())
             check_format(meta, path)
-            self.words, self.dim, self.digest = meta["words"], meta["dim"], meta["digest"]
-            self.layout = layout = Layout(**meta["layout"])
-            sizes = self.words, self.dim - 1, layout.buckets, layout.min_n, layout.max_n
+            self.words = meta["words"]
+            self.dim = meta["dim"]
+            self.digest = meta["digest"]
+            self.layout = Layout(**meta["layout"])
+            sizes = self.words, self.dim - 1, self.layout.buckets, self.layout.min_n, self.layout.max_n
             if any(type(size) is not int or size < 0 for size in sizes) or not isinstance(self.digest, str):
                 raise ValueError("a value is out of range")
-        self.rows = self.words + layout.buckets
+        self.rows = self.words + self.layout.buckets
         with _reading(self.file):
-            if (size := self.file.stat().st_size) != 4 * self.rows * self.dim:
+            size = self.file.stat().st_size
+            if size != 4 * self.rows * self.dim:
                 raise ValueError(f"it has {size:,} bytes, and {_META} declares {4 * self.rows * self.dim:,}")
         with _reading(folder / _WORDS) as path:
-            if (count := pq.read_metadata(path).num_rows) != self.words:
+            count = pq.read_metadata(path).num_rows
+            if count != self.words:
                 raise ValueError(f"it has {count:,} words, and {_META} declares {self.words:,}")
 
     @classmethod
     def open(cls, path: str | PathLike[str], encoding: str | None = None) -> "WordVectors":
         """Convert the file, unless the cache has it as it is now."""
         path = Path(path).resolve()
-        with open_bytes(path):
+        with open_bytes(path):  # for its messages about a file that cannot be read
             stat = path.stat()
         version = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, encoding
         return cls.cached(str(path), version, lambda layout: read_blocks(path, encoding, layout))
 
     @classmethod
     def cached(cls, source: str, version: object, read: Callable[[Layout], Iterator[Block]]) -> "WordVectors":
+        """Convert the blocks that `read` yields, unless the cache has this version of the source."""
         return cls(cached_folder("vectors", source, version, partial(_convert, source, read)))
 
     def find(self, words: pa.Array) -> tuple[csr_array, np.ndarray]:
-        """[words, rows], whose product with the table gives the words' vectors; and which words the table lists.
+        """Return [words, rows], whose product with the table gives the words' vectors; and which words it lists.
 
         A word is looked up as it is, then in lower case. A fastText model adds its n-grams, as fastText does.
         """
         lower = pc.utf8_lower(words)
         wanted = vocabulary(words, lower)
-        found, start = np.full(len(wanted), self.words), 0
-        for block in self.word_blocks():
-            matches = lookup_exactly(block, wanted)
-            np.minimum.at(found, matches[matches >= 0], start + np.flatnonzero(matches >= 0))  # the first of repeats
-            start += len(block)
-        exact, folded = found[lookup_exactly(words, wanted)], found[lookup_exactly(lower, wanted)]
-        own = np.where(exact < self.words, exact, folded)
+        found = self._first_rows(wanted)
+        as_spelled = found[lookup_exactly(words, wanted)]
+        in_lower_case = found[lookup_exactly(lower, wanted)]
+        own = np.where(as_spelled < self.words, as_spelled, in_lower_case)
         listed = own < self.words
         rows = csr_array((np.ones(listed.sum()), (np.flatnonzero(listed), own[listed])), shape=(len(words), self.rows))
         if self.layout.buckets and self.layout.max_n:
-            spelled = pc.if_else(pa.array(listed & (exact != own)), lower, words).to_pylist()
-            ngrams = [
-                ngram_buckets(word, self.layout.min_n, self.layout.max_n, self.layout.buckets) for word in spelled
-            ]
-            offsets = np.cumsum([0, *map(len, ngrams)])
-            ids = self.words + np.fromiter((row for word in ngrams for row in word), np.int64)
-            rows = rows + csr_array((np.ones(len(ids)), ids, offsets), shape=rows.shape)
-        return rows.multiply(1 / np.maximum(rows.sum(axis=1), 1)[:, None]).tocsr().astype(np.float32), listed
+            is_lowered = listed & (as_spelled != own)
+            rows = rows + self._ngram_rows(pc.if_else(pa.array(is_lowered), lower, words).to_pylist())
+        counts = np.maximum(rows.sum(axis=1), 1)  # a word's vector is the mean of its rows
+        return rows.multiply(1 / counts[:, None]).tocsr().astype(np.float32), listed
+
+    def _first_rows(self, wanted: pa.Array) -> np.ndarray:
+        """Return the first row of each of these distinct words, or `self.words` for one that the table lacks."""
+        found = np.full(len(wanted), self.words)
+        start = 0
+        for block in self.word_blocks():
+            matches = lookup_exactly(block, wanted)
+            is_wanted = matches >= 0
+            np.minimum.at(found, matches[is_wanted], start + np.flatnonzero(is_wanted))
+            start += len(block)
+        return found
+
+    def _ngram_rows(self, words: list[str]) -> csr_array:
+        """Return [words, rows], with a 1 for each n-gram of each word."""
+        ngrams = [ngram_buckets(word, self.layout.min_n, self.layout.max_n, self.layout.buckets) for word in words]
+        offsets = np.cumsum([0, *map(len, ngrams)])
+        ids = self.words + np.fromiter((row for word in ngrams for row in word), np.int64)
+        return csr_array((np.ones(len(ids)), ids, offsets), shape=(len(words), self.rows))
 
     def word_blocks(self) -> Iterator[pa.Array]:
+        """Yield the table's words in order, a block at a time."""
         with _reading(self.folder / _WORDS) as path:
             count = 0
             for batch in pq.ParquetFile(path, page_checksum_verification=True).iter_batches(2**19):
@@ -147,12 +177,16 @@ class WordVectors:
         return csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(needed))) @ values
 
     def __getitem__(self, words: list[str]) -> np.ndarray:
-        """[words, dim], with zeros for an unknown word."""
-        return self.read(self.find(pa.array(words, pa.string()))[0])
+        """Return [words, dim], with zeros for an unknown word."""
+        rows, _ = self.find(pa.array(words, pa.string()))
+        return self.read(rows)
 
 
 def _convert(source: str, read: Callable[[Layout], Iterator[Block]], folder: Path) -> None:
-    layout, digest, schema = Layout(), hashlib.sha256(), pa.schema([("word", pa.string())])
+    """Write the blocks that `read` yields into a new folder, as words, values and a description."""
+    layout = Layout()
+    digest = hashlib.sha256()
+    schema = pa.schema([("word", pa.string())])
     words = rows = dim = 0
     folder.mkdir()
     with (
@@ -163,9 +197,12 @@ def _convert(source: str, read: Callable[[Layout], Iterator[Block]], folder: Pat
         task = bar.add_task("converting vectors", total=None)
         for block, values in read(layout):
             names.write_table(pa.table([block], schema=schema))
-            file.write(content := values.astype("<f4").tobytes())
+            content = values.astype("<f4").tobytes()
+            file.write(content)
             digest.update("\0".join(block).encode() + content)
-            words, rows, dim = words + len(block), rows + len(values), values.shape[1]
+            words += len(block)
+            rows += len(values)
+            dim = values.shape[1]
             bar.update(task, total=layout.rows, completed=rows, description=f"converting vectors: {rows:,}")
         file.flush()
         os.fsync(file.fileno())
