@@ -6,7 +6,8 @@ from pathlib import Path
 
 from cluster_lstm.io.arff import read_arff
 from cluster_lstm.io.arrays import from_arrays
-from cluster_lstm.io.long import read_long, read_melted
+from cluster_lstm.io.long import read_long
+from cluster_lstm.io.melted import read_melted
 from cluster_lstm.io.series import Known, Series
 from cluster_lstm.io.ts import read_ts
 from cluster_lstm.io.wide import read_ucr, read_wide
@@ -16,7 +17,10 @@ from oomkit.data.reader import ReadOptions
 from oomkit.data.refusals import Implausible, with_cures
 
 _AXES = "steps_first", "channels_first"  # the layouts of arrays
-_MIN_FEATURES, _FEATURES_PER_STEP = 8, 3  # from which the two are likely to have been swapped
+_UCR_NAME = re.compile(r"_(TRAIN|TEST)(\.tsv|\.txt)?(\.gz)?$")
+# From this many features, and this many for each step, the two axes are likely to have been swapped.
+_MIN_FEATURES = 8
+_FEATURES_PER_STEP = 3
 
 
 def _read_npz(path: Path, reading: ReadOptions, known: Known) -> Series:
@@ -38,11 +42,11 @@ def read_series(path: Path, reading: ReadOptions, known: Known) -> Series:
     """Read a file of sequences. Once there is training data, a table must have the shape that is `known` of it."""
 
     def read(reading: ReadOptions) -> Series:
-        format_ = recognise(path, FORMATS, _layout(path, reading, known))
-        series = format_.read(path, reading, known)
-        names_axes = format_.name == "ts" or reading.layout in _AXES
+        file_format = recognise(path, FORMATS, _layout(path, reading, known))
+        series = file_format.read(path, reading, known)
+        names_axes = file_format.name == "ts" or reading.layout in _AXES
         if reading.checks_plausibility and not known.trained and not names_axes:
-            _check_shape(series, path)
+            _check_axes(series, path)
         return series
 
     return with_cures(read, reading)
@@ -52,17 +56,20 @@ def _layout(path: Path, reading: ReadOptions, known: Known) -> str:
     """Return the layout that the file has, if it is a table."""
     if reading.layout and reading.layout not in _AXES:
         return reading.layout
-    if not known.features and not reading.columns and re.search(r"_(TRAIN|TEST)(\.tsv|\.txt)?(\.gz)?$", path.name):
+    if not known.features and not reading.columns and _UCR_NAME.search(path.name):
         return "ucr"
     return "wide" if known.wide else "long"
 
 
-def _check_shape(series: Series, path: Path) -> None:
-    steps, features = series.lengths.max(), series.values.shape[1]
-    if features >= max(_MIN_FEATURES, _FEATURES_PER_STEP * steps):
-        problem = f"{path} would have {features:,} features and only {steps:,} step(s), so the two axes may be swapped."
-        if path.suffix.lower() != ".npz":
-            raise Implausible(problem, {"If each row is a sequence": {"layout": "wide"}})
-        raise Implausible(
-            problem, {"If x is [cases, channels, steps], as in aeon and torch": {"layout": "channels_first"}}
-        )
+def _check_axes(series: Series, path: Path) -> None:
+    """Refuse sequences of many features and few steps."""
+    steps = series.lengths.max()
+    features = series.values.shape[1]
+    if features < max(_MIN_FEATURES, _FEATURES_PER_STEP * steps):
+        return
+    if path.suffix.lower() == ".npz":
+        cures = {"If x is [cases, channels, steps], as in aeon and torch": {"layout": "channels_first"}}
+    else:
+        cures = {"If each row is a sequence": {"layout": "wide"}}
+    problem = f"{path} would have {features:,} features and only {steps:,} step(s), so the two axes may be swapped."
+    raise Implausible(problem, cures)

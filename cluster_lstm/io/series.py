@@ -13,13 +13,13 @@ from oomkit.support.messages import InputError, log
 
 
 class Known(NamedTuple):
-    """How gaps are treated, and what the training data looked like, once it has been read."""
+    """What is known before a file is read: how gaps are treated, and the form of the training data."""
 
-    missing: str | None = None
-    features: list[str] | None = None
+    missing: str | None = None  # `data.missing`
+    features: list[str] | None = None  # this and the next two are those of the training data's `Series`
     wide: dict[str, Any] | None = None
     time: str | None = None
-    trained: bool = False
+    trained: bool = False  # whether the training data has been read
 
 
 @dataclass
@@ -49,21 +49,27 @@ class Series:
 
 def unpadded(steps: np.ndarray) -> np.ndarray:
     """Return [steps, features] without the steps at its end that are NaN throughout."""
-    return steps[: len(steps) - np.isnan(steps).all(axis=1)[::-1].argmin()]
+    is_empty = np.isnan(steps).all(axis=1)
+    padding = is_empty[::-1].argmin()
+    return steps[: len(steps) - padding]
 
 
 def joined(
     sequences: Sequence[np.ndarray], labels: pa.Array | None, missing: str | None, where: Callable[[int], str]
 ) -> Series:
     """Join [steps, features] arrays, in which NaN is a gap. `where` names one of them for a message."""
-    series = Series(np.concatenate(sequences, dtype=np.float32), np.array(list(map(len, sequences))), labels)
+    lengths = np.array([len(steps) for steps in sequences])
+    series = Series(np.concatenate(sequences, dtype=np.float32), lengths, labels)
     fill_gaps(series, missing, where)
     return series
 
 
 def fill_gaps(series: Series, missing: str | None, where: Callable[[int], str]) -> None:
+    """Interpolate the gaps of every sequence in place, or refuse them unless `missing` allows that."""
     gaps = ~np.isfinite(series.values)
-    for row in np.unique(np.searchsorted(series.starts, np.flatnonzero(gaps.any(axis=1)), side="right") - 1):
+    steps_with_gaps = np.flatnonzero(gaps.any(axis=1))
+    owners = np.searchsorted(series.starts, steps_with_gaps, side="right") - 1
+    for row in np.unique(owners):
         own = slice(series.starts[row], series.starts[row] + series.lengths[row])
         fill_sequence(series.values[own], missing, where(row))
     if gaps.any():
@@ -73,10 +79,11 @@ def fill_gaps(series: Series, missing: str | None, where: Callable[[int], str]) 
 def fill_sequence(steps: np.ndarray, missing: str | None, name: str) -> None:
     """Fill each feature's gaps linearly, in place. A gap at either end takes the nearest value."""
     for values, gap in zip(steps.T, ~np.isfinite(steps).T, strict=True):
-        fillable = not gap.all() and not np.isinf(values).any()
-        if gap.any() and not (missing and fillable):
-            cure = "Fill it in, or train with data.missing=interpolate." if fillable else "Mend or remove it."
-            raise (Undecided if fillable else InputError)(
-                f"{name}: step {gap.argmax()} is missing or not finite. {cure}"
-            )
+        if not gap.any():
+            continue
+        problem = f"{name}: step {gap.argmax()} is missing or not finite."
+        if gap.all() or np.isinf(values).any():
+            raise InputError(f"{problem} Mend or remove it.")
+        if not missing:
+            raise Undecided(f"{problem} Fill it in, or train with data.missing=interpolate.")
         values[gap] = np.interp(np.flatnonzero(gap), np.flatnonzero(~gap), values[~gap])

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oomkit.data.refusals import Ambiguous, Implausible
-from oomkit.data.times import readings
+from oomkit.data.times import parse_dates
 from oomkit.support.messages import examples
 
 _MONTHS = [name.lower() for name in calendar.month_abbr[1:]]
@@ -21,33 +21,61 @@ def by_feature(names: list[str], path: Path, checks_plausibility: bool) -> list[
     """Group headers by feature: `x1, x2, y1, y2` are two of two steps. Steps sorted as text are put back."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(re.sub(r"^-|[\d.]+", "", _MONTH.sub("", name)), []).append(name)
-    if len(set(map(len, groups.values()))) != 1 or len(names) < 2:
-        others = [name for group in groups.values() if len(group) < max(map(len, groups.values())) for name in group]
-        raise Ambiguous(
-            f"{path}: {examples(others or names)} is not named like the steps.", {"To leave it out": {"ignore": others}}
-        )
+        feature = re.sub(r"^-|[\d.]+", "", _MONTH.sub("", name))
+        groups.setdefault(feature, []).append(name)
+    _check_equal_groups(list(groups.values()), names, path)
     if len(groups) == len(names):  # Mon, Tue, Wed
         return [names]
-    numbers = {name: re.findall(r"\d+", name) for name in names}
-    if names == sorted(names) and all(len(numbers[name]) == 1 and not _MONTH.search(name) for name in names):
-        return [sorted(group, key=lambda name: int(numbers[name][0])) for group in groups.values()]
+    if names == sorted(names) and all(map(_is_numbered, names)):
+        return [sorted(group, key=_number_in) for group in groups.values()]
     for group in groups.values():
         if checks_plausibility and not _run_forwards(group):
             raise Implausible(f"{path}: the steps {examples(group)} run backwards, or in no order. Put them in order.")
     return list(groups.values())
 
 
+def _check_equal_groups(groups: list[list[str]], names: list[str], path: Path) -> None:
+    """Refuse headers unless every feature has the same number of steps."""
+    longest = max(map(len, groups), default=0)
+    odd = [name for group in groups if len(group) < longest for name in group]
+    if odd or len(names) < 2:
+        problem = f"{path}: {examples(odd or names)} is not named like the steps."
+        raise Ambiguous(problem, {"To leave it out": {"ignore": odd}})
+
+
+def _is_numbered(name: str) -> bool:
+    """Tell whether a header has one number, and no month."""
+    return len(re.findall(r"\d+", name)) == 1 and not _MONTH.search(name)
+
+
+def _number_in(name: str) -> int:
+    return int(re.sub(r"\D", "", name))
+
+
 def _run_forwards(names: list[str]) -> bool:
-    """Tell whether the headers rise under any reading: as dates, as months, or as numbers."""
-    if all(months := [_MONTH.search(name) for name in names]):
-        onward = np.diff([_MONTHS.index(month[0][:3].lower()) for month in months if month]) % 12
-        if (onward == 1).all() or not re.search(r"\d", names[0]):
-            return bool(onward.sum() < 12 or (onward == 1).all())
-    dates = pa.array([re.sub(r"(?i)^[a-z]+_|_[a-z]+$", "", name) for name in names], pa.large_string())
-    if any((np.diff(seconds) > 0).all() for seconds in readings(dates).values()):
-        return True
-    parts = [tuple(map(float, re.findall(_NUMBER, name))) for name in names]
-    signed = [tuple(map(float, re.findall(f"-?{_NUMBER}", re.sub(r"(?i)lag[_ ]?", "-", name)))) for name in names]
-    orders = parts, [part[::-1] for part in parts], signed  # `2021 Q1`, `Q1 2021`, and `t-3`
-    return any(all(one < other for one, other in pairwise(order)) for order in orders)
+    """Tell whether the headers rise under any reading: as months, as dates, or as numbers."""
+    months = [_MONTHS.index(match[0][:3].lower()) for match in map(_MONTH.search, names) if match]
+    if len(months) == len(names):
+        months_onward = np.diff(months) % 12
+        if (months_onward == 1).all():
+            return True
+        if not re.search(r"\d", names[0]):  # without years, they must stay within one
+            return bool(months_onward.sum() < 12)
+    return _rise_as_dates(names) or _rise_as_numbers(names)
+
+
+def _rise_as_dates(names: list[str]) -> bool:
+    dates = [re.sub(r"(?i)^[a-z]+_|_[a-z]+$", "", name) for name in names]  # without the feature, as in `sales_…`
+    by_pattern = parse_dates(pa.array(dates, pa.large_string()))
+    return any((np.diff(seconds) > 0).all() for seconds in by_pattern.values())
+
+
+def _rise_as_numbers(names: list[str]) -> bool:
+    from_left = [_numbers_in(name, _NUMBER) for name in names]  # `2021 Q1`
+    from_right = [numbers[::-1] for numbers in from_left]  # `Q1 2021`
+    signed = [_numbers_in(re.sub(r"(?i)lag[_ ]?", "-", name), f"-?{_NUMBER}") for name in names]  # `t-3`, `lag_3`
+    return any(all(one < other for one, other in pairwise(order)) for order in (from_left, from_right, signed))
+
+
+def _numbers_in(name: str, pattern: str) -> list[float]:
+    return [float(number) for number in re.findall(pattern, name)]

@@ -1,52 +1,67 @@
 """The `.ts` files of sktime and aeon."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from cluster_lstm.io.series import Known, Series, joined, unpadded
-from oomkit.data.damage import leave_out
+from cluster_lstm.io.records import Records
+from cluster_lstm.io.series import Known, Series, unpadded
 from oomkit.data.reader import ReadOptions
 from oomkit.data.text import text_lines
 from oomkit.support.messages import InputError, quoted
 
 
 def read_ts(path: Path, reading: ReadOptions, known: Known) -> Series:
-    lines, headers = text_lines(path, reading.encoding), {}
+    """Read a sequence a line: the values of each feature, and then any label, all joined by colons."""
+    lines = text_lines(path, reading.encoding)
+    flags = _read_header(lines, path)
+    records = Records(path)
+    for number, line in lines:
+        if not line.startswith("#"):
+            _add_line(records, number, line, labelled=flags.get("@classlabel", False))
+    records.report_problems(reading.skip_bad)
+    if not records.sequences:
+        raise InputError(f"{path} has no sequences after an @data line. Is it a .ts file?")
+    return records.to_series(known.missing)
+
+
+def _read_header(lines: Iterator[tuple[int, str]], path: Path) -> dict[str, bool]:
+    """Read the lines up to `@data`, and return for each keyword, in lower case, whether it is set to true."""
+    flags = {}
     for _, line in lines:
         if line.lower() == "@data":
             break
-        if line.startswith("@"):
-            headers[line.lower().split()[0]] = line.lower().split()[1:2] == ["true"]
-    for header, what in (("@timestamps", "time stamps"), ("@targetlabel", "regression targets")):
-        if headers.get(header):
+        keyword, *values = line.lower().split()
+        flags[keyword] = values[:1] == ["true"]
+    for keyword, what in (("@timestamps", "time stamps"), ("@targetlabel", "regression targets")):
+        if flags.get(keyword):
             raise InputError(f"{path} has {what}, which are not read. Use a long-form table with class labels.")
-    sequences: dict[int, np.ndarray] = {}
-    labels, labelled, bad = [], headers.get("@classlabel", False), {}
-    for number, line in lines:
-        if line.startswith("#"):
-            continue
-        parts = line.split(":")
-        label = parts.pop().strip() if labelled else None
-        try:
-            steps = unpadded(np.array([part.replace("?", "nan").split(",") for part in parts], dtype=np.float64).T)
-        except (ValueError, np.exceptions.AxisError):
-            steps = np.empty((0, 0))
-        features = next(iter(sequences.values()), steps).shape[1]
-        if not steps.size or label == "" or (label and "," in label):
-            bad[number] = (
-                f"{quoted(line)} is not equally long lists of numbers, joined by colons and followed by the label if "
-                "@classLabel is true."
-            )
-        elif steps.shape[1] != features:
-            bad[number] = f"{steps.shape[1]} series, but {features} above it."
-        else:
-            sequences[number] = steps
-            labels.append(label)
-    if bad:
-        leave_out(f"{path}, line {min(bad)}: {bad[min(bad)]}", [*bad], len(bad) + len(sequences), reading.skip_bad)
-    if not sequences:
-        raise InputError(f"{path} has no sequences after an @data line. Is it a .ts file?")
-    classes = pa.array(labels, pa.large_string()) if labelled else None
-    return joined([*sequences.values()], classes, known.missing, lambda row: f"{path}, line {[*sequences][row]}")
+    return flags
+
+
+def _add_line(records: Records, number: int, line: str, labelled: bool) -> None:
+    parts = line.split(":")
+    label = parts.pop().strip() if labelled else None
+    steps = _parse_steps(parts)
+    lacks_label = label is not None and (label == "" or "," in label)
+    if steps is None or lacks_label:
+        records.problems[number] = (
+            f"{quoted(line)} is not equally long lists of numbers, joined by colons and followed by the label if "
+            "@classLabel is true."
+        )
+    elif not records.fits(steps):
+        records.problems[number] = f"{steps.shape[1]} series, but {records.sequences[0].shape[1]} above it."
+    else:
+        records.add(number, steps, label)
+
+
+def _parse_steps(features: list[str]) -> np.ndarray | None:
+    """Return [steps, features], or None unless these are equally long lists of numbers. A `?` is a gap."""
+    if not features:
+        return None
+    try:
+        values = np.array([feature.replace("?", "nan").split(",") for feature in features], dtype=np.float64)
+    except ValueError:
+        return None
+    return unpadded(values.T)
