@@ -50,7 +50,7 @@ def _check_is_long(table: Table) -> None:
         raise Ambiguous(f"{path}: {quoted(spare[variable])} may say which feature a value is of.", IF_MELTED | _IF_LONG)
     if table.reading.columns:
         return
-    header = table.headers["sequence"]
+    header = table.labels["sequence"]  # a position, if data.header=false
     if re.fullmatch(r"[-+.\deE]+", header):
         problem = f"{path} has no header. Name the columns of a table with a row a step in data.columns."
         raise Ambiguous(problem, _IF_WIDE)

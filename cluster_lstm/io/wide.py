@@ -28,7 +28,7 @@ def read_ucr(path: Path, reading: ReadOptions, known: Known) -> Series:
 def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool = False) -> Series:
     """Take every column for a step, besides those of `data.columns`, which is `[label]` or `[sequence,label]`."""
     table = _read_all_spare(path, reading)
-    first_column = next(iter(table.spare))
+    first_column = next(iter(table.spare), None)
     roles = _chosen_roles(table, reading.columns) if reading.columns else _guessed_roles(table, known, label_first)
     for role, name in roles.items():
         table.assign(role, name)
@@ -139,6 +139,8 @@ def _could_be_classes(column: pa.Array) -> bool:
 def _step_columns(table: Table, known: Known) -> list[str]:
     """Return the names of the columns of steps. If the table has those of training, they are taken in that order."""
     names = value_columns(table)
+    if not names:
+        raise InputError(f"{table.source} has no column of steps.")
     is_guessed = not table.has_header and not table.reading.columns
     if is_guessed and len(names) > 1 and _holds_ids(table.spare[names[0]], table.spare[names[1]]):
         columns = [int(names[0]), int(table.labels.get("label", -1))]

@@ -144,7 +144,8 @@ def _check_is_edge_list(table: Table) -> None:
     table.check_first_row()
     if table.has_header or _width(table) < 3:
         return
-    first, second, third = (set(column[:_SAMPLE_ROWS].to_pylist()) for column in table.columns.values())
+    columns = [*table.columns.values(), *table.spare.values()]
+    first, second, third = (set(column[:_SAMPLE_ROWS].to_pylist()) for column in columns[:3])
     if _holds_no_nodes(second, first, third):  # `a likes b`
         cures = {"If so": {"columns": [0, 2]}, **_FIRST_TWO}
         raise Ambiguous(f"{table.source}: column 1 may hold relations or times.", cures)

@@ -1,5 +1,6 @@
 """Opening a text file however it was saved: gzipped or not, with any BOM and any line ending."""
 
+import codecs
 import gzip
 import io
 import os
@@ -19,6 +20,7 @@ MAX_LINE = 16 * MiB
 MAX_PACKING = 200  # real data packs 3 to 20 times
 UNPACKED_FREELY = 128 * MiB
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 _BLOCK = 4 * MiB
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a byte that cannot be decoded
 _CUT_CHARACTER = re.compile("(?<=\\S)[\udcc2-\udcf4][\udc80-\udcbf]{0,2}(?=[ \t])")
@@ -100,8 +102,8 @@ def text_blocks(path: Path, encoding: str | None = None, cut_words: bool = False
         head = file.read(MiB)
         if head.startswith(b"PK\x03\x04"):
             raise InputError(f"{path} is a zip archive. Unpack it.")
-        if b"\0" not in head:  # a line of UTF-16 or UTF-32 does not end with the byte of `\n`
-            head += file.readline(MAX_LINE)
+        if not head.startswith(_WIDE_BOMS):
+            head += file.readline(MAX_LINE)  # UTF-8 that ends inside a character would pass for the code page
         encoding = _encoding_of(head, encoding or "utf-8")
         file.seek(0)
         line = 1

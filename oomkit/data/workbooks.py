@@ -47,7 +47,7 @@ def _open_sheet(path: Path) -> "CalamineSheet":
             file.seek(0)
             book = CalamineWorkbook.from_filelike(file)
         sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
-    except (CalamineError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, RuntimeError, OSError) as error:
         raise InputError(f"{path} is no readable workbook ({error}). Save it again.") from None
     filled = [name for name, sheet in sheets.items() if sheet.height]
     _, wanted = split_sheet(path)

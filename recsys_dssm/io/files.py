@@ -145,7 +145,7 @@ class LogReader:
         if self.timed:
             table.join_date("time")
         table.announce()
-        return table.convert(self._to_log)
+        return self._with_wanted_events(table).convert(self._to_log)
 
     def _roles(self) -> list[Role]:
         """Return the roles in the order of `data.columns`, which may name the click before those that are needed."""
@@ -175,13 +175,15 @@ class LogReader:
                 names = ",".join(wanted.name for wanted in (USER, ITEM, *self._needed))
                 raise InputError(f"{table.source} has no {role.name} column. Set data.columns=[{names}].")
 
-    def _to_log(self, table: Table) -> Log:
-        """Work out which rows are clicks, from their events, their 0/1 column, their ratings and their weights."""
+    def _with_wanted_events(self, table: Table) -> Table:
         if self.events is None:
             _check_one_kind_of_event(table)
         elif self.events and "event" in table:
-            table = _only_events(table, self.events)
+            return _only_events(table, self.events)
+        return table
 
+    def _to_log(self, table: Table) -> Log:
+        """Work out which rows are clicks, from their 0/1 column, their ratings and their weights."""
         cure = "If that column is not the click, set data.columns=[user,item], by name or position ([0,1])."
         clicked = table.flags("click", cure) if "click" in table else np.ones(len(table), dtype=bool)
         if self.min_rating is None:

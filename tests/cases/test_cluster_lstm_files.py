@@ -178,3 +178,16 @@ def test_a_copy_of_the_label_is_refused_until_it_is_ignored(tmp_path):
     assert read(tmp_path / "a.csv", text, ReadOptions(ignore=["label_id"])).features == ["x"]
     text = f"age,{','.join(STEPS)},y\n" + rows("3{n},{x},{y}")
     assert read(tmp_path / "a.csv", text, ReadOptions(layout="wide", ignore=["age"])).lengths.tolist() == [12] * 6
+
+
+@pytest.mark.parametrize(
+    ("text", "reading", "cause"),
+    [
+        ("s,a,0,1\ns,a,1,2\n", ReadOptions(header=False), r"has no header.*data\.columns"),
+        ("1,2\n3,4\n", ReadOptions([0, 1], layout="wide"), "no column of steps"),
+        ("y\n1\n2\n", ReadOptions(layout="wide", ignore=["y"]), "no column of steps"),
+    ],
+)
+def test_settings_that_leave_a_table_unreadable_are_refused(tmp_path, text, reading, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path / "a.csv", text, reading)

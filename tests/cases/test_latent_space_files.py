@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latent_space.io.files import read_listing
+from latent_space.io.tables import WeightColumn
 from oomkit import InputError
 from oomkit.data.reader import ReadOptions
 
@@ -153,3 +154,10 @@ def test_a_hub_that_is_a_word_for_missing_is_refused_or_left_out(tmp_path):
         read(tmp_path / "g.csv", text)
     assert read(tmp_path / "g.csv", skip_bad=True) == ({str(a) for a, _ in RING}, edges(*RING))
     assert "\\N" in read(tmp_path / "g.csv", sanity_checks=False)[0]
+
+
+def test_a_further_file_without_a_header_may_lack_the_named_weights(tmp_path):
+    (tmp_path / "g.txt").write_text("".join(f"{a} {b} 0.5\n" for a, b in RING))
+    listing = read_listing(tmp_path / "g.txt", ReadOptions(), True, WeightColumn("strength", required=False))
+    assert listing.pairs.shape == (2, 12)
+    assert listing.weights is None

@@ -207,3 +207,17 @@ def test_a_rating_may_be_the_weight_too_without_a_header(tmp_path):
     data = read(tmp_path, "u.data", RATINGS["u.data"], min_rating=4, weights=2)
     assert pairs(data) == LIKED
     assert sorted(set(data.assets.weights.data)) == pytest.approx([4 / 4.5, 5 / 4.5])
+
+
+def test_a_damaged_row_among_chosen_events_is_refused_by_its_line_or_skipped(tmp_path):
+    text = "user,item,event\n" + "".join(f"{u},{i},{'buy' if r > 3 else 'view'}\n" for u, i, r, _ in ROWS) + ",7,buy\n"
+    with pytest.raises(InputError, match="line 62: the user is empty"):
+        read(tmp_path, "log.csv", text, events=["buy"])
+    assert pairs(read(tmp_path, "log.csv", text, events=["buy"], skip_bad=True)) == LIKED
+
+
+def test_a_workbook_that_has_lost_its_start_is_refused(tmp_path):
+    write_workbook(path := tmp_path / "log.xlsx", {"Log": ROWS})
+    path.write_bytes(path.read_bytes()[9:])
+    with pytest.raises(InputError, match="no readable workbook"):
+        Clicks(path).setup()

@@ -122,6 +122,14 @@ def test_a_code_page_is_read_once_it_is_named(tmp_path):
     assert rows_of(read(tmp_path, CLEAN, encoding="cp1251")) == ROWS  # another file of that run, in UTF-8
 
 
+@pytest.mark.parametrize("start", ["", "a"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_unicode_overrules_a_code_page_wherever_the_first_mebibyte_ends(tmp_path, encoding, start):
+    content = start + "кошка сидит дома\n" * 40_000
+    (tmp_path / "long").write_text(content, encoding)
+    assert set("".join(text.text_blocks(tmp_path / "long", "cp1251"))) == set(content)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
