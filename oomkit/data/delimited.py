@@ -156,8 +156,8 @@ def parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, wi
     lines, odd_rows = _number_lines(table, odd_records, start, quoting)
     columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
 
-    filled = np.sum([pc.not_equal(column, "").to_numpy() for column in columns], axis=0, dtype=np.int32)  # [rows]
-    keep = np.asarray(filled > 0)
+    filled = _count_filled(columns)
+    keep = filled > 0
     comments = 0
     if not prose:  # `# part two` may happen to have as many cells as a row
         is_comment = pc.match_substring_regex(columns[0], r"^([#%]+|//)(\s|$)").to_numpy()
@@ -225,6 +225,14 @@ def _number_lines(
     lines = start + 1 + np.cumsum(heights, dtype=np.int32) - heights
     odd_rows = list(zip(lines[~is_regular].tolist(), odd_texts, strict=True))
     return lines[is_regular], odd_rows
+
+
+def _count_filled(columns: list[pa.ChunkedArray]) -> np.ndarray:
+    """Return how many cells of each row are not empty."""
+    filled = np.zeros(len(columns[0]), dtype=np.int32)
+    for column in columns:
+        filled += pc.not_equal(column, "").to_numpy()
+    return filled
 
 
 def _padded_titles(filled: np.ndarray, keep: np.ndarray) -> list[int]:

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from scipy.sparse import csr_array
 
 from oomkit.data.ids import lookup_exactly, vocabulary
 from oomkit.data.text import open_bytes
@@ -22,6 +22,9 @@ from oomkit.support.cache import cached_folder
 from oomkit.support.console import progress_bar
 from oomkit.support.messages import InputError
 from siamese_lstm.io.formats import Block, Layout, read_blocks
+
+if TYPE_CHECKING:  # SciPy is slow to import, and a model without pretrained vectors has no use for it
+    from scipy.sparse import csr_array
 
 _META = "meta.json"
 _WORDS = "words.parquet"
@@ -120,11 +123,13 @@ class WordVectors:
         """Convert the blocks that `read` yields, unless the cache has this version of the source."""
         return cls(cached_folder("vectors", source, version, partial(_convert, source, read)))
 
-    def find(self, words: pa.Array) -> tuple[csr_array, np.ndarray]:
+    def find(self, words: pa.Array) -> tuple["csr_array", np.ndarray]:
         """Return [words, rows], whose product with the table gives the words' vectors; and which words it lists.
 
         A word is looked up as it is, then in lower case. A fastText model adds its n-grams, as fastText does.
         """
+        from scipy.sparse import csr_array
+
         lower = pc.utf8_lower(words)
         wanted = vocabulary(words, lower)
         found = self._first_rows(wanted)
@@ -150,8 +155,10 @@ class WordVectors:
             start += len(block)
         return found
 
-    def _ngram_rows(self, words: list[str]) -> csr_array:
+    def _ngram_rows(self, words: list[str]) -> "csr_array":
         """Return [words, rows], with a 1 for each n-gram of each word."""
+        from scipy.sparse import csr_array
+
         ngrams = [ngram_buckets(word, self.layout.min_n, self.layout.max_n, self.layout.buckets) for word in words]
         offsets = np.cumsum([0, *map(len, ngrams)])
         ids = self.words + np.fromiter((row for word in ngrams for row in word), np.int64)
@@ -167,8 +174,10 @@ class WordVectors:
             if count != self.words:
                 raise ValueError(f"{count:,} of its {self.words:,} words can be read")
 
-    def read(self, rows: csr_array) -> np.ndarray:
+    def read(self, rows: "csr_array") -> np.ndarray:
         """Return the vectors of some rows of `find`'s result."""
+        from scipy.sparse import csr_array
+
         needed, columns = np.unique(rows.indices, return_inverse=True)
         with _reading(self.file):
             values = read_rows(self.file, needed.tolist(), 4 * self.dim).view("<f4")
