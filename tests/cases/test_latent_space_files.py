@@ -2,7 +2,7 @@
 
 import networkx as nx
 import pytest
-from helpers import damaged, damages
+from helpers import damaged, damages, matrix
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,7 +29,7 @@ WRITERS = {"gml": nx.write_gml, "graphml": nx.write_graphml, "gexf": nx.write_ge
 WRITERS["adjlist"] = nx.write_adjlist
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("suffix", matrix(WRITERS, "gexf"))
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=12), st.booleans())
 def test_what_networkx_writes_is_read_back_with_its_isolated_nodes(tmp_path, suffix, pairs, directed):
     graph = (nx.DiGraph if directed else nx.Graph)([(f"ё{a}", f"ё{b}") for a, b in pairs])
@@ -38,7 +38,7 @@ def test_what_networkx_writes_is_read_back_with_its_isolated_nodes(tmp_path, suf
     assert read(tmp_path / f"g.{suffix}") == (set(graph), edges(*graph.edges))
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("suffix", matrix(WRITERS, "net"))
 @given(damages)
 def test_a_damaged_graph_file_is_read_or_refused_and_never_crashes(tmp_path, suffix, damage):
     WRITERS[suffix](nx.path_graph("abc"), path := tmp_path / f"g.{suffix}")

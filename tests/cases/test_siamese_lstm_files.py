@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import REAL_DATA, figure, needs_real_data, train
+from helpers import REAL_DATA, figure, matrix, needs_real_data, train
 
 import oomkit
 from oomkit import InputError
@@ -86,7 +86,7 @@ def test_the_in_batch_loss_is_a_softmax_over_cosines_without_an_anchor_s_own_tex
     torch.testing.assert_close(in_batch_loss(vectors, own, 7), -(odds.diag() / odds.sum(dim=1)).log().mean())
 
 
-@pytest.mark.parametrize(("recipe", "columns"), [("tuned", 2), ("reference", 3)])
+@pytest.mark.parametrize(("recipe", "columns"), matrix([("tuned", 2), ("reference", 3)], ("tuned", 2)))
 def test_positives_and_triplets_teach_which_words_go_together(tmp_path, recipe, columns):
     rows = [(f"a{n % 8} x{n}", f"b{n % 8} y{n}", f"b{(n + 1 + n // 8 % 7) % 8} z{n}")[:columns] for n in range(320)]
     (tmp_path / "a.csv").write_text("\n".join(map(",".join, [("anchor", "positive", "negative")[:columns], *rows])))

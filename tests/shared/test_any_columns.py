@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import write_workbook
+from helpers import matrix, write_workbook
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -137,7 +137,7 @@ def write(path, header, columns):
             csv.writer(file, delimiter={".csv": ",", ".tsv": "\t", ".txt": ";"}[path.suffix]).writerows([header, *rows])
 
 
-@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize("kind", matrix(DATA, "pairs"))
 @settings(max_examples=80)
 @given(data=st.data(), ending=st.sampled_from([".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx"]))
 def test_other_columns_give_the_same_data_or_a_refusal(tmp_path, kind, data, ending):

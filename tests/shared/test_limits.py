@@ -31,7 +31,7 @@ def test_a_graph_that_declares_too_much_or_nests_too_deep(tmp_path, name, text, 
 
 
 def test_a_gzip_that_unpacks_to_a_thousand_times_its_size(tmp_path):
-    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 2**22) * 512)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 2**18) * 8192)
     with pytest.raises(InputError, match="over 200 times its size"):
         read_listing(tmp_path / "a.csv.gz", ReadOptions())
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import damaged, damages
+from helpers import damaged, damages, matrix
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -157,7 +157,9 @@ def test_a_bad_or_ambiguous_file_is_refused_with_its_line_and_cause(tmp_path, co
         rows_of(read(tmp_path, content))
 
 
-@pytest.mark.parametrize(("letter", "count"), [("a", 2**25), ("a", 17 * 2**20), ("a", 2**24 + 1), ("я", 2**23 + 1)])
+@pytest.mark.parametrize(
+    ("letter", "count"), matrix([("a", 2**25), ("a", 17 * 2**20), ("a", 2**24 + 1), ("я", 2**23 + 1)], ("я", 2**23 + 1))
+)
 def test_a_line_past_the_limit_is_refused_wherever_it_starts(tmp_path, letter, count):
     with pytest.raises(InputError, match="line 3: longer than 16 MiB"):
         read(tmp_path, gzip.compress(f"a,b\nc,d\n{letter * count}\ne,f\n".encode(), 1))
