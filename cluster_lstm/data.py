@@ -13,7 +13,7 @@ from torch import Tensor
 from cluster_lstm.io.assets import Assets
 from cluster_lstm.io.files import read_series
 from cluster_lstm.io.generate import generate_series
-from cluster_lstm.io.rows import SequenceRows
+from cluster_lstm.io.sequences import SequenceRows
 from cluster_lstm.io.series import Known, Series
 from oomkit.data import DataModule, Parts, Samples
 from oomkit.data.columns import Columns

@@ -2,11 +2,12 @@
 
 import networkx as nx
 import pytest
-from helpers import damaged, damages
+from helpers import damaged, damages, matrix
 from hypothesis import given
 from hypothesis import strategies as st
 
 from latent_space.io.files import read_listing
+from latent_space.io.tables import WeightColumn
 from oomkit import InputError
 from oomkit.data.reader import ReadOptions
 
@@ -28,7 +29,7 @@ WRITERS = {"gml": nx.write_gml, "graphml": nx.write_graphml, "gexf": nx.write_ge
 WRITERS["adjlist"] = nx.write_adjlist
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("suffix", matrix(WRITERS, "gexf"))
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=12), st.booleans())
 def test_what_networkx_writes_is_read_back_with_its_isolated_nodes(tmp_path, suffix, pairs, directed):
     graph = (nx.DiGraph if directed else nx.Graph)([(f"ё{a}", f"ё{b}") for a, b in pairs])
@@ -37,7 +38,7 @@ def test_what_networkx_writes_is_read_back_with_its_isolated_nodes(tmp_path, suf
     assert read(tmp_path / f"g.{suffix}") == (set(graph), edges(*graph.edges))
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("suffix", matrix(WRITERS, "net"))
 @given(damages)
 def test_a_damaged_graph_file_is_read_or_refused_and_never_crashes(tmp_path, suffix, damage):
     WRITERS[suffix](nx.path_graph("abc"), path := tmp_path / f"g.{suffix}")
@@ -153,3 +154,10 @@ def test_a_hub_that_is_a_word_for_missing_is_refused_or_left_out(tmp_path):
         read(tmp_path / "g.csv", text)
     assert read(tmp_path / "g.csv", skip_bad=True) == ({str(a) for a, _ in RING}, edges(*RING))
     assert "\\N" in read(tmp_path / "g.csv", sanity_checks=False)[0]
+
+
+def test_a_further_file_without_a_header_may_lack_the_named_weights(tmp_path):
+    (tmp_path / "g.txt").write_text("".join(f"{a} {b} 0.5\n" for a, b in RING))
+    listing = read_listing(tmp_path / "g.txt", ReadOptions(), True, WeightColumn("strength", required=False))
+    assert listing.pairs.shape == (2, 12)
+    assert listing.weights is None
