@@ -13,7 +13,7 @@ from torch.optim import Adam, SparseAdam
 from benchmarks.contest import Contest, has_peer
 from oomkit.support.nearest import top_k
 from oomkit.training import SplitOptimizer
-from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, RowwiseAdagrad, SparseBag, TwoTowers, fix
+from recsys_dssm import Bags, FactoredAdagrad, FactoredBag, InBatchSoftmaxLoss, SparseBag, TwoTowers, fix
 from recsys_dssm.bugs import MultiHotLinear
 from recsys_dssm.model import Pairs
 
@@ -104,7 +104,7 @@ def by_rows(queries: Tensor, keys: Tensor) -> np.ndarray:
 def contests(small: bool) -> Iterator[Contest]:
     torch.manual_seed(0)
     sizes = {"item": 1000, "user": 2000} if small else {"item": 127_000, "user": 1_300_000}
-    ours = FactoredBag, partial(RowwiseAdagrad, lr=_RATE)
+    ours = FactoredBag, partial(FactoredAdagrad, lr=_RATE)
     ladder: dict[str, Any] = {
         "ours": ours,
         "original": (MultiHotLinear, None),

@@ -18,7 +18,7 @@ from benchmarks.run import measure
 from benchmarks.time_recsys_dssm import random_pairs
 from oomkit.support.sharding import Peers, sharded_tables
 from oomkit.training import SplitOptimizer
-from recsys_dssm import Bags, FactoredBag, InBatchSoftmaxLoss, FactoredAdagrad, TwoTowers
+from recsys_dssm import Bags, FactoredAdagrad, FactoredBag, InBatchSoftmaxLoss, TwoTowers
 from recsys_dssm.model import Pairs
 
 _RATE, _WIDTH, _ROUNDS, _WARM_UP = 0.003, 256, 20, 3

@@ -24,11 +24,11 @@ from benchmarks.contest import Contest
 from oomkit.data import read_table
 from oomkit.data.batching import shuffled
 from siamese_lstm import MaskedBiLSTM, Siamese
+from siamese_lstm.data import PairSamples
 from siamese_lstm.io.corpus import Corpus
 from siamese_lstm.io.files import TEXTS
 from siamese_lstm.io.generate import generate_pairs
-from siamese_lstm.model import BatchVectors, Texts
-from siamese_lstm.data import PairSamples
+from siamese_lstm.model import Texts
 
 _SICK = Path(os.environ.get("OOMKIT_TEST_DATA", Path(__file__).parents[2] / "shared/data"), "pairs/sick/SICK_train.txt")
 _BATCH = 32
@@ -54,7 +54,7 @@ def copy_weights(source: nn.LSTM, target: MaskedBiLSTM) -> None:
 
 class Original(Siamese):
     def __init__(self, size: int, steps: int) -> None:
-        super().__init__(BatchVectors(), size, hidden=size)
+        super().__init__(size, hidden=size)
         self.lstm = nn.LSTM(size, size, 2, batch_first=True, dropout=0.05, bidirectional=True)
         self.head[1], self.steps = nn.Linear(steps * 2 * size, 1500), steps
 
@@ -88,7 +88,7 @@ def contests(small: bool) -> Iterator[Contest]:
 
     collated: Any = (samples.collate(indices, rng) for indices in shuffled(count, _BATCH, samples.lengths, rng))
     bucketed = [(texts._replace(vectors=torch.randn(len(texts.vectors), size)), alike) for texts, alike in collated]
-    ours, packed = (Siamese(BatchVectors(), size, hidden=size, lstm=lstm).eval() for lstm in (MaskedBiLSTM, PackedLSTM))
+    ours, packed = (Siamese(size, hidden=size, lstm=lstm).eval() for lstm in (MaskedBiLSTM, PackedLSTM))
     ours.head.load_state_dict(packed.head.state_dict())
     copy_weights(packed.lstm.lstm, ours.lstm)  # type: ignore[arg-type]
     torch.testing.assert_close(ours.encode(bucketed[0][0]), packed.encode(bucketed[0][0]))

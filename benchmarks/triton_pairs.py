@@ -42,7 +42,7 @@ def _updated(update: Callable[..., None], table: Tensor, *factors: Tensor) -> li
 
 
 def _kernel(case: str, name: str, *arguments: Any) -> Any:
-    found = getattr(import_module(f"{case}.triton_kernel"), name)
+    found = getattr(import_module(f"{case}.{'tuned' if case == 'recsys_dssm' else 'kernels'}.triton_kernel"), name)
     return getattr(found, "apply", found)(*arguments)
 
 

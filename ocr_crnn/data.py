@@ -126,7 +126,7 @@ class TextLines(DataModule[pa.Table]):
     # Reading.
 
     def load_rows(self, path: Path, split: str) -> pa.Table:
-        entries = list_labelled(path, self.labels, self.reading, self.found)
+        entries = list_labelled(path, self.labels, self.reading, self.scratch_folder(), self.found)
         return checked_rows(entries, path, self.height, must_fit=split == "train", skip_bad=self.reading.skip_bad)
 
     def generate(self) -> tuple[pa.Table, pa.Table]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ocr_crnn.io.images import EXTENSIONS
 from oomkit.data import Role
 from oomkit.data.damage import leave_out
+from oomkit.data.ids import FORMULA_START
 from oomkit.data.reader import ReadOptions
 from oomkit.data.text import WORKBOOKS, extension, text_blocks, text_lines
 from oomkit.support.messages import InputError, log, quoted
@@ -35,7 +36,7 @@ class Entry(NamedTuple):
 
 def locate(name: str, *folders: Path) -> Path:
     """Return the file of this name, which may lack its ending, in the first folder that has it."""
-    spellings = name, name.replace("\\", "/")
+    spellings = name, name.replace("\\", "/"), re.sub(f"^'(?={FORMULA_START})", "", name)  # the last as our CSV has it
     endings = [""] if name.lower().endswith(EXTENSIONS) else ["", *EXTENSIONS]
     candidates = (folder / (spelling + ending) for ending in endings for folder in folders for spelling in spellings)
     return next(filter(os.path.isfile, candidates), folders[0] / name)

@@ -15,7 +15,7 @@ from ocr_crnn.io.images import frames_needed, frames_of, prepared_width, read_im
 from ocr_crnn.io.lists import Entry
 from oomkit.data import digests
 from oomkit.support.console import track
-from oomkit.support.messages import InputError, log, quoted
+from oomkit.support.messages import InputError, log, quoted, reading_key
 
 _MAX_NAMED = 20
 _VERSION = re.compile(r"(?<=.)\.[a-z]{3}$")  # as in a.bin.png and a.nrm.png
@@ -45,7 +45,7 @@ def checked_rows(entries: Iterable[Entry], source: Path, height: int, must_fit: 
     if len(problems) > _MAX_NAMED:
         named += f"\n  ... and {len(problems) - _MAX_NAMED} more"
     if not skip_bad or not rows:
-        cure = "Mend or remove them, or set data.skip_bad=true to go on without them."
+        cure = f"Mend or remove them, or set {reading_key('skip_bad')}=true to go on without them."
         raise InputError(f"{source}: {len(problems)} image(s) cannot be used.{named}\n{cure}")
     log.warning("%s: skipping %d image(s).%s", source, len(problems), named)
     return _table(rows)

@@ -3,7 +3,6 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -40,10 +39,10 @@ def find_page_files(source: Path) -> list[Path]:
     return [path for path in paths if path.is_file() and _SIGNATURE.search(head_of(path))]
 
 
-def cut_lines(paths: list[Path], folder: Path, labelled: bool) -> dict[Path, list[Entry]]:
-    """Cut each page's lines into files that last as long as the process, and return them by the page's image."""
+def cut_lines(paths: list[Path], folder: Path, labelled: bool, scratch: Path) -> dict[Path, list[Entry]]:
+    """Cut each page's lines into files within `scratch`, and return them by the page's image."""
     pages: dict[Path, list[Entry]] = {}
-    scratch = Path(tempfile.mkdtemp(dir=_scratch().name))
+    scratch = Path(tempfile.mkdtemp(dir=scratch))
     untranscribed = 0
     for path in track(paths, "cutting lines"):
         page = _read_page(path)
@@ -74,12 +73,6 @@ def _cut_page(page: _Page, lines: list[_Line], path: Path) -> Iterator[tuple[_Li
         if covered > _MAX_COVER * image.width * image.height:
             raise InputError(f"{path}: its lines cover the page over {_MAX_COVER} times. Export it again.")
         yield line, cut
-
-
-@cache
-def _scratch() -> "tempfile.TemporaryDirectory[str]":
-    """Return the folder for cut lines. The cache keeps it until the process ends."""
-    return tempfile.TemporaryDirectory(prefix="oomkit-lines-")
 
 
 def _read_page(path: Path) -> _Page:

@@ -16,7 +16,7 @@ from oomkit.config.catalog import describe_cases
 from oomkit.config.tree import Config
 from oomkit.runs.trust import add_trusted_dir
 from oomkit.support.console import show_notes
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, unprefixed_keys
 from oomkit.support.resources import CONFIGS, read_yaml
 from oomkit.support.signals import Interrupted, interrupt_now, on_signals
 
@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command(argv[1:])
     except (InputError, OSError) as error:
-        message = re.sub(r"data\.(?=encoding=|skip_bad=|header=)", "", str(error)) if argv[0] in _ON_A_RUN else error
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError | PermissionError) else 1
     except (KeyboardInterrupt, Interrupted) as stop:
         return 128 + getattr(stop, "signal_number", 2)
@@ -109,5 +108,5 @@ def _use_run(name: str, argv: list[str]) -> int:
 
     from oomkit.config.compose import command_config
 
-    with on_signals(interrupt_now):  # so that SIGTERM, too, unwinds and leaves no partial file
+    with on_signals(interrupt_now), unprefixed_keys():  # SIGTERM then unwinds too, and leaves no partial file
         return _execute(name, command_config(name, options.settings))

@@ -72,7 +72,8 @@ def _read_input(config: Config, folder: RunFolder) -> DataModule:
         elif config[key]:
             raise InputError(f"{key}= has no meaning for this run's case.")
     data = build_data(stored | {"data": settings})
-    data.reading = data.reading._replace(**{key: config[key] for key in _READING if config[key] is not None})
+    given = {key: config[key] for key in _READING if config[key] is not None}
+    data.reading = data.reading._replace(prefix="", **given)
     data.prevent_leaks = config["prevent_leaks"]
     data.assets = load_assets(folder.assets, data.assets_type)
     data.sample_keys = lineage.sample_keys(folder.assets)

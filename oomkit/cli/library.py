@@ -17,7 +17,7 @@ from oomkit.config.tree import Config
 from oomkit.data.frames import is_frame, saved
 from oomkit.runs.folder import RunFolder
 from oomkit.support.console import show_notes
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, unprefixed_keys
 
 _INTERRUPTED = 128  # and the signal's number
 
@@ -42,7 +42,7 @@ def train_from_python(settings: Sequence[str | dict[str, Any]]) -> dict[str, Any
 
 
 def evaluate_from_python(settings: dict[str, Any]) -> dict[str, Any]:
-    with TemporaryDirectory(prefix="oomkit-") as scratch:
+    with TemporaryDirectory(prefix="oomkit-") as scratch, unprefixed_keys():
         return scores_of(command_config("evaluate", _as_words(settings, scratch)))
 
 

@@ -16,6 +16,7 @@ from oomkit.runs.folder import RunFolder
 from oomkit.runs.outputs import checked_output
 from oomkit.serving import Predictor
 from oomkit.support.messages import InputError, log
+from oomkit.support.patches import Patches
 from oomkit.support.resources import shipped_cases
 
 _FILES = "history", "items", "exclude", "item_keywords", "corpus"
@@ -45,14 +46,16 @@ def predict(config: Config) -> int:
 
 def _keep_pandas_out() -> None:
     """Let Arrow find that there is no pandas. It looks once, for its first array, and the import takes 0.3 s."""
-    if "pandas" in sys.modules:
-        return
-    sys.modules["pandas"] = None  # type: ignore[assignment]
-    try:
+    with Patches() as patches:
+        patches.set(sys, "meta_path", [_WithoutPandas(), *sys.meta_path])
         pa.array([0])
         pa.array(np.zeros(1))
-    finally:
-        del sys.modules["pandas"]
+
+
+class _WithoutPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
 
 
 def move(module: nn.Module, device: str) -> None:

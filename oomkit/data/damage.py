@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oomkit.support.messages import InputError, log
+from oomkit.support.messages import InputError, log, reading_key
 
 _MAX_NAMED = 20
 
@@ -36,7 +36,7 @@ def leave_out(first: str, lines: list[int], total: int, skip_bad: bool, kind: ty
     if 2 * len(lines) >= total:  # the file is being misread
         raise kind(first)
     if not skip_bad:
-        raise kind(f"{first} To go on without {len(lines):,} such row(s), set data.skip_bad=true.")
+        raise kind(f"{first} To go on without {len(lines):,} such row(s), set {reading_key('skip_bad')}=true.")
     named = ", ".join(map(str, lines[:_MAX_NAMED]))
     if len(lines) > _MAX_NAMED:
         named += ", ..."

@@ -22,7 +22,7 @@ def to_arrow(frame: Any) -> pa.Table:
     return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
 
 
-def saved(frame: Any, folder: str) -> Path:
+def saved(frame: Any, folder: str | Path) -> Path:
     """Write the frame into the folder, for the readers that tell a format by its file."""
     path = Path(folder, f"{type(frame).__name__}.parquet")
     pq.write_table(to_arrow(frame), path)

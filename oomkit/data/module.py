@@ -1,8 +1,6 @@
 """The datamodule that every case extends, and the life cycle of its data."""
 
-import ctypes
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic
 
 import numpy as np
-import pyarrow as pa
 from pytorch_lightning import LightningDataModule
 
 from oomkit.data.batching import Loader, Samples
@@ -23,6 +20,7 @@ from oomkit.data.reader import ReadOptions
 from oomkit.data.split import TOO_FEW_TO_SPLIT, Parts, R, all_but, draw_groups
 from oomkit.data.table import Table
 from oomkit.support.messages import InputError, log
+from oomkit.support.system import release_freed_memory
 
 PathArgument = str | PathLike[str] | None
 _MOST_HELD_OUT = 0.25  # the share of a small set that `min_val` may take
@@ -33,6 +31,26 @@ class DataModule(LightningDataModule, Generic[R]):
 
     `read` is that life cycle, and is the same for every case. A case supplies `load_rows`, `row_keys`, `make_assets`,
     `make_samples` and `fingerprinted`. The methods after those are optional.
+
+    Args:
+        train: a file, a folder or a frame. Without one, the case generates its data.
+        val: the data to validate on. Without it, some of `train` is held out.
+        test: the data that is scored once, at the end.
+        columns: the names or 0-based positions of a table's columns, in the order of their roles.
+        encoding: for text that is neither UTF-8 nor marked by a BOM.
+        header: whether tables have one. By default that is worked out.
+        batch_size: samples in a step, for each process.
+        val_batch_size: the same for validation and a test. By default `batch_size`.
+        val_fraction: the share that is held out. By default the case's own, and more of a small set.
+        workers: processes that make batches.
+        seed: of the split, the batches and the generated data.
+        generated: the sizes of the generated data.
+        usual_length: longer samples get smaller batches. By default it is worked out.
+        skip_bad: whether to go on without the rows that cannot be read, after naming them.
+        prevent_leaks: whether samples that were trained on, and their copies, stay out of the scores.
+        layout: the name of a file's format, where that cannot be told from the file.
+        time_format: a `strptime` pattern, for dates that can be read in two ways.
+        sanity_checks: whether to refuse data that reads without an error, but is unlikely to be meant.
 
     Attributes:
         splits: the `Samples` of `train`, and of any of `val`, `test` and `refit` (train and validation together).
@@ -73,11 +91,15 @@ class DataModule(LightningDataModule, Generic[R]):
             raise InputError("data.val and data.test go with data.train. Set it too, or unset them for generated data.")
         self.train, self.val, self.test = map(self.path_of, (train, val, test))
         self.reading = ReadOptions(columns, encoding, header, "data.", skip_bad, layout, time_format, sanity_checks)
-        self.batch_size, self.val_batch_size = batch_size, val_batch_size
+        self.batch_size = batch_size
+        self.val_batch_size = val_batch_size
         self.val_fraction = val_fraction or self.usual_val_fraction
         self.min_val = 0 if val_fraction else self.usual_min_val
-        self.workers, self.seed, self.generated = workers, seed, dict(generated or {})
-        self.usual_length, self.prevent_leaks = usual_length, prevent_leaks
+        self.workers = workers
+        self.seed = seed
+        self.generated = dict(generated or {})
+        self.usual_length = usual_length
+        self.prevent_leaks = prevent_leaks
         self.splits: dict[str, Samples] = {}
         self.assets: Any = {}
         self.earlier: Any = None
@@ -147,7 +169,8 @@ class DataModule(LightningDataModule, Generic[R]):
 
     def _unseen_validation(self, rows: R, train: R) -> R | None:
         """Return the given validation rows that neither this run nor an ancestor trains on, or None if none is left."""
-        keys, source = self.row_keys(rows), self.val or "The validation data"
+        keys = self.row_keys(rows)
+        source = self.val or "The validation data"
         overlaps = shares_a_key(keys, distinct(self.row_keys(train))) | self.earlier_keys.were_trained_on(keys)
         if not (self.prevent_leaks and overlaps.all()):
             return self._without(overlaps, rows, source, "val")
@@ -276,7 +299,7 @@ class DataModule(LightningDataModule, Generic[R]):
             self.read()
             self.counts |= self.overlaps
             self.splits = {name: samples for name, samples in self.splits.items() if name == "train" or len(samples)}
-            _release_scratch_memory()
+            release_freed_memory()
 
     def table(self, path: Path, roles: Sequence[Role]) -> Table:
         """Read one of the train, validation and test tables with the user's settings."""
@@ -286,9 +309,13 @@ class DataModule(LightningDataModule, Generic[R]):
         """Return the path of a file, or that of a temporary copy of a frame."""
         if not is_frame(source):
             return Path(source) if source else None
+        return saved(source, self.scratch_folder())
+
+    def scratch_folder(self) -> Path:
+        """Return a new temporary folder, which lasts as long as the datamodule."""
         folder = tempfile.mkdtemp(prefix="oomkit-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return saved(source, folder)
+        return Path(folder)
 
     def remember(self, *contents: Content) -> None:
         """Add what was read to the fingerprint by which a resumed run notices changed data."""
@@ -327,10 +354,3 @@ class DataModule(LightningDataModule, Generic[R]):
         if self.trainer is None:
             return 0, 0
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
-
-
-def _release_scratch_memory() -> None:
-    """Reading frees far more than it keeps. The allocators hold on to that, and it would count toward the peak RSS."""
-    pa.default_memory_pool().release_unused()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

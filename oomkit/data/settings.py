@@ -19,11 +19,7 @@ class Settings(NamedTuple):
     ignore: Columns | None = None  # columns to leave out, where all others are used
     separator: str | None = None  # set by a format that has its own
     trained_columns: Columns | None = None  # the training file's, for a file that has them, if `columns` is unset
-
-    @property
-    def is_predicting(self) -> bool:
-        """Tell whether the file is an input of `predict`, the only command whose keys have no prefix."""
-        return not self.prefix
+    is_predicting: bool = False  # whether the file is an input of `predict`
 
     @property
     def checks_plausibility(self) -> bool:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, cast
 
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, reading_key
 from oomkit.support.units import MiB, format_bytes
 
 MAX_LINE = 16 * MiB
@@ -118,7 +118,8 @@ def text_blocks(path: Path, encoding: str | None = None, cut_words: bool = False
                 if _first_block_only.get():
                     return
         except LookupError:
-            raise InputError(f"data.encoding={encoding} is no known encoding. Try cp1252, cp1251 or utf-16.") from None
+            key = reading_key("encoding")
+            raise InputError(f"{key}={encoding} is no known encoding. Try cp1252, cp1251 or utf-16.") from None
         except UnicodeError as error:
             raise InputError(f"{path} is not valid {encoding} ({error}). Save it again as UTF-8.") from None
 
@@ -147,14 +148,15 @@ def _read_whole_lines(stream: IO[str], path: Path, first_line: int) -> str:
 def _check_characters(block: str, path: Path, first_line: int, encoding: str) -> None:
     """Refuse a zero byte, or a byte that the encoding does not have, by its line."""
     undecoded = None if block.isascii() else _ESCAPED_BYTE.search(block)
+    key = reading_key("encoding")
     if "\0" in block:
         position = block.index("\0")
-        problem = "holds a zero byte, so it is binary, or UTF-16 without a BOM. For that, set data.encoding=utf-16-le"
+        problem = f"holds a zero byte, so it is binary, or UTF-16 without a BOM. For that, set {key}=utf-16-le"
     elif undecoded:
         position = undecoded.start()
         problem = (
             f"is not {encoding.removesuffix('-sig')}. Save the file as UTF-8, or name its code page, such as "
-            "data.encoding=cp1252 (Western) or data.encoding=cp1251 (Cyrillic)"
+            f"{key}=cp1252 (Western) or {key}=cp1251 (Cyrillic)"
         )
     else:
         return

@@ -13,7 +13,7 @@ from torch import nn
 
 from oomkit.data.reader import ReadOptions
 from oomkit.serving.requests import check_names, check_values, frame_as_file, options_of, prepare_for_forks
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, unprefixed_keys
 
 if TYPE_CHECKING:
     from oomkit.export import Portable
@@ -61,7 +61,8 @@ class Predictor(nn.Module):
 
     def predict(self, input: Any = None, **options: Any) -> pa.Table:
         """Answer a request. The input is a path, a frame or a list, and the options are those of the command."""
-        blocks = list(self.predict_blocks(input, **options))
+        with unprefixed_keys():
+            blocks = list(self.predict_blocks(input, **options))
         return blocks[0] if len(blocks) == 1 else pa.concat_tables(blocks)
 
     @torch.no_grad()
@@ -85,8 +86,8 @@ class Predictor(nn.Module):
             header=options.get("header"),
             prefix="",
             skip_bad=options.get("skip_bad", False),
-            sanity_checks=False,  # nothing is learnt from this input, so unlikely data does no harm
             trained_columns=self.data_settings.get("columns"),
+            is_predicting=True,
         )
 
     def predictions(self, input: Any, reading: ReadOptions) -> Iterator[pa.Table]:

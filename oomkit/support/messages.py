@@ -1,20 +1,39 @@
 """How library code speaks to the user: notes through one logger, refusals through one exception."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 
 log = logging.getLogger("oomkit")
+_KEY_PREFIX = ContextVar("key_prefix", default="data.")
 
 
 class InputError(ValueError):
     """A file or a setting that cannot be used. The message says where, what, and what to do."""
 
 
+def reading_key(name: str) -> str:
+    """Return the key of a setting such as `encoding`, as the user of the running command would type it."""
+    return _KEY_PREFIX.get() + name
+
+
+@contextmanager
+def unprefixed_keys() -> Iterator[None]:
+    """Have messages name keys as `predict` and `evaluate` take them: `encoding`, and not `data.encoding`."""
+    token = _KEY_PREFIX.set("")
+    try:
+        yield
+    finally:
+        _KEY_PREFIX.reset(token)
+
+
 def quoted(value: object) -> str:
     """Return a user's value, short and printable enough for one line of a message."""
     text = str(value)
-    text = text if len(text) <= 60 else text[:57] + "..."
+    if len(text) > 60:
+        text = text[:57] + "..."
     return '"' + "".join(char if char.isprintable() else repr(char)[1:-1] for char in text) + '"'
 
 

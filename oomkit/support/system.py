@@ -1,5 +1,6 @@
 """What the operating system says of memory. These are not tensor bytes."""
 
+import ctypes
 import os
 import re
 import sys
@@ -46,3 +47,14 @@ def total_memory() -> int:
     import psutil
 
     return psutil.virtual_memory().total
+
+
+def release_freed_memory() -> None:
+    """Hand back what reading has freed. The allocators would hold on to it, and it would count toward the peak RSS."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):  # glibc's
+            libc.malloc_trim(0)

@@ -19,7 +19,7 @@ from oomkit.runs import migrate
 from oomkit.serving import Predictor, predictor_type
 from oomkit.serving.requests import check_names, options_of, prepare_for_forks
 from oomkit.support.factored import factored_tables
-from oomkit.support.messages import InputError, log
+from oomkit.support.messages import InputError, log, unprefixed_keys
 from oomkit.support.sharding import Peers, sharded_tables
 from oomkit.training import internals
 from oomkit.training.arguments import pack_arguments, unpack_arguments
@@ -151,7 +151,8 @@ class Task(LightningModule):
 
     def predict(self, input: Any = None, **options: Any) -> pa.Table:
         """Predict for a path, a frame or a list of rows. The options are those of the `predict` command."""
-        return pa.concat_tables(self.predict_blocks(input, **options))
+        with unprefixed_keys():
+            return pa.concat_tables(self.predict_blocks(input, **options))
 
     @torch.no_grad()
     def predict_blocks(self, input: Any = None, **options: Any) -> Iterator[pa.Table]:

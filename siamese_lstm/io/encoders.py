@@ -15,7 +15,7 @@ from torch import Tensor
 
 from oomkit.support.cache import cached_folder
 from oomkit.support.messages import InputError
-from siamese_lstm.io.vectors import read_rows
+from oomkit.support.unchanged import UnchangedFile
 
 if TYPE_CHECKING:
     from sentence_transformers import SentenceTransformer
@@ -89,7 +89,7 @@ def open_encoder(folder: Path) -> "SentenceTransformer":
 class StoredTable(NamedTuple):
     """Where a table of words lies in a safetensors file."""
 
-    file: Path
+    file: UnchangedFile
     start: int
     width: int
     dtype: torch.dtype
@@ -104,15 +104,16 @@ class StoredTable(NamedTuple):
                 data_start = stream.tell()
             for entry in header.values():
                 if entry.get("shape") == list(table.shape) and entry["dtype"] in _TYPES:
-                    stored = cls(file, data_start + entry["data_offsets"][0], table.size(1), _TYPES[entry["dtype"]])
+                    start = data_start + entry["data_offsets"][0]
+                    stored = cls(UnchangedFile(file), start, table.size(1), _TYPES[entry["dtype"]])
                     if stored.read([0, len(table) - 1]).equal(table[[0, -1]].cpu()):
                         return stored
         raise InputError(f"The encoder in {folder} has no table of words among its weights.")
 
     def read(self, rows: list[int]) -> Tensor:
         """Return [rows, width] of the table, as float32."""
-        with _explained(self.file):
-            values = read_rows(self.file, rows, self.width * self.dtype.itemsize, self.start)
+        with _explained(self.file.path):
+            values = self.file.read_rows(rows, self.width * self.dtype.itemsize, self.start)
         return torch.from_numpy(values).view(self.dtype).float()
 
 
@@ -128,7 +129,7 @@ def _explained(source: object) -> Iterator[None]:
     """Turn a failure to load an encoder into an `InputError` with the first sentence of its reason."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, InputError):
         raise
     except Exception as error:  # the libraries' loaders raise a dozen kinds
         reason = " ".join(str(error).split()).split(". ")[0]

@@ -21,6 +21,7 @@ from oomkit.runs.folder import FORMAT, check_format
 from oomkit.support.cache import cached_folder
 from oomkit.support.console import progress_bar
 from oomkit.support.messages import InputError
+from oomkit.support.unchanged import UnchangedFile
 from siamese_lstm.io.formats import Block, Layout, read_blocks
 
 if TYPE_CHECKING:  # SciPy is slow to import, and a model without pretrained vectors has no use for it
@@ -64,21 +65,6 @@ def ngram_buckets(word: str, min_n: int, max_n: int, buckets: int) -> list[int]:
     return rows
 
 
-def read_rows(path: Path, rows: list[int], row_bytes: int, start: int = 0) -> np.ndarray:
-    """Return [rows, row_bytes] bytes of a table that begins at `start` in a file.
-
-    Plain reads, though the file can be mapped: a mapped row brings its neighbours into the process's RSS, and a few
-    thousand random rows bring the whole table.
-    """
-    values = np.empty((len(rows), row_bytes), dtype=np.uint8)
-    with path.open("rb", buffering=0) as file:
-        for row, target in zip(rows, values, strict=True):
-            file.seek(start + row_bytes * row)
-            if file.readinto(target.data) < row_bytes:
-                raise ValueError("it is cut short")
-    return values
-
-
 class WordVectors:
     """A table of word vectors that stays on disk. Use `WordVectors.open` for a file in one of the usual formats.
 
@@ -104,10 +90,12 @@ class WordVectors:
             size = self.file.stat().st_size
             if size != 4 * self.rows * self.dim:
                 raise ValueError(f"it has {size:,} bytes, and {_META} declares {4 * self.rows * self.dim:,}")
+            self._values = UnchangedFile(self.file)
         with _reading(folder / _WORDS) as path:
             count = pq.read_metadata(path).num_rows
             if count != self.words:
                 raise ValueError(f"it has {count:,} words, and {_META} declares {self.words:,}")
+            self._words = UnchangedFile(path)
 
     @classmethod
     def open(cls, path: str | PathLike[str], encoding: str | None = None) -> "WordVectors":
@@ -166,7 +154,7 @@ class WordVectors:
 
     def word_blocks(self) -> Iterator[pa.Array]:
         """Yield the table's words in order, a block at a time."""
-        with _reading(self.folder / _WORDS) as path:
+        with _reading(self._words.path), self._words.reading() as path:
             count = 0
             for batch in pq.ParquetFile(path, page_checksum_verification=True).iter_batches(2**19):
                 count += len(batch)
@@ -180,7 +168,7 @@ class WordVectors:
 
         needed, columns = np.unique(rows.indices, return_inverse=True)
         with _reading(self.file):
-            values = read_rows(self.file, needed.tolist(), 4 * self.dim).view("<f4")
+            values = self._values.read_rows(needed.tolist(), 4 * self.dim).view("<f4")
             if not np.isfinite(values).all():
                 raise ValueError("a value is not finite")
         return csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(needed))) @ values

@@ -37,7 +37,7 @@ def scores_of(run, tmp_path, *settings):
 
 def test_a_new_user_with_a_known_user_s_clicks_gets_that_user_s_list(notes):
     model = oomkit.load(STORED / "recsys_dssm-tuned")
-    items = model.items.take(model.catalogue.clicks[[3]].indices).to_pylist()
+    items = model.assets.items.take(model.catalogue.clicks[[3]].indices).to_pylist()
     history = [("new", item) for item in [*items, "unheard of"]]
     own, twin = model.predict(["u3"]), model.predict(history=history)
     assert twin["user"][0].as_py() == "new" and twin["item"] == own["item"]

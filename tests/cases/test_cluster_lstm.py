@@ -25,8 +25,8 @@ from torchmetrics.functional.classification import multiclass_f1_score
 import oomkit
 from cluster_lstm import ClusterLSTM, SequenceClassifier, Sequences, compiled_sums, tiled_sums
 from cluster_lstm.bugs import average_as_posted
-from cluster_lstm.io.generate import generate_series
 from cluster_lstm.io.files import read_series
+from cluster_lstm.io.generate import generate_series
 from cluster_lstm.io.series import Known
 from oomkit.data.reader import ReadOptions
 from oomkit.support.units import MiB

@@ -54,7 +54,9 @@ def test_a_sequence_a_row_is_read_as_steps_and_never_as_features(tmp_path, name)
 @pytest.mark.parametrize("text", [rows("{x}"), rows("{x},{y}")])
 def test_predict_reads_a_wide_table_with_or_without_its_labels(tmp_path, text):
     wide = read(tmp_path / "a.csv", FORMS["last.csv"], layout="wide").wide
-    assert np.array_equal(read(tmp_path / "b.csv", text, ReadOptions(prefix=""), wide=wide).values.reshape(6, 12), X)
+    assert np.array_equal(
+        read(tmp_path / "b.csv", text, ReadOptions(prefix="", is_predicting=True), wide=wide).values.reshape(6, 12), X
+    )
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,9 @@ def test_a_column_is_the_time_only_if_its_name_and_its_values_agree(tmp_path):
     with pytest.raises(InputError, match=r"data\.columns=\[sequence,label,time_s\]"):
         read(tmp_path / "a.csv", text)
     series = read(tmp_path / "a.csv", text, ReadOptions(["sequence", "label", "time_s"]))
-    again = read(tmp_path / "a.csv", text, ReadOptions(prefix=""), features=series.features, time=series.time)
+    again = read(
+        tmp_path / "a.csv", text, ReadOptions(prefix="", is_predicting=True), features=series.features, time=series.time
+    )
     assert series.values.ravel().tolist() == again.values.ravel().tolist() == [0, 1, 2, 3] * 3
 
 

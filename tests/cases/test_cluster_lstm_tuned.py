@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import oomkit
 from cluster_lstm import ClusterLSTM
-from cluster_lstm.tuned.augment import mix, warp
 from cluster_lstm.model import real_steps
 from cluster_lstm.tuned import ResidualClusterLSTM
+from cluster_lstm.tuned.augment import mix, warp
 
 LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=5).map(torch.tensor)
 

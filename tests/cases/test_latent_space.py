@@ -13,13 +13,13 @@ from scipy.special import expit
 
 import oomkit
 from latent_space import Bernoulli, CompiledBernoulli, Graph, GraphLoss, LatentSpace, Sample
+from latent_space.data import Edges
 from latent_space.graph import edges as edge_tools
 from latent_space.graph.edges import components
-from latent_space.io.files import read_listing
-from latent_space.io.generate import generate_pairs
-from latent_space.data import Edges
 from latent_space.graph.known import KnownEdges
 from latent_space.graph.start import pivot_layout
+from latent_space.io.files import read_listing
+from latent_space.io.generate import generate_pairs
 from oomkit.data.reader import ReadOptions
 from oomkit.memory import trace
 from oomkit.support.units import MiB

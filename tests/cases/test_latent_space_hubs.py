@@ -8,8 +8,8 @@ from scipy.spatial.distance import pdist
 
 import oomkit
 from latent_space import Bernoulli, GraphLoss, LatentSpace
-from latent_space.data import Edges
 from latent_space.graph.known import KnownEdges
+from latent_space.tuned.data import WalkedEdges
 from oomkit.training.metrics import auc
 
 CASE = "case=latent_space"
@@ -33,7 +33,7 @@ def layout_auc(run):
     """Return the AUC of the exported positions' distances, for all edges against all other pairs."""
     task = oomkit.load(run)
     positions = np.array(task.predict()["position"].to_pylist())
-    is_edge = task.known.graph.toarray()[np.triu_indices(len(positions), k=1)] > 0
+    is_edge = task.assets.known().graph.toarray()[np.triu_indices(len(positions), k=1)] > 0
     return auc(-pdist(positions), is_edge)
 
 
@@ -50,7 +50,7 @@ def test_hubs_stay_in_their_communities(tmp_path, recipe, weights):
 def test_a_pair_that_many_walks_reach_cannot_make_the_loss_negative():
     leaves = np.arange(2, 42)
     edges = np.stack([np.repeat([0, 1], 40), np.tile(leaves, 2)])  # two hubs with the same neighbours
-    sample = Edges(KnownEdges(edges, 42), 80, 42, walk=0.7).collate(np.arange(80), np.random.default_rng(0))
+    sample = WalkedEdges(KnownEdges(edges, 42), 80, 42, walk=0.7).collate(np.arange(80), np.random.default_rng(0))
     model = LatentSpace(42, node_bias=True)
     # Both hubs move far out and their biases make up for it, so only the logit of their own pair grows.
     model.positions.data.zero_()

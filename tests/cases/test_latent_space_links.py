@@ -13,9 +13,9 @@ from scipy import sparse
 import oomkit
 from latent_space import Graph
 from latent_space.graph.edges import adjacency, distinct, keys_of, pairs_of
-from latent_space.io.generate import generate_pairs
 from latent_space.graph.known import KnownEdges
 from latent_space.graph.walks import MAX_STARTS, MAX_STEPS, Walks
+from latent_space.io.generate import generate_pairs
 
 CASE = "case=latent_space"
 HOSTILE = "</script><img src=x onerror=document.title='ran'>"
@@ -82,7 +82,7 @@ def test_each_node_gets_k_new_links_in_order_and_never_a_known_one(tmp_path, tra
 @pytest.mark.parametrize("trained", ["reference"], indirect=True)
 def test_without_a_scorer_the_links_are_the_likeliest_of_all_pairs(trained):
     model = oomkit.load(trained[0])
-    others = [name for name in model.nodes.to_pylist() if name != "n5" and ("n5", name) not in trained[1]]
+    others = [name for name in model.assets.nodes.to_pylist() if name != "n5" and ("n5", name) not in trained[1]]
     scores = np.sort(model.predict([("n5", name) for name in others])["score"])[::-1]
     np.testing.assert_allclose(model.predict(["n5"], k=40)["score"], scores[:40], rtol=1e-4)
 

@@ -159,7 +159,7 @@ def test_labels_come_from_names_transcripts_tables_or_lists(tmp_path, files, sou
         GREY.save(tmp_path / name)
     for name, content in files.items():
         (tmp_path / name).write_bytes(content.encode())
-    entries = list_labelled(tmp_path / source, None, ReadOptions())
+    entries = list_labelled(tmp_path / source, None, ReadOptions(), tmp_path)
     assert [(entry.path.name, entry.text) for entry in entries] == [("007.png", "007"), ("é a.png", "é a")]
 
 
@@ -169,14 +169,14 @@ def test_a_folder_whose_labels_are_in_doubt_is_refused(tmp_path, names, message)
     for name in names.split():
         (tmp_path / name).write_text("1.png,one")
     with pytest.raises(oomkit.InputError, match=message):
-        list_labelled(tmp_path, None, ReadOptions())
+        list_labelled(tmp_path, None, ReadOptions(), tmp_path)
 
 
 def test_predictions_are_labels_only_when_named_and_then_with_a_warning(tmp_path, notes):
     GREY.save(tmp_path / "1.png")
     (tmp_path / "text.csv").write_text("image,text,confidence\n1.png,7,0.4\n")
-    assert list_labelled(tmp_path, None, ReadOptions())[0].text == "1"
-    assert list_labelled(tmp_path, tmp_path / "text.csv", ReadOptions())[0].text == "7"
+    assert list_labelled(tmp_path, None, ReadOptions(), tmp_path)[0].text == "1"
+    assert list_labelled(tmp_path, tmp_path / "text.csv", ReadOptions(), tmp_path)[0].text == "7"
     assert any("output of predict" in note for note in notes)
 
 
@@ -254,7 +254,7 @@ def test_error_rates_on_real_lines(tmp_path, name, recipe, seed, floor):
     data = REAL_DATA / "ocr" / name
     train(tmp_path / "run", "case=ocr_crnn", f"recipe={recipe}", f"seed={seed}", f"data.train={data / 'train.txt'}")
     read = [row["text"] for row in predict(tmp_path / "run", tmp_path / "text.jsonl", f"input={data / 'test.txt'}")]
-    truth = [entry.text for entry in list_labelled(data / "test.txt", None, ReadOptions())]
+    truth = [entry.text for entry in list_labelled(data / "test.txt", None, ReadOptions(), tmp_path)]
     exact, cer = np.mean(np.array(read) == truth), char_error_rate(read, truth)
     if seed == 0:
         figure("accuracy", name, recipe, exact if floor else cer)

@@ -8,10 +8,10 @@ from helpers import train
 from PIL import Image, ImageDraw, ImageFont
 
 from ocr_crnn import CRNN, LineReader, ResidualCRNN
-from ocr_crnn.io.images import prepare
-from ocr_crnn.tuned.flat_start import flat_start_loss, inked_frames
 from ocr_crnn.io.assets import Assets
+from ocr_crnn.io.images import prepare
 from ocr_crnn.io.padding import stack
+from ocr_crnn.tuned.flat_start import flat_start_loss, inked_frames
 
 FONT = ImageFont.truetype(
     Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 22, layout_engine=ImageFont.Layout.BASIC

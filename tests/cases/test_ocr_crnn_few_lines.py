@@ -125,7 +125,7 @@ def test_fifty_lines_are_enough_and_confidence_finds_the_errors(tmp_path, name, 
     (tmp_path / "train.txt").write_text("".join(f"{data / image}\n" for image in chosen))
     train(tmp_path / "run", *TUNED, f"data.train={tmp_path / 'train.txt'}")
     rows = predict(tmp_path / "run", tmp_path / "text.jsonl", f"input={data / 'test.txt'}", "characters=true")
-    truth, is_right = [entry.text for entry in list_labelled(data / "test.txt", None, ReadOptions())], []
+    truth, is_right = [entry.text for entry in list_labelled(data / "test.txt", None, ReadOptions(), tmp_path)], []
     for row, text in zip(rows, truth, strict=True):
         is_right.append(np.zeros(len(row["text"]), dtype=bool))
         for start, _, size in difflib.SequenceMatcher(None, row["text"], text, autojunk=False).get_matching_blocks():

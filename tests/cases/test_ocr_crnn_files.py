@@ -21,7 +21,7 @@ def labels(folder, images, files, source=".", **settings):
         Image.new("L", (9, 9)).save(folder / name)
     for name, text in files.items():
         (folder / name).write_text(text)
-    entries = list_labelled(folder / source, None, ReadOptions(**settings))
+    entries = list_labelled(folder / source, None, ReadOptions(**settings), folder)
     assert all(entry.path.exists() for entry in entries)
     return [entry.text for entry in entries]
 
@@ -149,7 +149,10 @@ def test_the_transcribed_lines_of_a_page_are_cut_from_its_image(tmp_path, name):
     Image.fromarray(page).save(tmp_path / "scan.png")
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text(PAGES[name])
-    (line,) = list_labelled(tmp_path, None, ReadOptions())
+    (line,) = list_labelled(tmp_path, None, ReadOptions(), tmp_path)
     assert (line.name, line.text) == (f"{name}#a", "to be-")
     assert np.array_equal(read_image(line.path), page[10:20, 10:70])
-    assert [entry.name for entry in list_images(tmp_path / name, ReadOptions())] == ["scan.xml#a", "scan.xml#b"]
+    assert [entry.name for entry in list_images(tmp_path / name, ReadOptions(), tmp_path)] == [
+        "scan.xml#a",
+        "scan.xml#b",
+    ]

@@ -14,24 +14,23 @@ from scipy.sparse import csr_array, random_array
 from torch import nn
 
 import oomkit
-from oomkit.support import nearest
-from oomkit.training.optim import clip_gradients
+from oomkit.support import heaps, nearest
+from oomkit.training.gradients import clip_gradients
 from recsys_dssm import (
     Bags,
     Clicks,
+    FactoredAdagrad,
     FactoredBag,
     InBatchSoftmaxLoss,
     Recommender,
-    FactoredAdagrad,
     SparseBag,
     TwoTowers,
-    kernels,
-    ranking,
 )
 from recsys_dssm.io.bags import Sampler
-from recsys_dssm.tuned.factored import bag_sums
 from recsys_dssm.model import Pairs
-from recsys_dssm.tuned.factored import pending, write_out
+from recsys_dssm.scoring import metrics as ranking
+from recsys_dssm.tuned import kernels
+from recsys_dssm.tuned.factored import bag_sums, pending, write_out
 
 # A repeated id, an empty bag, and an id in two bags.
 BAGS = Bags(torch.tensor([1, 1, 2, 1, 3, 3]), torch.tensor([0, 3, 3, 6]), torch.tensor([0.5, 1, 2, 3, -1, 0.25]))
@@ -76,7 +75,7 @@ def test_accumulated_and_clipped_update_matches_the_dense_formula_and_spares_oth
     optimizer.state[bag.weight]["squares"] = torch.ones(5)
     for direction in torch.randn(2, 3, 4):
         ((bag(BAGS) + DENSE @ dense) * direction).sum().backward()
-    clip_gradients(write_out(bag.weight), 0.1)
+    clip_gradients(bag, 0.1)
     nn.utils.clip_grad_norm_([dense], 0.1)
     optimizer.step()
     expected = dense - 0.1 * dense.grad / (1 + dense.grad.square().mean(dim=1, keepdim=True)).sqrt()
@@ -109,10 +108,11 @@ def test_a_sampled_bag_is_a_bounded_subset_without_the_answer(seed, keep, limit)
 @pytest.mark.parametrize("twin", [False, True])
 @given(st.integers(0, 99), st.integers(1, 25))
 def test_ranking_in_tiles_matches_a_full_sort_of_what_is_allowed_and_unseen(monkeypatch, twin, seed, k):
-    for name, size in (("_QUERIES", 3), ("_KEYS", 7), ("_SCORES_PER_TILE", 20)):
-        monkeypatch.setattr(nearest, name, size)
+    sizes = (heaps, "_QUERIES", 3), (heaps, "_KEYS", 7), (nearest, "_QUERIES", 3), (nearest, "_SCORES_PER_TILE", 20)
+    for module, name, size in sizes:
+        monkeypatch.setattr(module, name, size)
     if twin:
-        monkeypatch.setattr(nearest, "_with_heaps", nearest.top_k_in_torch)
+        monkeypatch.setattr(heaps, "top_k_with_heaps", nearest.top_k_in_torch)
     rng = np.random.default_rng(seed)
     users, items = (torch.from_numpy(rng.normal(size=(count, 3))) for count in (7, 25))
     seen, allowed = rng.random((7, 25)) < 0.3, rng.random(25) < 0.8

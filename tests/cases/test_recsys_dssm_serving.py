@@ -10,6 +10,7 @@ from helpers import command, predict, train
 
 import oomkit
 from oomkit.cli import main
+from recsys_dssm.scoring.ranker import Ranker
 
 USERS = ["u3", "stranger", "u40", "u7"]
 RECIPES = {
@@ -51,8 +52,8 @@ def test_one_user_at_a_time_gets_what_a_block_gets(run, options):
 
 def test_the_items_are_encoded_once_for_all_threads_and_again_for_other_weights(run, monkeypatch):
     model, encodings = oomkit.load(run), []
-    ranker = model.ranker
-    monkeypatch.setattr(model, "ranker", lambda catalogue: encodings.append(1) or ranker(catalogue))
+    encode = Ranker._encode_items
+    monkeypatch.setattr(Ranker, "_encode_items", lambda ranker: encodings.append(1) or encode(ranker))
     requests = [{"input": [f"u{n}"] * (1 + n % 6), "exclude": [f"i{n}"]} for n in range(48)]
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda request: model.predict(**request), requests))

@@ -9,10 +9,12 @@ from scipy.sparse import csr_array
 
 import oomkit
 from recsys_dssm.io.catalogue import Catalogue
-from recsys_dssm.scoring.ease import fit_ease
 from recsys_dssm.scoring.compiled_products import COMPILED
+from recsys_dssm.scoring.ease import fit_ease
 from recsys_dssm.scoring.products import Products, Rows
+from recsys_dssm.tuned.fitting import Shortlists, fit_reranker
 from recsys_dssm.tuned.reranker import Reranker
+from recsys_dssm.tuned.voters import voters_for_one, voters_of
 from recsys_dssm.tuned.votes import FEATURES, describe
 
 
@@ -45,11 +47,16 @@ def test_a_huge_bag_of_bestsellers_costs_a_bounded_number_of_terms_and_ties_fall
 def test_a_stranger_with_a_users_bag_gets_that_users_features():
     rng = np.random.default_rng(0)
     clicks, keywords = sparse(rng, 30, 40) > 0, sparse(rng, 40, 8) > 0
-    voters = Catalogue(clicks, clicks, keywords, csr_array((30, 8), dtype=bool), dense=True).voters
+    catalogue = Catalogue(clicks, clicks, keywords, csr_array((30, 8), dtype=bool), dense=True)
+    voters = voters_of(catalogue)
     items, cosines = rng.integers(40, size=(30, 5)), rng.random((30, 5))
     together = describe(voters, Rows.of(clicks), items, cosines, COMPILED)
     alone = describe(voters, Rows.of(clicks[[7]]), items[[7]], cosines[[7]], Products())
     assert alone[0] == pytest.approx(together[7], abs=1e-6)
+    for_one = voters_for_one(catalogue, clicks[[7]].indices, items[7])
+    assert describe(for_one, Rows.of(clicks[[7]]), items[[7]], cosines[[7]], Products()) == pytest.approx(
+        alone, abs=1e-6
+    )
     assert together[..., 4:].std(axis=(0, 1)).min() > 0.1
 
 
@@ -68,12 +75,12 @@ def shortlists(users, worth):
     features = rng.normal(size=(users, 30, len(FEATURES))).astype(np.float32)
     features[..., 0], features[..., 1] = 1, -np.sort(-0.07 * features[..., 1])
     logits = features[..., 1] / 0.07 + worth * features[..., -1] + rng.gumbel(size=(users, 30))
-    return features, logits == logits.max(axis=1, keepdims=True), np.ones(users, dtype=int)
+    return Shortlists(features, logits == logits.max(axis=1, keepdims=True), np.ones(users, dtype=int))
 
 
 def test_a_feature_that_tells_is_taken_up_and_no_bonus_is_negative():
-    features, hits, wanted = shortlists(600, worth=2)
-    reordered = (reranker := Reranker(30)).fit(features, hits, wanted, k=3)
+    features, hits, *_ = lists = shortlists(600, worth=2)
+    reordered = fit_reranker(reranker := Reranker(30), lists, k=3)
     assert reordered[:, :3].sum() > 1.5 * hits[:, :3].sum()
     features[0, 20:] = 0  # a user with few unseen items
     bonus = reranker(features) - features[..., 1]
@@ -84,16 +91,16 @@ def test_a_feature_that_tells_is_taken_up_and_no_bonus_is_negative():
 
 @pytest.mark.parametrize(("users", "worth", "earlier"), [(600, 0, 1), (60, 2, 0)])
 def test_with_features_of_noise_or_few_users_the_towers_order_stands(users, worth, earlier):
-    features, hits, wanted = shortlists(users, worth)
+    lists = shortlists(users, worth)
     (reranker := Reranker(30)).form += earlier
-    assert np.array_equal(reranker.fit(features, hits, wanted, k=3), hits)
+    assert np.array_equal(fit_reranker(reranker, lists, k=3), lists.hits)
     assert not reranker.in_use
 
 
 def test_too_few_users_do_not_undo_the_weights_that_fine_tuning_starts_from():
-    (reranker := Reranker(30)).fit(*shortlists(600, 2), k=3)
-    learnt, (features, hits, wanted) = reranker.form.clone(), shortlists(60, 2)
-    assert reranker.fit(features, hits, wanted, k=3)[:, :3].sum() > hits[:, :3].sum()
+    fit_reranker(reranker := Reranker(30), shortlists(600, 2), k=3)
+    learnt, lists = reranker.form.clone(), shortlists(60, 2)
+    assert fit_reranker(reranker, lists, k=3)[:, :3].sum() > lists.hits[:, :3].sum()
     assert reranker.form.equal(learnt)
 
 

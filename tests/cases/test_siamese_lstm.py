@@ -18,11 +18,11 @@ import oomkit
 from benchmarks.time_siamese_lstm import copy_weights
 from oomkit.data import read_table, split_indices
 from siamese_lstm import AlignedSiamese, MaskedBiLSTM, SentencePairs, Siamese, WordVectors
-from siamese_lstm.scoring.calibration import calibrated, fit_weights, straight
 from siamese_lstm.io.corpus import Corpus, subword_hashes, tokenize
 from siamese_lstm.io.files import LABEL, TEXTS
 from siamese_lstm.io.generate import generate_pairs
-from siamese_lstm.model import BatchVectors, Pooling, Subwords
+from siamese_lstm.model import Pooling, Subwords
+from siamese_lstm.scoring.calibration import calibrated, fit_weights, straight
 
 WORDS = ["the", "Ёж", "a\u00a0b", "\u2009", "007", "the"]
 VALUES = np.arange(18, dtype=np.float32).reshape(6, 3) / 4 - 1
@@ -140,9 +140,7 @@ CORPUS = Corpus(pa.array(["a b c d e f", "b c a", "e d c b a", ""]), 300, None, 
 
 def model_of(kind):
     options = {} if kind == "tuned" else {"pooling": kind}
-    return (AlignedSiamese if kind == "tuned" else Siamese)(
-        BatchVectors(), 0, Subwords(64, 8), hidden=6, **options
-    ).eval()
+    return (AlignedSiamese if kind == "tuned" else Siamese)(0, Subwords(64, 8), hidden=6, **options).eval()
 
 
 @pytest.mark.parametrize("kind", ["mean", "max", "attention", "tuned"])

@@ -17,7 +17,7 @@ from oomkit.data.reader import ReadOptions
 from siamese_lstm import SentencePairs
 from siamese_lstm.io.files import read_pairs
 from siamese_lstm.io.vectors import WordVectors
-from siamese_lstm.ranking import in_batch_loss
+from siamese_lstm.model import PairModel
 
 NAMES = ["entailment", "neutral", "contradiction"]
 
@@ -83,7 +83,8 @@ def test_the_in_batch_loss_is_a_softmax_over_cosines_without_an_anchor_s_own_tex
     assert own.nonzero().tolist() == [[0, 1], [1, 0], [1, 2], [2, 1]]
     vectors = torch.nn.functional.normalize(torch.randn(8, 5))
     odds = (7 * vectors[:4] @ vectors[4:].T).exp() * ~own
-    torch.testing.assert_close(in_batch_loss(vectors, own, 7), -(odds.diag() / odds.sum(dim=1)).log().mean())
+    (model := PairModel()).ranking_scale = 7
+    torch.testing.assert_close(model.ranking_loss(vectors, own), -(odds.diag() / odds.sum(dim=1)).log().mean())
 
 
 @pytest.mark.parametrize(("recipe", "columns"), matrix([("tuned", 2), ("reference", 3)], ("tuned", 2)))

@@ -14,8 +14,8 @@ from benchmarks import tiny_encoder
 from oomkit.cli import main
 from oomkit.config.build import build_data, build_task
 from oomkit.config.compose import train_config
-from siamese_lstm.large_batches.gradient_cache import cached
 from siamese_lstm.io.generate import generate_pairs
+from siamese_lstm.large_batches.gradient_cache import cached
 from siamese_lstm.large_batches.parts import MicroBatches
 
 CASE = "case=siamese_lstm"

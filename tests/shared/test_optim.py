@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from oomkit.training import Schedule, SplitOptimizer
-from oomkit.training.optim import clip_gradients, gradient_values
+from oomkit.training.gradients import clip_gradients
 
 BAGS = torch.tensor([[1, 1, 2], [1, 3, 3]])
 
@@ -21,7 +21,7 @@ def test_clipping_sparse_gradients_matches_torch_on_a_dense_twin(by_value):
     sparse, dense = network(True), network(False)
     for model in (sparse, dense):
         model(BAGS).square().sum().backward()
-    clip_gradients(gradient_values(sparse.parameters()), 0.1, by_value)
+    clip_gradients(sparse, 0.1, by_value)
     (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(dense.parameters(), 0.1)
     for ours, theirs in zip(sparse.parameters(), dense.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.to_dense(), theirs.grad)
