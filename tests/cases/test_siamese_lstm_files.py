@@ -35,7 +35,10 @@ def nli(labels):
 
 @pytest.mark.parametrize(
     ("labels", "scores"),
-    [([*NAMES, "-"], "{entailment:1,Neutral:0.5,contradiction:0}"), ([0, 1, 2, -1], "{0:1,1:0.5,2:0}")],
+    [
+        ([*NAMES, "-"], "{entailment:1,Neutral:0.5,contradiction:0}"),
+        pytest.param([0, 1, 2, -1], "{0:1,1:0.5,2:0}", marks=pytest.mark.slow),
+    ],
 )
 def test_classes_need_their_scores_and_other_labels_are_dropped_aloud(tmp_path, notes, labels, scores):
     with pytest.raises(InputError, match=r"data\.label_scores"):

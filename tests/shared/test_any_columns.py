@@ -137,7 +137,7 @@ def write(path, header, columns):
             csv.writer(file, delimiter={".csv": ",", ".tsv": "\t", ".txt": ";"}[path.suffix]).writerows([header, *rows])
 
 
-@pytest.mark.parametrize("kind", matrix(DATA, "pairs"))
+@pytest.mark.parametrize("kind", matrix(DATA, "edges"))
 @settings(max_examples=80)
 @given(data=st.data(), ending=st.sampled_from([".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx"]))
 def test_other_columns_give_the_same_data_or_a_refusal(tmp_path, kind, data, ending):

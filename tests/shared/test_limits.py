@@ -60,7 +60,11 @@ def test_an_opendocument_sheet_that_repeats_a_cell_without_end(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(ALIASES, "aliases"), ("a: " + "[" * 900 + "]" * 900, "nested"), ("a: &a [*a]", "contains itself")],
+    [
+        (ALIASES, "aliases"),
+        pytest.param("a: " + "[" * 900 + "]" * 900, "nested", marks=pytest.mark.slow),
+        ("a: &a [*a]", "contains itself"),
+    ],
     ids=["aliases", "deep", "circular"],
 )
 def test_a_stored_config_without_end(tmp_path, text, cause):
