@@ -118,7 +118,10 @@ def _weights(module: nn.Module) -> dict[str, Tensor | ShardedTable]:
 
 def adopt(module: nn.Module, state: dict[str, Any]) -> None:
     """Make these tensors the module's weights. Copying them in would hold each twice."""
-    own = _weights(module)
+    _adopt(_weights(module), state)
+
+
+def _adopt(own: dict[str, Tensor | ShardedTable], state: dict[str, Any]) -> None:
     for name in own.keys() | state.keys():
         if name not in own or name not in state or own[name].shape != state[name].shape:
             raise InputError(f"The checkpoint does not fit the run's config.yaml at {name}. Was either one edited?")
@@ -141,10 +144,11 @@ def read_weights(module: nn.Module, path: Path) -> None:
 
     Mapped weights would change, or crash the process, if another run were copied over the file.
     """
-    parts = {name.partition(".")[0] for name in _weights(module)}
+    own = _weights(module)
+    parts = {name.partition(".")[0] for name in own}
     for mapped in (True, False):  # the first pass frees the untrained weights, so that the two are never held at once
         state = load(path, mapped=mapped)["state_dict"]
-        adopt(module, {name: tensor for name, tensor in state.items() if name.partition(".")[0] in parts})
+        _adopt(own, {name: tensor for name, tensor in state.items() if name.partition(".")[0] in parts})
 
 
 @torch.no_grad()

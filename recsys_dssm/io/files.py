@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oomkit.data import Role, Table
+from oomkit.data.columns import Role
 from oomkit.data.formats import Format, recognise
 from oomkit.data.lists import read_lists, suggesting_adjacency
 from oomkit.data.plausible import rows_without_id
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.refusals import Implausible, Undecided, with_cures
+from oomkit.data.table import Table
 from oomkit.support.messages import InputError, examples, log, quoted
 from recsys_dssm.io.roles import (
     CLICK,

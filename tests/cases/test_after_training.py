@@ -189,7 +189,9 @@ print(system.peak_rss())"""
 def test_adding_a_node_to_a_real_graph_keeps_what_was_learnt(tmp_path):
     data, settings = REAL_DATA / "graphs" / "ca-grqc", ("case=latent_space", "recipe=tuned")
     train(tmp_path / "first", *settings, f"data.train={data / 'train.txt'}")
-    (tmp_path / "new.txt").write_text("".join(f"new {node}\n" for node in oomkit.load(tmp_path / "first").nodes[:3]))
+    (tmp_path / "new.txt").write_text(
+        "".join(f"new {node}\n" for node in oomkit.load(tmp_path / "first").assets.nodes[:3])
+    )
     train(tmp_path / "second", *settings, f"data.train={tmp_path / 'new.txt'}", f"init_from={tmp_path / 'first'}")
     scores = {}
     for run in ("first", "second"):

@@ -189,6 +189,6 @@ def test_either_cell_tells_speakers_apart_whether_or_not_the_clustering_helps(tm
 def test_macro_f1_is_that_of_torchmetrics(seed, count):
     rng = np.random.default_rng(seed)
     guess, truth = rng.integers(6, size=count), rng.integers(7, size=count)
-    task = SequenceClassifier(SimpleNamespace(classes=list("abcdef"), mean=[0]))
+    task = SequenceClassifier(SimpleNamespace(classes=list("abcdef"), make_model=lambda model: model(1, 6)))
     expected = multiclass_f1_score(torch.from_numpy(guess), torch.from_numpy(truth), 7, average="macro")
     assert task.score({"guess": guess, "truth": truth})["macro_f1"] == pytest.approx(float(expected))

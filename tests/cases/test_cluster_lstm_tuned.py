@@ -26,8 +26,9 @@ def padded(values, lengths):
 @given(LENGTHS, st.sampled_from([4, 8, 30]))
 def test_a_sequence_gets_the_same_result_alone_and_padded_however_often_it_is_halved(lengths, typical):
     torch.manual_seed(0)
-    options = {"stored_neighbours": True, "convolution": 3, "pooled": True, "typical_steps": typical, "cell_steps": 4}
+    options = {"stored_neighbours": True, "convolution": 3, "pooled": True, "cell_steps": 4}
     network = ResidualClusterLSTM(2, 3, 6, **options)
+    network.adapt_to(typical)
     for weight in network.blocks.parameters():
         weight.data.normal_()
     inputs = padded(torch.randn(len(lengths), lengths.max(), 2), lengths)
@@ -39,7 +40,8 @@ def test_a_sequence_gets_the_same_result_alone_and_padded_however_often_it_is_ha
 
 @pytest.mark.parametrize(("steps", "read"), [(1, 1), (32, 32), (33, 17), (1460, 23)])
 def test_the_cell_reads_at_most_32_steps_of_a_typical_sequence(steps, read):
-    network, calls = ResidualClusterLSTM(1, 2, 4, convolution=3, typical_steps=steps), []
+    network, calls = ResidualClusterLSTM(1, 2, 4, convolution=3), []
+    network.adapt_to(steps)
     network.from_hidden.register_forward_hook(lambda *call: calls.append(call))
     network(torch.randn(2, steps, 1), torch.tensor([steps, steps]))
     assert len(calls) == read

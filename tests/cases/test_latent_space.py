@@ -20,6 +20,7 @@ from latent_space.graph.known import KnownEdges
 from latent_space.graph.start import pivot_layout
 from latent_space.io.files import read_listing
 from latent_space.io.generate import generate_pairs
+from latent_space.scoring.pairs import probabilities
 from oomkit.data.reader import ReadOptions
 from oomkit.memory import trace
 from oomkit.support.units import MiB
@@ -101,7 +102,7 @@ def test_the_fit_recovers_the_model_that_drew_the_graph(tmp_path, settings):
     assert spatial.procrustes(truth, found)[2] < 0.05
     assert spatial.distance.pdist(found).mean() == pytest.approx(spatial.distance.pdist(truth).mean(), rel=0.08)
     assert task.model.bias.item() == pytest.approx(1.5, abs=0.2)
-    expected_edges = task.probabilities(torch.triu_indices(500, 500, 1)).sum().item()
+    expected_edges = probabilities(task.model, torch.triu_indices(500, 500, 1), task.assets.density).sum().item()
     assert expected_edges == pytest.approx(adjacency.sum(), rel=0.02)
 
 
@@ -134,7 +135,7 @@ def test_both_directions_are_merged_before_the_split_and_counted(tmp_path, notes
     (data := Graph(tmp_path / "graph.txt.gz")).setup()
     assert any(note.startswith(f"Dropped 2 self-loops and merged {len(pairs)} repeats") for note in notes)
     assert any(note.startswith(f"31 nodes and {len(pairs)} edges, in 2 components") for note in notes)
-    assert not set(map(tuple, data.splits["val"].pairs.T)) & set(map(tuple, data.splits["train"].edges.T))
+    assert not set(map(tuple, data.splits["val"].pairs.T)) & set(map(tuple, data.training_edges.T))
 
 
 MARKET = b"%%MatrixMarket matrix coordinate real symmetric\n% a comment\n4 4 3\n2 1 1.5\n3 2 1\n4 4 1\n"

@@ -1,5 +1,7 @@
 """Hubs, heavy edges, and whether the positions alone still tell edges from other pairs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -72,8 +74,10 @@ def test_the_walks_that_rank_links_follow_the_weights_as_they_were_read():
 
 def test_distance_auc_ignores_the_biases_and_takes_an_unknown_node_for_a_random_one(tmp_path, monkeypatch):
     train(tmp_path / "run", CASE, "recipe=tuned", "trainer.max_epochs=1")
-    task = oomkit.load(tmp_path / "run").requires_grad_(False)
-    monkeypatch.setattr(task, "_recalls", lambda records: {})
+    task = oomkit.load_task(tmp_path / "run").requires_grad_(False)
+    task.trainer = SimpleNamespace(testing=False)
+    monkeypatch.setattr(type(task), "scored_split", SimpleNamespace(known=None))
+    monkeypatch.setattr(task, "score_lists", lambda held_out, known: {})
     task.model.positions[:3] = torch.tensor([[0, 0], [0, 0.1], [0, 1000]])
     task.model.node_bias[:3] = torch.tensor([-10.0, -10, 1020])
     pairs = torch.tensor([[0, 0, 0], [1, -1, 2]])  # near, unknown, and far but likely

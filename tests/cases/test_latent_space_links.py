@@ -16,6 +16,7 @@ from latent_space.graph.edges import adjacency, distinct, keys_of, pairs_of
 from latent_space.graph.known import KnownEdges
 from latent_space.graph.walks import MAX_STARTS, MAX_STEPS, Walks
 from latent_space.io.generate import generate_pairs
+from latent_space.tuned.data import WalkedEdges
 
 CASE = "case=latent_space"
 HOSTILE = "</script><img src=x onerror=document.title='ran'>"
@@ -49,7 +50,8 @@ def test_a_walk_through_a_hub_reaches_a_bounded_number_of_nodes():
 
 def test_a_step_of_training_follows_the_weights():
     known = KnownEdges(np.array([[0, 0, 1], [1, 2, 2]]), 3, np.array([1.0, 9.0, 9.0]))
-    assert np.mean(known.step(np.zeros(1000, int), np.arange(1000) / 1000) == 2) == pytest.approx(0.9, abs=0.002)
+    edges = WalkedEdges(known, 3, 3, walk=0.5)
+    assert np.mean(edges.step(np.zeros(1000, int), np.arange(1000) / 1000) == 2) == pytest.approx(0.9, abs=0.002)
 
 
 @pytest.fixture(scope="module", params=["reference", "tuned"])

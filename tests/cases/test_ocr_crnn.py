@@ -219,7 +219,7 @@ def test_fine_tuning_adds_symbols_and_test_only_symbols_are_errors(digits, tmp_p
     )
     settings = f"init_from={digits / 'run'}", f"data.train={more}", f"data.test={test}", "optimizer.lr=1e-9"
     metrics = train(tmp_path / "run", *TUNED, *settings, "trainer.max_steps=1")["metrics"]
-    assert oomkit.load(tmp_path / "run").alphabet == list("017#A")
+    assert oomkit.load(tmp_path / "run").assets.alphabet == list("017#A")
     old, new = (weights(run)["model.classify.weight"] for run in (digits / "run", tmp_path / "run"))
     torch.testing.assert_close(new[:4], old)
     assert (metrics["test_exact"], metrics["test_cer"]) == (0.5, 1 / 8)

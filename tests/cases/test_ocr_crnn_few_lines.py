@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchmetrics.functional.text import char_error_rate
 
-from ocr_crnn import TextLines, greedy_decode
+from ocr_crnn import greedy_decode
 from ocr_crnn.io.direction import places_in, to_logical, to_visual
 from ocr_crnn.io.files import list_labelled
 from ocr_crnn.io.fonts import find_fonts
 from ocr_crnn.io.images import frames_needed, frames_of
 from ocr_crnn.io.render import Renderer
 from ocr_crnn.scoring.decode import symbol_confidences
+from ocr_crnn.tuned.few_lines import FewTextLines
 from oomkit.cli import main
 from oomkit.data.reader import ReadOptions
 from oomkit.training.metrics import auc
@@ -48,7 +49,8 @@ def test_rendered_lines_come_before_and_beside_the_real_ones_and_validation_is_r
     labels = [f"{number}x{number * 7}" for number in range(10, 30)]
     (tmp_path / "more.txt").write_text("é猫\n")
     settings = {"epoch_lines": 200, "rendered_lines": 50, "render_text": tmp_path / "more.txt", "channels": 1}
-    (data := TextLines(write_lines(tmp_path / "scans", labels), val_fraction=0.05, **settings)).setup()
+    data = FewTextLines(write_lines(tmp_path / "scans", labels), val_fraction=0.05, **settings)
+    data.setup()
     batches = list(data.train_dataloader())
     real = np.array([text in labels for batch in batches for text in batch.texts])
     assert len(real) == 190 and not real[:50].any() and 0.3 < real[56:].mean() < 0.7

@@ -144,15 +144,16 @@ PAGES = {
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_the_transcribed_lines_of_a_page_are_cut_from_its_image(tmp_path, name):
+def test_the_transcribed_lines_of_a_page_are_cut_from_its_image(tmp_path, tmp_path_factory, name):
+    scratch = tmp_path_factory.mktemp("lines")
     page = np.random.default_rng(0).integers(256, size=(50, 100), dtype=np.uint8)
     Image.fromarray(page).save(tmp_path / "scan.png")
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text(PAGES[name])
-    (line,) = list_labelled(tmp_path, None, ReadOptions(), tmp_path)
+    (line,) = list_labelled(tmp_path, None, ReadOptions(), scratch)
     assert (line.name, line.text) == (f"{name}#a", "to be-")
     assert np.array_equal(read_image(line.path), page[10:20, 10:70])
-    assert [entry.name for entry in list_images(tmp_path / name, ReadOptions(), tmp_path)] == [
+    assert [entry.name for entry in list_images(tmp_path / name, ReadOptions(), scratch)] == [
         "scan.xml#a",
         "scan.xml#b",
     ]

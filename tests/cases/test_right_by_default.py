@@ -80,27 +80,22 @@ def test_fine_tuning_without_the_earlier_classes_is_refused_or_drops_them(tmp_pa
     assert '"1", "2". Add' in capsys.readouterr().err
     train(tmp_path / "b", *later, "data.keep_earlier=false")
     before, after = (oomkit.load(tmp_path / name) for name in "ab")
-    assert after.classes.to_pylist() == ["3", "4"]
+    assert after.assets.classes.to_pylist() == ["3", "4"]
     torch.testing.assert_close(after.model.classify.weight[0], before.model.classify.weight[2])
 
 
 @pytest.mark.parametrize("labels", [(0, 1), (0.0, 2.5, 5.0)])
 def test_only_fit_changes_a_siamese_model(labels):
-    (
-        data := SentencePairs(
-            pd.DataFrame(
-                [(f"a {n}", f"b {n % 7}", labels[n % len(labels)]) for n in range(90)],
-                columns=["text_a", "text_b", "score"],
-            )
-        )
-    ).setup()
+    rows = [(f"a {n}", f"b {n % 7}", labels[n % len(labels)]) for n in range(90)]
+    data = SentencePairs(pd.DataFrame(rows, columns=["text_a", "text_b", "score"]))
+    data.setup()
     model = Similarity(data.assets, partial(AlignedSiamese, hidden=4), subword_buckets=32, calibrate=True)
     trainer = Trainer(accelerator="cpu", max_steps=1, val_check_interval=1, logger=False, enable_checkpointing=False)
     before = copy.deepcopy(model.state_dict())
     trainer.validate(model, data, verbose=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     trainer.fit(model, data)
-    fitted = "threshold" if len(labels) == 2 else "curves"
+    fitted = "decision.threshold" if len(labels) == 2 else "decision.curves"
     assert not torch.equal(model.state_dict()[fitted], before[fitted])
 
 

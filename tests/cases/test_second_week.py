@@ -206,12 +206,12 @@ def test_three_new_pairs_keep_the_threshold_and_may_bring_labels_of_their_own(tm
 
     small = "case=siamese_lstm", "model.hidden=4", "task.subword_buckets=64", "trainer.max_epochs=1"
     train(tmp_path / "a", *small, pairs("a.csv", range(80), ["like", "not"]), "data.label_scores={like:1,not:0}")
-    threshold = oomkit.load(tmp_path / "a").threshold
+    threshold = oomkit.load(tmp_path / "a").decision.threshold
     later = f"init_from={tmp_path / 'a'}", "data.label_scores={same:1,other:0}", "trainer.max_epochs=1"
     for count, verdict in ((3, "kept unchecked"), (12, "too few to trust")):
         new = pairs("b.csv", range(100, 100 + count), ["same", "other"])
         assert verdict in train(tmp_path / str(count), *later, new)["headline"]
-        assert oomkit.load(tmp_path / str(count)).threshold == threshold != 0.5
+        assert oomkit.load(tmp_path / str(count)).decision.threshold == threshold != 0.5
 
 
 def test_a_second_run_that_is_told_not_to_validate_says_that_it_is_unchecked(tmp_path):

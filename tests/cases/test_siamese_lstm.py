@@ -195,7 +195,7 @@ def test_predict_uses_the_curves_of_validation_and_the_test_split_does_not_move_
         (tmp_path / f"{split}.csv").write_text("text_a,text_b,label\n" + "".join(rows[number::3]))
         settings.append(f"data.{split}={tmp_path / split}.csv")
     metrics = train(tmp_path / "run", *settings, "trainer.max_epochs=1")["metrics"]
-    assert not np.allclose(weights(tmp_path / "run")["curves"], straight(2))
+    assert not np.allclose(weights(tmp_path / "run")["decision.curves"], straight(2))
     model, found = oomkit.load(tmp_path / "run"), {}
     for number, split in ((1, "val"), (2, "test")):
         found[split] = stats.pearsonr(model.predict(tmp_path / f"{split}.csv")["score"], labels[number::3] ** 3)[0]

@@ -67,7 +67,7 @@ def story(request, tmp_path_factory):
 
 def merit(run, scores):
     score = scores[result_of(run)["monitor"]]
-    return score if oomkit.load(run).higher_is_better else -score
+    return score if oomkit.load_task(run).higher_is_better else -score
 
 
 def test_random_labels_validate_at_chance_in_a_first_run_and_in_a_second(story):

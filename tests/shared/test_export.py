@@ -90,12 +90,13 @@ def test_a_reader_gives_predicts_text_for_three_widths_where_oomkit_cannot_be_im
 def test_a_reader_takes_any_width_and_batch_and_gives_logical_order(tmp_path, recipe):
     task = oomkit.load(run := stored(f"ocr_crnn-{recipe}", tmp_path))
     reader, rng = loaded(run, "Reader"), np.random.default_rng(0)
-    images = [rng.random((task.height, width)) for width in (*range(22, 42), 300)]
+    images = [rng.random((task.assets.height, width)) for width in (*range(22, 42), 300)]
     assert_same(reader(images), task.predict(images))
     assert_same([reader([image])[0] for image in images], task.predict(images))
-    task.alphabet = reader.settings["alphabet"] = [f"{letter}ת" for letter in "אבגדהוזחטי"]
+    reader.settings["alphabet"] = [f"{letter}ת" for letter in "אבגדהוזחטי"]
     shown = reader(images)
-    task.bidi = reader.settings["bidi"] = True
+    reader.settings["bidi"] = True
+    task.assets = replace(task.assets, alphabet=reader.settings["alphabet"], bidi=True)
     assert_same(reader(images), task.predict(images))
     assert reader(images) != shown
 

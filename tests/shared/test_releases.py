@@ -55,7 +55,7 @@ def edited(name, tmp_path, change):
 def test_flags_that_were_arguments_become_their_classes(tmp_path):
     graph = edited("latent_space-reference", tmp_path / "a", lambda config: config["task"].update(backward=RETAIN))
     towers = edited("recsys_dssm-reference", tmp_path / "b", lambda config: config["model"].update(activation=RELU))
-    assert type(oomkit.load(graph)).__name__ == "RetainingPredictor"
+    assert type(oomkit.load_task(graph)).__name__ == "RetainingPredictor"
     assert type(oomkit.load(towers).model.user_tower.head[-1]).__name__ == "ReLU"
 
 
@@ -63,7 +63,11 @@ def test_opening_a_stored_run_changes_none_of_its_files_and_keeps_its_ways(tmp_p
     run = edited("ocr_crnn-tuned", tmp_path, lambda config: config["model"].update(_args_=[7]))
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     config = RunFolder(run).config()
-    assert (config["data"]["bidi"], oomkit.load(run).bidi, config["data"]["usual_length"]) == (False, False, 2**31)
+    assert (config["data"]["bidi"], oomkit.load(run).assets.bidi, config["data"]["usual_length"]) == (
+        False,
+        False,
+        2**31,
+    )
     assert "_args_" not in config["model"]
     assert {path: path.read_bytes() for path in before} == before
 
