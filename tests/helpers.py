@@ -88,6 +88,13 @@ def predict(run, output, *settings):
     return [json.loads(line) for line in Path(output).read_text().split("\n")[:-1]]
 
 
+def stored_run(name, folder):
+    """Unpack a run of format 1 into the folder, and return its path. That is far quicker than training one."""
+    (source,) = (ROOT / "tests" / "formats" / "1").glob(f"{name}*")
+    (shutil.copytree if source.is_dir() else shutil.unpack_archive)(source, folder / "run")
+    return folder / "run"
+
+
 def assert_predicts_as_stored(folder, run, device="cpu"):
     """Unpack a run of tests/formats, hold it to its expected.json, and return that."""
     (shutil.copytree if folder.is_dir() else shutil.unpack_archive)(folder, run)

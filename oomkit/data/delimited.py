@@ -165,6 +165,8 @@ def parse(body: bytes, path: Path, start: int, separator: str, quoting: bool, wi
         comments = int(is_comment.sum())
     titles = []
     for row in _padded_titles(filled, keep):
+        if _heads_a_series(columns, row):
+            continue
         titles.append((int(lines[row]), "".join(column[row].as_py() for column in columns)))
         keep[row] = False
     if not keep.all():
@@ -242,6 +244,14 @@ def _padded_titles(filled: np.ndarray, keep: np.ndarray) -> list[int]:
         return []
     above = keep[: has_several.argmax()]
     return np.flatnonzero(above)[:_MAX_TITLE_LINES].tolist()
+
+
+def _heads_a_series(columns: list[pa.ChunkedArray], row: int) -> bool:
+    """Tell whether a row is `,item` above row numbers, which is how pandas saves one column with its index."""
+    if len(columns) != 2 or columns[0][row].as_py():
+        return False
+    index = columns[0][row + 1 : row + 1 + _SAMPLE_LINES].to_pylist()
+    return index[0].isdecimal() and all(cell.isdecimal() for cell in index if cell)
 
 
 def _add_odd_rows(cells: Cells, odd_rows: list[tuple[int, str]]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from helpers import CASES, ROOT, command, matrix, train
+from helpers import CASES, ROOT, command, matrix, stored_run, train
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -33,12 +33,6 @@ runpy.run_path(sys.argv[0], run_name="__main__")"""
 
 def export(run, output):
     return main(["export", f"run={run}", f"output={output}"])
-
-
-def stored(name, folder):
-    (source,) = (ROOT / "tests" / "formats" / "1").glob(f"{name}*")
-    (shutil.copytree if source.is_dir() else shutil.unpack_archive)(source, folder / "run")
-    return folder / "run"
 
 
 def loaded(run, name):
@@ -67,7 +61,7 @@ def contents(folder):
 def exported(tmp_path_factory):
     @cache
     def once(name):
-        run = stored(name, folder := tmp_path_factory.mktemp(name))
+        run = stored_run(name, folder := tmp_path_factory.mktemp(name))
         before = contents(run)
         assert export(run, folder / "out") == 0
         assert contents(run) == before
@@ -88,7 +82,7 @@ def test_a_reader_gives_predicts_text_for_three_widths_where_oomkit_cannot_be_im
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tuned", "reference"])
 def test_a_reader_takes_any_width_and_batch_and_gives_logical_order(tmp_path, recipe):
-    task = oomkit.load(run := stored(f"ocr_crnn-{recipe}", tmp_path))
+    task = oomkit.load(run := stored_run(f"ocr_crnn-{recipe}", tmp_path))
     reader, rng = loaded(run, "Reader"), np.random.default_rng(0)
     images = [rng.random((task.assets.height, width)) for width in (*range(22, 42), 300)]
     assert_same(reader(images), task.predict(images))
@@ -131,7 +125,7 @@ def test_the_encoders_script_finds_fasttext_ngrams_and_the_first_of_repeated_wor
         yield ["cat", "Dog", "dog", "cat"], np.random.default_rng(0).random((54, 3))
 
     table = WordVectors.cached(str(tmp_path), 0, blocks)
-    task = oomkit.load(stored("siamese_lstm-tuned", tmp_path))
+    task = oomkit.load(stored_run("siamese_lstm-tuned", tmp_path))
     folder = shutil.copytree(exported("siamese_lstm-tuned")[1], tmp_path / "out")
     task.assets, task.model.encode = replace(task.assets, vectors=table.folder), lambda texts: None
     portable = task.portable()
@@ -207,7 +201,7 @@ def test_a_folder_holds_no_pickle_and_no_path_of_this_machine(exported, case):
     ],
 )
 def test_a_model_that_cannot_leave_says_why_and_writes_nothing(tmp_path, capsys, name, reason):
-    assert export(stored(name, tmp_path), tmp_path / "out") == 2
+    assert export(stored_run(name, tmp_path), tmp_path / "out") == 2
     assert reason in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
@@ -230,7 +224,7 @@ def test_a_bug_flags_part_is_refused(tmp_path, capsys, case, bug):
 
 @pytest.mark.parametrize("output", [".", "mine.txt", "mine.txt/out", "run", "run/out", "link/out"])
 def test_export_writes_neither_over_a_file_nor_into_the_run(tmp_path, output):
-    run = stored("ocr_crnn-tuned", tmp_path)
+    run = stored_run("ocr_crnn-tuned", tmp_path)
     (tmp_path / "mine.txt").write_text("mine")
     (tmp_path / "link").symlink_to(run)
     before = contents(tmp_path)
