@@ -2,15 +2,15 @@ run: null        # a run's folder
 input: null      # labelled data, in any form that the case trains on
 output: null     # a .json file for the scores and counts
 columns: null    # these six are the run's own data.* settings if unset
-encoding: null
-header: null
-skip_bad: null
-layout: null
-sanity_checks: null
+encoding: null   # for text that is neither UTF-8 nor marked by a BOM
+header: null     # whether the input has one
+skip_bad: null   # true: go on without the rows or images that cannot be read
+layout: null     # the name of a case's own format
+sanity_checks: null  # false: read data that is unlikely to be meant
 labels: null     # ocr_crnn: the label file, if the input does not have one
 negatives: null  # latent_space: pairs that are no edges; unset, they are the input's rows marked 0, or are drawn
 prevent_leaks: true  # leave out the samples that the run was trained on
-device: cpu
+device: cpu      # or cuda, cuda:1, mps
 
 help: |
   Settings are key=value:

@@ -15,7 +15,7 @@ defaults:
 case: ${hydra:runtime.choices.case}
 recipe: ${hydra:runtime.choices.recipe}
 size: ${hydra:runtime.choices.size}
-bug: null
+bug: null           # the original's defects to bring back: a flag, a list [a,b], or original
 plan: false         # predict the memory and stop
 seed: 0             # of the split, the weights, the batches and the generated data
 out: null           # the run's folder; runs/CASE-TIME if unset
@@ -42,7 +42,7 @@ data:
   val_batch_size: null  # data.batch_size if unset
   val_fraction: 0.1 # the share that is held out
   workers: 0        # processes that make batches
-  seed: ${seed}
+  seed: ${seed}     # of the data alone
 
 schedule:
   _target_: oomkit.training.Schedule

@@ -5,7 +5,7 @@ cures: [activations]
 
 task:
   _target_: cluster_lstm.SequenceClassifier
-  label_smoothing: 0.0
+  label_smoothing: 0.0       # as in F.cross_entropy
   input_noise: 0.0           # in training, in standard deviations
 data:
   _target_: cluster_lstm.Sequences
@@ -24,12 +24,12 @@ data:
 model:
   _target_: cluster_lstm.ClusterLSTM
   _partial_: true
-  hidden: 128
+  hidden: 128                # the width of the cell
   clustering: true           # false: a plain LSTM
   stored_neighbours: false   # evaluate against samples kept from training, and not against the batch
   convolution: 0             # the width of a convolution over time, ahead of the cell
   pooled: false              # classify from the mean and maximum over time too, and not only the last state
-  dropout: 0.0
+  dropout: 0.0               # ahead of the cell and of the classifier
   sums: {_target_: cluster_lstm.compiled_sums, _partial_: true}
 optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.005, weight_decay: 0.05, foreach: false}
 schedule: {warmup: 0.05, decay: 0.7}

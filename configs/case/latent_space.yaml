@@ -10,7 +10,7 @@ task:
   rerank: false         # order a node's new links by short walks and the space together
 data:
   _target_: latent_space.Graph
-  test_negatives: null
+  test_negatives: null  # the non-edges that go with data.test; unset, some are drawn
   weights: null         # the column of an edge's weight; for a matrix or a KONECT file, value
   group_size: 1024      # nodes are sampled in groups of this size, and all pairs within a group count
   exact: false          # true: every step takes all edges and all pairs
@@ -22,12 +22,12 @@ data:
   prevent_leaks: true   # no sample that was trained on, or copy of one, counts in a score
   val_fraction: null    # unset: 5% of the edges, and of a small graph 100, up to a quarter
   batch_size: null      # edges a step; unset, it grows with the graph
-  val_batch_size: 65536
+  val_batch_size: 65536  # pairs that are scored at once
 model:
   _target_: latent_space.LatentSpace
   _partial_: true
-  dim: 2
-  node_bias: false
+  dim: 2                # of the space
+  node_bias: false      # give each node a bias of its own
 loss:
   _target_: latent_space.GraphLoss
   likelihood: {_target_: latent_space.CompiledBernoulli}

@@ -14,7 +14,7 @@ data:
   _target_: ocr_crnn.TextLines
   labels: null        # a table of image and text, for a folder or a list of images
   height: 32          # images are scaled to this, keeping their proportions
-  channels: 3
+  channels: 3         # 3 for colour, 1 for grey
   augment: 0.0        # the strength of the random distortions
   bidi: true          # labels are in logical order; false if right-to-left ones are already in that of the pixels
   epoch_lines: 0      # a smaller set is repeated within an epoch, up to this many lines
@@ -28,7 +28,8 @@ data:
   val_fraction: null  # unset: 5% of the lines, and of a small set 10, up to a quarter
   batch_size: 8
   usual_length: null  # samples of more pixels of width get smaller batches; worked out if unset
-  generated: {width: null}  # unset: as wide as the text
+  generated:
+    width: null       # unset: as wide as the text
 model: {_target_: ocr_crnn.CRNN, _partial_: true}
 loss: {_target_: ocr_crnn.CTCLoss}
 optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.001, weight_decay: 0.01, foreach: false}

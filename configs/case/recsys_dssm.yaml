@@ -10,10 +10,10 @@ task:
   shortlist: 0             # how many of the towers' best items are scored again with their neighbours
 data:
   _target_: recsys_dssm.Clicks
-  item_keywords: null
-  user_keywords: null
+  item_keywords: null      # a table of items and their keywords
+  user_keywords: null      # the same for users
   non_clicks: true         # train on the log's rows with click 0, if it has any
-  bag_dropout: 0.3
+  bag_dropout: 0.3         # the share of a bag's ids that training leaves out
   max_bag: 32              # ids sampled for a bag in training
   keyword_columns: null    # the id's and the keywords' column in those tables
   keyword_separator: null  # between the keywords of one cell
@@ -29,11 +29,11 @@ data:
   prevent_leaks: true      # no sample that was trained on, or copy of one, counts in a score
   val_fraction: null       # unset: 5% of a user's clicks, and more of a small log
   batch_size: 512
-  val_batch_size: 2048
+  val_batch_size: 2048     # users that are scored at once
 model:
   _target_: recsys_dssm.TwoTowers
   _partial_: true
-  width: 256
+  width: 256               # of the tables; null suits it to the data
   dim: 32                  # null: no second layer
   bag: {_target_: recsys_dssm.SparseBag, _partial_: true}
   sharded: false           # with recipe=tuned: each process holds only its share of the tables' rows

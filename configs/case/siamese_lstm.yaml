@@ -6,7 +6,7 @@ cures: [wide_layer, frozen_table]
 task:
   _target_: siamese_lstm.Similarity
   subword_buckets: 65536  # of the learned vectors, used without data.vectors and by recipe=tuned
-  subword_dim: 128
+  subword_dim: 128        # their width
   calibrate: false        # fit rising curves from the model's opinions to graded labels, on validation
 data:
   _target_: siamese_lstm.SentencePairs
@@ -25,9 +25,9 @@ data:
 model:
   _target_: siamese_lstm.Siamese
   _partial_: true
-  hidden: 300
-  pooling: max
-  margin: 2.0
+  hidden: 300             # the width of each direction of the LSTM
+  pooling: max            # max, mean or attention
+  margin: 2.0             # the distance from which two unlike texts are left alone
   lstm: {_target_: siamese_lstm.MaskedBiLSTM, _partial_: true}
 optimizer:
   _target_: oomkit.training.SplitOptimizer

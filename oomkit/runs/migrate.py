@@ -39,7 +39,6 @@ _MOVED = {
 _MOVED_ARGUMENTS = {
     "recsys_dssm.task.Recommender": ("shortlist", "recsys_dssm.TunedRecommender"),
     "latent_space.task.LinkPredictor": ("rerank", "latent_space.RerankingLinkPredictor"),
-    "ocr_crnn.task.LineReader": ("flat_start", "ocr_crnn.FlatStartReader"),
 }
 _PAIR_LAYERS = "model.lstm.onward.", "model.lstm.backward.", "model.gist.", "model.encoder."  # of `siamese_lstm`
 _MOVED_PAIR_WEIGHTS = {name: f"decision.{name}" for name in ("blend", "threshold", "curves")}

@@ -59,7 +59,7 @@ def test_a_loss_that_is_not_finite_is_caught_before_the_next_save(tmp_path, devi
         assert all(tensor.isfinite().all() for tensor in weights(tmp_path, name).values())
 
 
-@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES))
+@pytest.mark.parametrize(("case", "recipe"), matrix(RECIPES, ("recsys_dssm", "tuned")))
 def test_a_run_interrupted_on_the_device_resumes_to_the_same_weights(tmp_path, device, case, recipe):
     settings = f"case={case}", f"recipe={recipe}", "data.batch_size=8", "trainer.max_steps=5"
     settings += ("trainer.limit_val_batches=1",)

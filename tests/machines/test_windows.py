@@ -80,7 +80,7 @@ class Children(Callback):
 
 
 @pytest.mark.usefixtures("spawned_workers")
-@pytest.mark.parametrize("case", matrix(CASES))
+@pytest.mark.parametrize("case", matrix(CASES, "latent_space"))
 def test_spawned_workers_start_once_and_make_the_same_batches(tmp_path, monkeypatch, case):
     settings = f"case={case}", "recipe=tuned", "trainer.max_epochs=3", "trainer.limit_train_batches=2", "refit=0"
     train(tmp_path / "alone", *settings)

@@ -189,7 +189,7 @@ ORIGINALS = {
 }
 
 
-@pytest.mark.parametrize("case", matrix(CASES, "latent_space"))
+@pytest.mark.parametrize("case", CASES)
 def test_the_original_is_planned_at_its_full_size_in_little_memory(tmp_path, case):
     setting, phase, gibibytes, kind, words = ORIGINALS[case]
     done = command("train.py", f"case={case}", "size=source", "bug=original", "plan=true", setting, f"out={tmp_path}")
@@ -203,7 +203,7 @@ def test_the_original_is_planned_at_its_full_size_in_little_memory(tmp_path, cas
     assert words in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("case", matrix(CASES))
+@pytest.mark.parametrize("case", matrix(CASES, "latent_space"))
 def test_on_a_card_of_the_posters_size_the_original_does_not_fit_and_its_fix_does(tmp_path, case):
     for variant, status in (("bug=original", 3), ("recipe=reference", 0)):
         done = command(

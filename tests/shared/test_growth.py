@@ -42,4 +42,4 @@ def test_rss_is_flat_over_2000_steps(tmp_path, monkeypatch, case, workers):
     train(tmp_path, f"case={case}", *LONG_EPOCHS[case].split(), *settings)
     assert len(meter.readings) == 20
     print(f"FIGURE {case}, {workers} workers: RSS rose by {(meter.readings[-1] - meter.readings[9]) / MiB:.1f} MiB")
-    assert meter.readings[-1] - meter.readings[9] < 16 * MiB
+    assert meter.readings[-1] - meter.readings[9] < 3 * MiB

@@ -6,7 +6,7 @@ import shlex
 
 import numpy as np
 import pytest
-from helpers import CASES, ROOT, command, matrix
+from helpers import CASES, ROOT, command, matrix, train
 
 from benchmarks import keys
 from benchmarks.results import stored
@@ -15,6 +15,7 @@ from ocr_crnn.io.generate import draw_text
 from oomkit.cli import main
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+LESSONS = [ROOT / case / "README.md" for case in CASES]
 
 
 def write_users_files(folder):
@@ -43,17 +44,22 @@ def write_users_files(folder):
     np.savez(folder / "sequences.npz", x=rng.random((20, 5, 2)), y=np.arange(20) % 2)
 
 
+def is_the_crash(words):
+    """Whether the command plans an original at its full size, which needs no cutting down."""
+    return {"bug=original", "size=source", "plan=true"} <= set(words)
+
+
 def run(words):
     """The exit status."""
     name, *arguments = [words[1].removesuffix(".py"), *words[2:]]
-    if name == "train":
+    if name == "train" and not is_the_crash(words):
         arguments += ["trainer.max_steps=2"] + ["size=smoke"] * (not any("data.train" in word for word in words))
     if name == "check" or any(word.startswith(("trainer.devices", "--config-dir")) for word in words):
         return command("-m", "oomkit", name, *arguments, cwd=None).returncode
     return main([name, *arguments])
 
 
-@pytest.mark.parametrize("page", matrix(PAGES, "recsys_dssm.md"))
+@pytest.mark.parametrize("page", matrix(PAGES, "latent_space.md"))
 def test_the_commands_and_code_of_a_page_work(tmp_path, monkeypatch, page):
     write_users_files(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -65,13 +71,24 @@ def test_the_commands_and_code_of_a_page_work(tmp_path, monkeypatch, page):
         for words in (shlex.split(line, comments=True) for line in block.splitlines()):
             if words[0] in ("python", "oomkit"):
                 cured = "fixed" in words[-1] or {"--with", "--largest"} & set(words)
-                assert run(words) == (3 if words[1] == "check" and not cured else 0), words
+                overflows = is_the_crash(words) or (words[1] == "check" and not cured)
+                assert run(words) == (3 if overflows else 0), words
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_links_of_a_page_lead_to_files(page):
-    for target in re.findall(r"\]\(([^)#]+)", PAGES[page].read_text()):
-        assert (PAGES[page].parent / target).exists(), target
+def test_links_lead_to_files():
+    for page in (*PAGES.values(), *LESSONS, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=CASES)
+def test_a_case_s_readme_names_what_its_code_has_and_settings_that_work(lesson, tmp_path):
+    text = lesson.read_text()
+    source = "".join(path.read_text() for path in lesson.parent.rglob("*.py"))
+    for name in set(re.findall(r"`([A-Z]\w+|\w*_\w+)(?:\.(\w+))?`", text)):
+        assert all(re.search(rf"(class|def) {part}\b", source) for part in filter(None, name)), name
+    for setting in re.findall(r"`(\S+\._target_=\S+)`", text):
+        train(tmp_path, f"case={lesson.parent.name}", setting, "trainer.max_steps=2")
 
 
 @pytest.mark.parametrize("page", ["README.md", "results.md", "cards.md"])
@@ -91,3 +108,4 @@ def test_a_benchmark_s_rows_agree_and_it_ends_with_the_whole_ladder(case):
 
 def test_the_table_of_keys_is_that_of_the_configs():
     assert PAGES["keys.md"].read_text() == keys.page(), "run benchmarks/tables.py"
+    assert "|  |" not in keys.page(), "each key needs a comment"

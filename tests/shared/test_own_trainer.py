@@ -1,11 +1,12 @@
 """In a plain Lightning Trainer, with the Python defaults, a case trains as the command does."""
 
+import json
 from functools import partial
 
 import pandas as pd
 import pytest
 import torch
-from helpers import CASES, result_of, train, weights
+from helpers import CASES, ROOT, result_of, train, weights
 from pytorch_lightning import Trainer
 from shared.test_leaks import CASES as FILES
 
@@ -13,8 +14,8 @@ import oomkit
 from cluster_lstm import SequenceClassifier, Sequences
 from latent_space import Graph, LatentSpace, LinkPredictor
 from ocr_crnn import LineReader, TextLines
-from recsys_dssm import Clicks, Recommender
-from siamese_lstm import SentencePairs, Similarity
+from recsys_dssm import Clicks, Recommender, TwoTowers
+from siamese_lstm import AlignedSiamese, SentencePairs, Similarity
 
 CLASSES = {
     "recsys_dssm": (Clicks, Recommender),
@@ -58,7 +59,7 @@ def test_a_tree_trains_without_validation_and_its_model_is_asked_for_again(tmp_p
     with pytest.raises(oomkit.InputError, match="Pass model again"):
         LinkPredictor.load_from_checkpoint(path)
     loaded, pair = LinkPredictor.load_from_checkpoint(path, model=wide), torch.tensor([[0], [1]])
-    assert loaded.prior_weights[1] == 0.7 and loaded(pair) == task.model(pair)
+    assert loaded.bias_prior == 0.7 and loaded(pair) == task.model(pair)
 
 
 def test_training_on_does_not_start_the_weights_afresh():
@@ -77,3 +78,20 @@ def test_train_from_python_takes_a_frame_and_returns_the_result(tmp_path, notes)
     assert sum("recipe=tuned ranks missing edges better" in note for note in notes) == 1
     with pytest.raises(oomkit.InputError, match="no setting"):
         oomkit.train("typo=1")
+
+
+STORED = {  # tasks each with an argument that a subclass now takes, or with weights that have moved
+    "latent_space": ({}, ["n1"], {"k": 3}, "RerankingLinkPredictor"),
+    "recsys_dssm": ({"model": partial(TwoTowers, width=4, dim=4)}, ["u1"], {"k": 3}, "TunedRecommender"),
+    "siamese_lstm": ({"model": partial(AlignedSiamese, hidden=4)}, [("a 1", "b 2")], {}, "Similarity"),
+}
+
+
+@pytest.mark.parametrize("case", STORED)
+def test_a_checkpoint_of_format_2_from_a_plain_trainer_predicts_as_it_did(case):
+    folder = ROOT / "tests" / "formats" / "2" / "own_trainer"
+    parts, request, options, kind = STORED[case]
+    task = CLASSES[case][1].load_from_checkpoint(folder / f"{case}.ckpt", **parts)
+    assert type(task).__name__ == kind
+    expected = json.loads((folder / "expected.json").read_text())[case]
+    assert task.predict(request, **options).to_pylist() == [pytest.approx(row, rel=1e-3) for row in expected]

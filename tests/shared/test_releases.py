@@ -59,6 +59,15 @@ def test_flags_that_were_arguments_become_their_classes(tmp_path):
     assert type(oomkit.load(towers).model.user_tower.head[-1]).__name__ == "ReLU"
 
 
+def test_the_part_that_kept_word_vectors_on_the_device_becomes_its_classes(tmp_path):
+    resident = {"_target_": "siamese_lstm.bugs.ResidentTable", "_partial_": True}
+    run = edited("siamese_lstm-tuned", tmp_path, lambda config: config["task"].update(pretrained=resident))
+    config = RunFolder(run).config()
+    assert config["task"]["_target_"] == "siamese_lstm.bugs.ResidentSimilarity"
+    assert config["data"]["_target_"] == "siamese_lstm.bugs.ResidentPairs"
+    assert "pretrained" not in config["task"]
+
+
 def test_opening_a_stored_run_changes_none_of_its_files_and_keeps_its_ways(tmp_path):
     run = edited("ocr_crnn-tuned", tmp_path, lambda config: config["model"].update(_args_=[7]))
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
