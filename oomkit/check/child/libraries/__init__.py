@@ -1,4 +1,7 @@
-"""What is particular to a library. Each adapter is loaded when the program imports the module that it adapts."""
+"""Adapters for the libraries that a script may use, one file for each.
+
+`_ADAPTERS` registers them. Each is loaded when the script imports the module that it adapts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,8 +22,7 @@ _ADAPTERS = {
     "lightning_fabric.fabric": "lightning.adapt_fabric",
     "lightning.fabric.fabric": "lightning.adapt_fabric",
     "transformers.trainer": "transformers.adapt_trainer",
-    "transformers.generation.stopping_criteria": "transformers.adapt_generate",
-    "transformers.generation.utils": "transformers.adapt_texts",
+    "transformers.generation.utils": "transformers.adapt_generate",
     "transformers.modeling_layers": "transformers.adapt_layers",
     "triton.runtime.autotuner": "triton.adapt",
     "accelerate.state": "accelerate.adapt",
@@ -42,21 +44,28 @@ class Context:
 
 
 def install_adapters(context: Context) -> None:
+    """Have each adapter run as soon as its module has been imported."""
+
     def load(name: str, module: ModuleType) -> None:
         file, function = name.split(".")
-        getattr(import_module(f"{__name__}.{file}"), function)(module, context)
+        adapt = getattr(import_module(f"{__name__}.{file}"), function)
+        adapt(module, context)
+
+    def hide_cuda(patches: Patches) -> None:
+        patches.set(torch.cuda, "is_available", lambda: False)
 
     after_import(context.patches, {module: partial(load, name) for module, name in _ADAPTERS.items()})
-    if context.pretend:  # or it would load its CUDA library
-        hooks = {"bitsandbytes": partial(load, "bitsandbytes.adapt")}
-        after_import(context.patches, hooks, lambda patches: patches.set(torch.cuda, "is_available", lambda: False))
+    if context.pretend:  # bitsandbytes would load its CUDA library
+        after_import(context.patches, {"bitsandbytes": partial(load, "bitsandbytes.adapt")}, meanwhile=hide_cuda)
 
 
 class Followed:
-    """A loader for a library's own loop, which is then cut as the program's loops are."""
+    """Wraps a loader, so that a library's own loop over it is cut as the script's loops are."""
 
     def __init__(self, loader: Any, loops: Loops, length: int | None = None) -> None:
-        self._loader, self._loops, self._length = loader, loops, length
+        self._loader = loader
+        self._loops = loops
+        self._length = length
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._loops.over(self._loader, self._loops.monitor.locator.here(), self._length))

@@ -6,6 +6,11 @@ from oomkit.check.child.libraries import MAX_ACCUMULATED, Context
 
 
 def adapt(module: ModuleType, context: Context) -> None:
-    if context.loops.cut:
-        asked = module.GradientState.num_steps.fget
-        context.patches.set(module.GradientState, "num_steps", property(lambda own: min(asked(own), MAX_ACCUMULATED)))
+    if not context.loops.cut:
+        return
+    steps_asked_for = module.GradientState.num_steps.fget
+
+    def num_steps(state: object) -> int:
+        return min(steps_asked_for(state), MAX_ACCUMULATED)
+
+    context.patches.set(module.GradientState, "num_steps", property(num_steps))

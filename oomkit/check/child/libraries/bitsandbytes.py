@@ -19,12 +19,16 @@ _PAGED = (
 def adapt(module: ModuleType, context: Context) -> None:
     if not context.loops.cut:
         return
-    operators, functional, patches = torch.ops.bitsandbytes, module.functional, context.patches
-    quantize, multiply = operators.int8_vectorwise_quant.default, module.matmul_4bit
+    operators = torch.ops.bitsandbytes
+    functional = module.functional
+    patches = context.patches
+    quantize = operators.int8_vectorwise_quant.default
+    multiply = module.matmul_4bit
 
     def with_no_outliers(values: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
         rows, scales, _ = quantize(values, 0.0)
-        return rows, scales, values.new_empty(0, dtype=torch.int64) if threshold else None
+        outliers = values.new_empty(0, dtype=torch.int64) if threshold else None
+        return rows, scales, outliers
 
     def product(inputs: Tensor, rows: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         sums = inputs.new_empty(len(rows), len(weight), dtype=torch.int32)  # which CUDA scales into float16
@@ -32,11 +36,12 @@ def adapt(module: ModuleType, context: Context) -> None:
 
     def dequantizing(inputs: Tensor, packed: Tensor, quant_state: Any, *args: Any, **kwargs: Any) -> Tensor:
         is_fused = inputs.numel() // inputs.size(-1) <= _ALWAYS_FUSED
-        _held = None if is_fused else inputs.new_empty(quant_state.shape)
+        _dequantized = None if is_fused else inputs.new_empty(quant_state.shape)  # alive for the length of the product
         return pass_on(multiply, inputs, packed, quant_state, *args, **kwargs)
 
-    def on_the_host(*shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> Tensor:
-        context.notes.extend([_PAGED] * (_PAGED not in context.notes))
+    def on_the_host(*shape: int, dtype: torch.dtype = torch.float32, device: object = None) -> Tensor:
+        if _PAGED not in context.notes:
+            context.notes.append(_PAGED)
         return torch.empty(shape, dtype=dtype, device="cpu")
 
     patches.set(functional, "int8_vectorwise_quant", with_no_outliers)

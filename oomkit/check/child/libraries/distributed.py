@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oomkit.check.child.libraries import Context
 from oomkit.check.child.monitor import TraceController
 from oomkit.memory import internals
-from oomkit.support.patches import pass_on, passes_through
+from oomkit.support.patches import Patches, pass_on, passes_through
 
 _FIRST_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
 
@@ -21,20 +21,33 @@ _FIRST_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "MASTER_ADDR":
 def adapt(module: ModuleType, context: Context) -> None:
     if not context.pretend or not module.is_available():
         return
-    patches, start = context.patches, module.init_process_group
     if context.nproc:
-        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(context.nproc))
-        patches.set_variables(**_FIRST_RANK, **sizes)
-        for devices in (torch.cuda, torch.accelerator):
-            patches.set(devices, "device_count", lambda: context.nproc)
+        _pretend_torchrun(context.patches, context.nproc)
+    _pretend_process_group(context.patches, module)
+    _pretend_replicas(context.patches, context.loops.monitor)
+
+
+def _pretend_torchrun(patches: Patches, nproc: int) -> None:
+    patches.set_variables(**_FIRST_RANK, WORLD_SIZE=str(nproc), LOCAL_WORLD_SIZE=str(nproc))
+    for devices in (torch.cuda, torch.accelerator):
+        patches.set(devices, "device_count", lambda: nproc)
+
+
+def _pretend_process_group(patches: Patches, module: ModuleType) -> None:
+    """Give the script a group whose collectives do nothing, and in which it is the only real process."""
+    start = module.init_process_group
 
     def init_process_group(*args: Any, world_size: int = -1, **kwargs: Any) -> None:
         size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
         start("fake", rank=0, world_size=size, store=internals.fake_store())
         internals.draw_shards_locally(patches)
-        patches.callback(lambda: module.is_initialized() and module.destroy_process_group())
+        patches.callback(end_process_group)
 
-    def gather_objects(gathered: list[Any], own: Any, *args: Any, **kwargs: Any) -> None:
+    def end_process_group() -> None:
+        if module.is_initialized():
+            module.destroy_process_group()
+
+    def gather_objects(gathered: list[object], own: object, *args: Any, **kwargs: Any) -> None:
         gathered[:] = [own] * len(gathered)
 
     @passes_through
@@ -48,16 +61,20 @@ def adapt(module: ModuleType, context: Context) -> None:
     patches.set(module, "broadcast_object_list", lambda *args, **kwargs: None)
     patches.set(module, "barrier", lambda *args, **kwargs: None)
     patches.set(torch.multiprocessing, "spawn", spawn)
+
+
+def _pretend_replicas(patches: Patches, monitor: TraceController) -> None:
+    """Make the modules that span several cards run on one."""
     patches.set(nn.SyncBatchNorm, "forward", lambda layer, input: pass_on(nn.BatchNorm2d.forward, layer, input))
-    patches.set(DistributedDataParallel, "__init__", partialmethod(_replicate, context.loops.monitor))
+    patches.set(DistributedDataParallel, "__init__", partialmethod(_replicate, monitor))
     patches.set(DistributedDataParallel, "forward", _forward)
+    patches.set(DistributedDataParallel, "register_comm_hook", lambda *args: None)
     patches.set(nn.DataParallel, "__init__", _on_one_card)
     patches.set(nn.DataParallel, "forward", _forward)
-    patches.set(DistributedDataParallel, "register_comm_hook", lambda *args: None)
 
 
 def gradient_buckets(model: nn.Module, monitor: TraceController) -> list[Tensor]:
-    """DDP sends gradients from buckets, which are a second copy of them."""
+    """Allocate the buckets from which DDP sends gradients. They are a second copy of those."""
     buckets = [torch.empty_like(weight) for weight in model.parameters() if weight.requires_grad]
     monitor.count_as_gradients(buckets)
     return buckets
@@ -66,8 +83,11 @@ def gradient_buckets(model: nn.Module, monitor: TraceController) -> list[Tensor]
 def _replicate(
     wrapper: Any, monitor: TraceController, module: nn.Module, device_ids: Any = None, *args: Any, **options: Any
 ) -> None:
+    """Stand in for DDP's constructor, with the attributes that libraries read."""
     nn.Module.__init__(wrapper)
-    wrapper.module, wrapper.device_ids, wrapper.device = module, device_ids, next(module.parameters()).device
+    wrapper.module = module
+    wrapper.device_ids = device_ids
+    wrapper.device = next(module.parameters()).device
     wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
     wrapper.find_unused_parameters = wrapper.static_graph = False
     wrapper.process_group = torch.distributed.group.WORLD
@@ -75,8 +95,11 @@ def _replicate(
 
 
 def _on_one_card(wrapper: Any, module: nn.Module, *args: Any, **options: Any) -> None:
+    """Stand in for DataParallel's constructor."""
     nn.Module.__init__(wrapper)
-    wrapper.module, wrapper.device_ids, wrapper.device = module.cuda(), [0], torch.device("cuda", 0)
+    wrapper.module = module.cuda()
+    wrapper.device_ids = [0]
+    wrapper.device = torch.device("cuda", 0)
 
 
 @passes_through

@@ -15,13 +15,16 @@ def adapt(module: ModuleType, context: Context) -> None:
         if not isinstance(optimizer, module.LBFGS):
             return
         [group] = optimizer.param_groups
-        first, size = group["params"][0], sum(weight.numel() for weight in group["params"])
+        first = group["params"][0]
+        size = sum(weight.numel() for weight in group["params"])
         state = optimizer.state[first]
         monitor.guessed("how long L-BFGS searches")
-        pairs = 0 if monitor.lowest else group["history_size"] - len(state.get("old_dirs") or ())
+        real_entries = len(state.get("old_dirs") or ())
+        missing_entries = 0 if monitor.lowest else group["history_size"] - real_entries
+        vectors = 2 * missing_entries  # each entry is a step and a change of the gradient
         planned = state.setdefault("planned_history", [])
-        del planned[2 * pairs :]
-        planned += [first.new_empty(size) for _ in range(2 * pairs - len(planned))]
+        del planned[vectors:]
+        planned += [first.new_empty(size) for _ in range(vectors - len(planned))]
         monitor.count_as_state(planned)
         context.advice["adafactor"] = "lower L-BFGS's history_size, as each entry is two copies of the weights"
 

@@ -1,5 +1,6 @@
 """Lightning and Fabric: one process on the pretended GPU. In a plan, loops are cut and checkpoints are stand-ins."""
 
+import math
 from collections.abc import Iterator
 from functools import wraps
 from importlib import import_module
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import nn
 
 from oomkit.check.child.libraries import MAX_ACCUMULATED, Context, Followed
 from oomkit.check.child.libraries.distributed import gradient_buckets
@@ -15,16 +17,18 @@ from oomkit.check.child.loops.truncation import Loops, length_of
 from oomkit.memory import internals
 from oomkit.support.patches import pass_on
 
-_ENDLESS = object()
+_END = object()  # of a loader, or of the epochs
 _EVERY_EPOCH = {"min_epochs": None, "min_steps": None, "check_val_every_n_epoch": 1, "val_check_interval": None}
 
 
 def adapt_fabric(module: ModuleType, context: Context) -> None:
-    build, set_up = module.Fabric.__init__, module.Fabric.setup
+    """Run Fabric in one process, which holds DDP's buckets if several were requested."""
+    build = module.Fabric.__init__
+    set_up = module.Fabric.setup
 
     @wraps(build)
     def built(fabric: Any, **options: Any) -> None:
-        fabric.oomkit_replicated = _in_one_process(options, context)
+        fabric.oomkit_replicated = _force_one_process(options, context)
         pass_on(build, fabric, **options)
 
     @wraps(set_up)
@@ -39,36 +43,50 @@ def adapt_fabric(module: ModuleType, context: Context) -> None:
         context.patches.set(module.Fabric, "setup", set_up_replica)
 
 
-def _in_one_process(options: dict[str, Any], context: Context) -> bool:
-    """Change the options so, and say whether they asked for several."""
-    devices, strategy = options.get("devices", "auto"), str(options.get("strategy", "auto"))
-    count = len(devices) if isinstance(devices, list) else len(str(devices).strip(",").split(","))
-    if str(devices).isdigit():
-        count = int(devices)
-    elif str(devices) in ("auto", "-1"):
-        count = context.nproc or 1
-    if any(word in strategy.lower() for word in ("fsdp", "deepspeed", "modelparallel")):
+def _force_one_process(options: dict[str, Any], context: Context) -> bool:
+    """Force one process; return whether more were requested."""
+    devices = _count_devices(options.get("devices", "auto"), context.nproc)
+    strategy = str(options.get("strategy", "auto")).lower()
+    if any(word in strategy for word in ("fsdp", "deepspeed", "modelparallel")):
         context.notes.append("Lightning's sharding is not planned: this is the memory of a whole replica.")
     options |= {"devices": 1, "num_nodes": 1, "strategy": "auto"}
     options.pop("sync_batchnorm", None)
-    return count > 1 or "ddp" in strategy.lower()
+    return devices > 1 or "ddp" in strategy
+
+
+def _count_devices(devices: list[int] | str | int, nproc: int | None) -> int:
+    """Read Lightning's `devices`: a list of cards, as such or with commas, their number, or all of them."""
+    if isinstance(devices, list):
+        return len(devices)
+    text = str(devices)
+    if text.isdigit():
+        return int(text)
+    if text in ("auto", "-1"):
+        return nproc or 1
+    return len(text.strip(",").split(","))
 
 
 def adapt_trainer(module: ModuleType, context: Context) -> None:
-    patches, loops, package = context.patches, context.loops, module.__name__.removesuffix(".trainer.trainer")
-    build, callbacks = module.Trainer.__init__, import_module(f"{package}.callbacks")
+    """Run a Trainer in one process. In a plan, also cut its loops and have it validate after each epoch."""
+    patches = context.patches
+    loops = context.loops
+    package = module.__name__.removesuffix(".trainer.trainer")
+    build = module.Trainer.__init__
+    callbacks = import_module(f"{package}.callbacks")
 
-    class Steering(_Steering, callbacks.Callback):  # type: ignore[name-defined]
+    class EpochFollower(_EpochFollower, callbacks.Callback):  # type: ignore[name-defined]
         pass
 
     @wraps(build)
     def built(trainer: Any, **options: Any) -> None:
-        replicated = context.pretend and _in_one_process(options, context)
+        replicated = False
+        if context.pretend:
+            replicated = _force_one_process(options, context)
         accumulated = options.get("accumulate_grad_batches", 1)
         if loops.cut:
             options |= _EVERY_EPOCH | {"accumulate_grad_batches": min(accumulated, MAX_ACCUMULATED), "max_time": None}
         pass_on(build, trainer, **options)
-        trainer.callbacks.append(Steering(loops, accumulated, replicated))
+        trainer.callbacks.append(EpochFollower(loops, accumulated, replicated))
 
     patches.set(module.Trainer, "__init__", built)
     if loops.cut:
@@ -78,16 +96,20 @@ def adapt_trainer(module: ModuleType, context: Context) -> None:
 
 
 def _follow_loaders(combined_class: Any, context: Context) -> None:
+    """Wrap each loader while Lightning takes an iterator over it, so that its loop can be cut."""
     start = combined_class.__iter__
 
+    def follow(loader: Any, limit: object) -> Followed:
+        length = limit if type(limit) is int else None
+        follower = _EpochFollower.active
+        if follower and follower.trainer.training:
+            return follower.follow(loader, length)
+        return Followed(loader, context.loops, length)
+
     def started(combined: Any) -> Any:
-        loaders, steering = combined.flattened, _Steering.training
-        limits = combined.limits or [_ENDLESS] * len(loaders)
-        follow = steering.follow if steering and steering.trainer.training else Followed
-        lengths = [limit if type(limit) is int else None for limit in limits]
-        internals.set_loaders(
-            combined, [follow(one, context.loops, n) for one, n in zip(loaders, lengths, strict=True)]
-        )
+        loaders = combined.flattened
+        limits = combined.limits or [None] * len(loaders)
+        internals.set_loaders(combined, [follow(loader, limit) for loader, limit in zip(loaders, limits, strict=True)])
         try:
             return pass_on(start, combined)
         finally:
@@ -96,39 +118,55 @@ def _follow_loaders(combined_class: Any, context: Context) -> None:
     context.patches.set(combined_class, "__iter__", started)
 
 
-class _Steering:
-    training: "_Steering | None" = None
+class _EpochFollower:
+    """The body of a callback that follows a Trainer's epochs as a loop, and stops training where that is cut."""
+
+    active: "_EpochFollower | None" = None  # that of the Trainer which is running
 
     def __init__(self, loops: Loops, accumulated: int, replicated: bool) -> None:
-        self._loops, self._accumulated, self._replicated = loops, accumulated, replicated
+        self._loops = loops
+        self._accumulated = accumulated  # the batches of a step, as the script asked
+        self._replicated = replicated
 
-    def on_train_start(self, trainer: Any, model: Any) -> None:
+    def setup(self, trainer: Any, model: nn.Module, stage: str) -> None:
+        self.trainer = trainer
+        _EpochFollower.active = self
+
+    def on_train_start(self, trainer: Any, model: nn.Module) -> None:
         self._buckets = gradient_buckets(model, self._loops.monitor) if self._replicated else None
-        epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
-        if trainer.max_steps > 0:
-            needed = -(-trainer.max_steps * self._accumulated // min(trainer.num_training_batches, 2**62))
-            epochs = min(epochs or needed, needed)
-        self._epochs = self._loops.iterations(self._loops.monitor.locator.here(), epochs)
+        self._epochs = self._loops.iterations(self._loops.monitor.locator.here(), self._count_epochs(trainer))
         next(self._epochs)
 
-    def setup(self, trainer: Any, model: Any, stage: str) -> None:
-        self.trainer, _Steering.training = trainer, self
+    def _count_epochs(self, trainer: Any) -> int | None:
+        """Return the epochs of a full run, or None if it has no limit."""
+        limits = []
+        if trainer.max_epochs and trainer.max_epochs > 0:
+            limits.append(trainer.max_epochs)
+        if trainer.max_steps > 0:
+            batches_an_epoch = min(trainer.num_training_batches, 2**62)  # it may be infinite
+            limits.append(math.ceil(trainer.max_steps * self._accumulated / batches_an_epoch))
+        return min(limits, default=None)
 
-    def follow(self, loader: Any, loops: Loops, length: int | None) -> Followed:
+    def follow(self, loader: Any, length: int | None) -> Followed:
+        """Wrap a training loader, whose length `max_steps` may shorten."""
         if self.trainer.max_steps > 0:
             total = self.trainer.max_steps * self._accumulated
             length = min(length or length_of(loader) or total, total)
-        return _Epoch(loader, loops, length, self.trainer)
+        return _Epoch(loader, self._loops, length, self.trainer)
 
-    def on_train_epoch_end(self, trainer: Any, model: Any) -> None:
-        trainer.should_stop |= next(self._epochs, "cut") == "cut"
+    def on_train_epoch_end(self, trainer: Any, model: nn.Module) -> None:
+        if next(self._epochs, _END) is _END:
+            trainer.should_stop = True
 
-    def teardown(self, trainer: Any, model: Any, stage: str) -> None:
-        self._epochs, self._buckets, self.trainer, _Steering.training = iter(()), None, None, None
+    def teardown(self, trainer: Any, model: nn.Module, stage: str) -> None:
+        self._epochs = iter(())  # which closes the loop
+        self._buckets = None
+        self.trainer = None
+        _EpochFollower.active = None
 
 
 class _Epoch(Followed):
-    """It looks one batch ahead, so that Lightning validates after the last."""
+    """A training loader that looks one batch ahead, so that Lightning validates after the last."""
 
     def __init__(self, loader: Any, loops: Loops, length: int | None, trainer: Any) -> None:
         super().__init__(loader, loops, length)
@@ -136,14 +174,16 @@ class _Epoch(Followed):
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
-        ahead, number = [next(batches, _ENDLESS)], 1
-        while ahead[0] is not _ENDLESS:
-            ahead.append(next(batches, _ENDLESS))
-            self._trainer.val_check_batch = number if ahead[1] is _ENDLESS else self._trainer.num_training_batches
+        ahead = [next(batches, _END)]  # a queue, as a variable would keep a batch alive after its step
+        number = 1
+        while ahead[0] is not _END:
+            ahead.append(next(batches, _END))
+            is_last = ahead[1] is _END
+            self._trainer.val_check_batch = number if is_last else self._trainer.num_training_batches
             yield ahead.pop(0)
             number += 1
 
 
-def _save(trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+def _save(trainer: Any, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
     Path(filepath).parent.mkdir(parents=True, exist_ok=True)
     torch.save(internals.weights_checkpoint(trainer), filepath)
