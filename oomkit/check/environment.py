@@ -22,18 +22,24 @@ _IN_SCRATCH = {"TMPDIR": "tmp", "TEMP": "tmp", "TMP": "tmp", "HF_MODULES_CACHE":
 
 
 def variables(scratch: Path) -> dict[str, str]:
+    """Return the environment variables of a plan's process."""
     inherited = {name: value for name, value in os.environ.items() if name not in _TRACKER_SERVERS}
     folders = {name: str(scratch / folder) for name, folder in _IN_SCRATCH.items()}
     return inherited | _TRACKERS_OFF | _ANY_HOST | _NO_NATIVE_DOWNLOADS | _UNBUFFERED | folders
 
 
 def download_caches(folders: Collection[Path]) -> list[str]:
-    """Return the caches of the Hugging Face Hub and of `torch.hub`. One that holds the script's `folders` is none."""
-    home = _folder("XDG_CACHE_HOME", Path("~/.cache"))
-    hub = _folder("HF_HUB_CACHE", _folder("HF_HOME", home / "huggingface") / "hub")
-    caches = hub, _folder("SENTENCE_TRANSFORMERS_HOME", hub), _folder("TORCH_HOME", home / "torch") / "hub"
-    resolved = {cache.resolve() for cache in caches}
-    return _outermost({cache for cache in resolved if not any(folder.is_relative_to(cache) for folder in folders)})
+    """Return the caches of the Hugging Face Hub and of `torch.hub`, which keep a plan's downloads."""
+    hub = _folder("HF_HUB_CACHE", _hugging_face_home() / "hub")
+    sentence_transformers = _folder("SENTENCE_TRANSFORMERS_HOME", hub)
+    torch_hub = _folder("TORCH_HOME", _cache_home() / "torch") / "hub"
+    return _apart_from(folders, [hub, sentence_transformers, torch_hub])
+
+
+def other_caches(folders: Collection[Path]) -> list[str]:
+    """Return the folders in which libraries cache other things. A plan's writes there are held back."""
+    datasets = _folder("HF_DATASETS_CACHE", _hugging_face_home() / "datasets")
+    return _apart_from(folders, [_cache_home(), _hugging_face_home(), datasets])
 
 
 def overlays(folders: Collection[Path], caches: list[str]) -> list[str]:
@@ -43,6 +49,20 @@ def overlays(folders: Collection[Path], caches: list[str]) -> list[str]:
 
 def _folder(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).expanduser()
+
+
+def _cache_home() -> Path:
+    return _folder("XDG_CACHE_HOME", Path("~/.cache"))
+
+
+def _hugging_face_home() -> Path:
+    return _folder("HF_HOME", _cache_home() / "huggingface")
+
+
+def _apart_from(folders: Collection[Path], caches: list[Path]) -> list[str]:
+    """Drop the caches that hold one of the script's `folders`, as the files there are the user's."""
+    resolved = {cache.resolve() for cache in caches}
+    return _outermost({cache for cache in resolved if not any(folder.is_relative_to(cache) for folder in folders)})
 
 
 def _outermost(folders: set[Path]) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from oomkit.check import environment
 from oomkit.check.child.sandbox import redirect
 from oomkit.check.child.sandbox.shadow import Shadow
 from oomkit.support.patches import Patches
@@ -69,3 +70,22 @@ def test_any_operations_look_as_they_would_on_the_real_files_and_change_none(tmp
         seen = play(users, steps)
     assert seen == play(real, steps)
     assert listing(users) == before
+
+
+def test_a_lock_file_is_left_out_of_the_changes_only_in_a_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name in ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    project = tmp_path / "project"
+    folders = project, tmp_path / "cache/huggingface/hub", tmp_path / "cache/huggingface/datasets"
+    for folder in folders:
+        folder.mkdir(parents=True)
+        (folder / "old.lock").touch()
+    caches = environment.download_caches([project]), environment.other_caches([project])
+    shadow = Shadow(tmp_path / "scratch", [], *caches)
+    with Patches() as patches:
+        redirect.install(patches, shadow)
+        for folder in folders:
+            (folder / "new.lock").write_text("")
+            (folder / "old.lock").unlink()
+    assert sorted(shadow.changes()) == [(str(project / "new.lock"), False), (str(project / "old.lock"), True)]

@@ -1,4 +1,4 @@
-"""Running a plan so that it has no side effects. `oomkit.check.child.main` sets these layers up.
+"""Running a plan so that it has no side effects. `oomkit.check.child.main` sets these layers up, as settings.py says.
 
 overlay.py    where Linux allows it, catches every write to the script's own folders
 redirect.py   catches Python's writes to any other place, on any system; libraries.py adds common native writers

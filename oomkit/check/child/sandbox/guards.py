@@ -22,14 +22,20 @@ from oomkit.check.child.sandbox.journal import Journal
 from oomkit.check.child.sandbox.libc import libc
 from oomkit.check.child.sandbox.seccomp import Call
 
-CONNECTING, DOWNLOADING = "connecting", "downloading"
+CONNECTING = "connecting"
+DOWNLOADING = "downloading"
 SHARED_MEMORY = "/dev/shm"
 _DNS_PORT = 53
 _NAME_SERVICES = re.compile(r"/(nscd|sss|uuidd|systemd/(resolve|userdb))/")  # the C library's lookups of names and ids
 # Which arguments of a call are paths, if not just the first. A relative one follows the folder that it counts from.
 _RELATIVE = {"openat": [1], "mkdirat": [1], "unlinkat": [1], "renameat": [1, 3], "renameat2": [1, 3]}
 _PATHS = _RELATIVE | {"rename": [0, 1]}
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _MAX_PATH = -100, 0x100, 0x800, 4096
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_STATX_BTIME = 0x800
+_BTIME_OFFSET = 80  # in a struct statx
+_MAX_PATH = 4096
+_MAX_ADDRESS = 128  # the bytes of a struct sockaddr_storage
 
 
 @contextmanager
@@ -49,18 +55,30 @@ class Guards:
     """Decides on each waiting call, in the parent process."""
 
     def __init__(self, scratch: Path, caches: list[str], hold_network: bool) -> None:
-        self._scratch, self._caches, self._hold_network = scratch, caches, hold_network
+        self._scratch = scratch
+        self._caches = caches
+        self._hold_network = hold_network
         self._began = time.time()
         self._shared: set[Path] = set()  # what the plan has written in shared memory
 
     def __call__(self, call: Call) -> int:
+        """Return the error number with which the call is to fail, or 0 to let it through."""
+        if call.name == "connect":
+            return self._decide_connection(call)
         if call.name.startswith("mkdir") and any(map(os.path.lexists, _paths(call))):
             return 0  # it fails by itself, and as its caller expects
-        if call.name != "connect":
-            return 0 if all(self._may_change(Path(path), call.thread) for path in _paths(call)) else errno.EACCES
+        for path in map(Path, _paths(call)):
+            if not self._may_change(path, call.thread):
+                return errno.EACCES
+            if self._is_in_shared_memory(path) and not os.path.lexists(path):
+                self._shared.add(path)
+        return 0
+
+    def _decide_connection(self, call: Call) -> int:
         if not self._hold_network or _mark(self._scratch, CONNECTING, call.thread).exists():
             return 0
-        if not (peer := self._stranger(call)):
+        peer = _outside_peer(call, self._scratch)
+        if not peer:
             return 0
         Journal(self._scratch).add("network", f"a connection to {peer}, by native code or a child process")
         return errno.ENETDOWN
@@ -75,29 +93,40 @@ class Guards:
                     path.unlink()
 
     def _may_change(self, path: Path, thread: int) -> bool:
-        if path.is_relative_to(self._scratch):
-            return True
-        if any(map(path.is_relative_to, self._caches)):
-            return _mark(self._scratch, DOWNLOADING, thread).exists()
-        if path.is_relative_to(SHARED_MEMORY):
+        if self._is_in_shared_memory(path):
             with suppress(OSError):  # it does not exist, or no longer does
                 return _made_at(str(path)) >= self._began
-            self._shared.add(path)
+        elif self._is_in_a_cache(path):
+            return _mark(self._scratch, DOWNLOADING, thread).exists()
         return True
 
-    def _stranger(self, call: Call) -> str | None:
-        """Name the address that a thread wants to connect to, unless it is a name service or the plan's own."""
-        try:
-            address = call.read(1, min(c_int(call.arguments[2]).value, 128)).ljust(128, b"\0")
-        except (OSError, OverflowError):
-            return "an unknown address"
-        family, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
-        if family == socket.AF_UNIX:
-            path = os.fsdecode(address[2:].partition(b"\0")[0])  # empty for an abstract name, as between processes
-            return None if not path or path.startswith(str(self._scratch)) or _NAME_SERVICES.search(path) else path
-        if family not in (socket.AF_INET, socket.AF_INET6) or port == _DNS_PORT:
-            return None
-        return f"{socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])}:{port}"
+    def _is_in_a_cache(self, path: Path) -> bool:
+        return not path.is_relative_to(self._scratch) and any(map(path.is_relative_to, self._caches))
+
+    def _is_in_shared_memory(self, path: Path) -> bool:
+        """Tell whether a path is in /dev/shm. The scratch folder and the caches have their own rules, even there."""
+        if not path.is_relative_to(SHARED_MEMORY):
+            return False
+        return not path.is_relative_to(self._scratch) and not self._is_in_a_cache(path)
+
+
+def _outside_peer(call: Call, scratch: Path) -> str | None:
+    """Name the address that a thread wants to connect to, unless it is a name service or the plan's own."""
+    length = min(c_int(call.arguments[2]).value, _MAX_ADDRESS)
+    try:
+        address = call.read(1, length).ljust(_MAX_ADDRESS, b"\0")
+    except (OSError, OverflowError):
+        return "an unknown address"
+    family = int.from_bytes(address[:2], sys.byteorder)
+    if family == socket.AF_UNIX:
+        path = os.fsdecode(address[2:].partition(b"\0")[0])  # empty for an abstract name, as between processes
+        is_own = not path or path.startswith(str(scratch))
+        return None if is_own or _NAME_SERVICES.search(path) else path
+    port = int.from_bytes(address[2:4], "big")
+    if family not in (socket.AF_INET, socket.AF_INET6) or port == _DNS_PORT:
+        return None
+    host = address[4:8] if family == socket.AF_INET else address[8:24]
+    return f"{socket.inet_ntop(family, host)}:{port}"
 
 
 def _paths(call: Call) -> Iterator[str]:
@@ -108,9 +137,11 @@ def _paths(call: Call) -> Iterator[str]:
             folder = c_int(call.arguments[argument - 1]).value if call.name in _RELATIVE else _AT_FDCWD
             start = "cwd" if folder == _AT_FDCWD else f"fd/{folder}"
             path = os.path.join(f"/proc/{call.thread}/{start}", name)
-            follows = call.name.startswith(("open", "creat", "truncate"))
-            parent, last = (path, "") if follows else os.path.split(path.rstrip("/"))
-            yield os.path.normpath(os.path.join(os.path.realpath(parent), last))
+            if call.name.startswith(("open", "creat", "truncate")):
+                yield os.path.realpath(path)
+            else:
+                parent, last = os.path.split(path.rstrip("/"))
+                yield os.path.normpath(os.path.join(os.path.realpath(parent), last))
 
 
 def _made_at(path: str) -> float:
@@ -119,9 +150,10 @@ def _made_at(path: str) -> float:
     libc("statx", _AT_FDCWD, path, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, addressof(found))
     if not struct.unpack_from("=I", found)[0] & _STATX_BTIME:
         return os.lstat(path).st_ctime
-    seconds, nanoseconds = struct.unpack_from("=qI", found, 80)
+    seconds, nanoseconds = struct.unpack_from("=qI", found, _BTIME_OFFSET)
     return seconds + nanoseconds / 1e9
 
 
 def _mark(scratch: Path, activity: str, thread: int) -> Path:
+    """Return the file by which a plan's thread tells the parent process that it may do this."""
     return scratch / f"{activity}-{thread}"

@@ -24,6 +24,7 @@ _REFUSAL = re.compile(
 )
 _HELD = "oomkit held back"  # as a `HeldBackError` begins
 _MISSING = re.compile(r"No such file|Directory nonexistent|cannot find the (file|path)")
+_NO_LOCAL_PATH = re.compile(r"$|:memory:|file:|\w\w+://")  # empty, sqlite's own, or a URL
 _complaints: set[str] = set()  # of these kinds, which the script has handled itself
 
 
@@ -38,8 +39,11 @@ def _complaints_in(output: str | bytes | None) -> list[str]:
 
 
 def _complaints_of(error: BaseException | None) -> list[str]:
-    """What the redirect raises is what a real run would get too, unless an overlay is at fault."""
-    if error is None or (hasattr(error, "redirected") and getattr(error, "errno", None) != errno.EOVERFLOW):
+    """Return the lines that speak of a refusal or a missing file, in this error or else in the one that led to it."""
+    if error is None:
+        return []
+    # What the redirect raises is what a real run would get too, unless an overlay is at fault.
+    if hasattr(error, "redirected") and getattr(error, "errno", None) != errno.EOVERFLOW:
         return []
     return _complaints_in(str(error)) or _complaints_of(error.__context__)
 
@@ -48,13 +52,17 @@ class HeldBack:
     """The writes, traffic and programs that a plan has kept from happening."""
 
     def __init__(self, shadow: Shadow, overlays: dict[str, Path], scratch: Path, barrier: bool) -> None:
-        self.shadow, self.barrier, self.scratch = shadow, barrier, scratch
+        self.shadow = shadow
+        self.barrier = barrier
+        self.scratch = scratch
         self.journal = Journal(scratch)
         self.uploads: list[str] = []
         self.weights: dict[str, str] = {}  # the names of the Hub's files that were not downloaded, by their paths
-        self._overlays, self._output = overlays, scratch / "output"
+        self._overlays = overlays
+        self._output = scratch / "output"
 
     def install(self, patches: Patches) -> None:
+        """Read the complaints of a child process that fails, also where the script captures its output."""
         communicate = subprocess.Popen.communicate
 
         def communicated(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +78,7 @@ class HeldBack:
 
         What is no local path stays as it is.
         """
-        if not isinstance(path, str | os.PathLike) or re.match(r"$|:memory:|file:|\w\w+://", os.fsdecode(path)):
+        if not isinstance(path, str | os.PathLike) or _NO_LOCAL_PATH.match(os.fsdecode(path)):
             return path
         with unredirected():
             resolved = self.shadow.resolve(os.path.expanduser(os.fsdecode(path)))
@@ -79,7 +87,8 @@ class HeldBack:
             else:
                 place = self.shadow.for_writing(resolved, keep=mode != "w")
                 Path(place).touch()  # so that `open` finds it there
-            return path if place == resolved and Path(path).is_absolute() else place
+            is_unchanged = place == resolved and Path(path).is_absolute()
+            return path if is_unchanged else place
 
     @contextmanager
     def downloading(self) -> Iterator[None]:
@@ -88,6 +97,7 @@ class HeldBack:
             yield
 
     def changes(self) -> dict[str, list[str]]:
+        """Return what was held back, by kind, as the JSON's `held_back` lists it."""
         with unredirected():
             changes = list(self.shadow.changes())
             for folder, upper in self._overlays.items():
@@ -118,10 +128,11 @@ class HeldBack:
         lines = {*_complaints_of(failure), *_complaints, *_complaints_in(self._output.read_bytes())}
         with unredirected():
             unknown = self.shadow.new_names() if lines else set()
-        refused = {line for line in lines if _REFUSAL.search(line) and (self.barrier or self._overlays)}
-        missed = {line for line in lines if _MISSING.search(line) and any(_names(line, name) for name in unknown)}
+        can_refuse = self.barrier or bool(self._overlays)
+        refused = {line for line in lines if can_refuse and _REFUSAL.search(line)}
+        missed = {line for line in lines if _MISSING.search(line) and any(_mentions(line, name) for name in unknown)}
         return sorted(refused | missed)
 
 
-def _names(line: str, name: str) -> bool:
+def _mentions(line: str, name: str) -> bool:
     return re.search(rf"(?<![\w.-]){re.escape(name)}(?=[/\\:'\")]|$)", line) is not None

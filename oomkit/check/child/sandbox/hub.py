@@ -5,7 +5,6 @@ such file becomes a sparse one with just that header. It lies in the scratch fol
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +24,9 @@ def keep_downloads(patches: Patches, held: HeldBack, module: ModuleType, *names:
         @wraps(download)
         def downloaded(*args: Any, **kwargs: Any) -> Any:
             is_local = any(str(value).startswith("file:") for value in (*args[:1], kwargs.get("url")))
-            with nullcontext() if is_local else held.downloading():
+            if is_local:
+                return pass_on(download, *args, **kwargs)
+            with held.downloading():
                 return pass_on(download, *args, **kwargs)
 
         return downloaded
@@ -42,8 +43,10 @@ def skip_weights(patches: Patches, held: HeldBack, module: ModuleType) -> None:
     def headers_only(repo_id: str, filename: str, **options: Any) -> Any:
         is_weights = filename.endswith(".safetensors") and options.get("repo_type") in (None, "model")
         would_fetch = not (options.get("local_files_only") or options.get("dry_run"))
-        if is_weights and would_fetch and (path := _stand_in(module, held, repo_id, filename, options)):
-            return str(path)
+        if is_weights and would_fetch:
+            path = _stand_in(module, held, repo_id, filename, options)
+            if path:
+                return str(path)
         return pass_on(download, repo_id, filename, **options)
 
     patches.set(module, "hf_hub_download", headers_only)
@@ -61,14 +64,15 @@ def _stand_in(hub: ModuleType, held: HeldBack, repo_id: str, filename: str, opti
         file = hub.get_hf_file_metadata(url, token=options.get("token"), headers=headers)
     except Exception:  # such as no network or no such file, which the real call words best
         return None
-    repository = Path(
-        options.get("cache_dir") or constants.HF_HUB_CACHE, hub.repo_folder_name(repo_id=repo_id, repo_type="model")
-    )
-    path = Path(options.get("local_dir") or repository / "snapshots" / file.commit_hash, name).expanduser()
+    cache = options.get("cache_dir") or constants.HF_HUB_CACHE
+    repository = Path(cache, hub.repo_folder_name(repo_id=repo_id, repo_type="model"))
+    folder = options.get("local_dir") or repository / "snapshots" / file.commit_hash
+    path = Path(folder, name).expanduser()
     if file.size <= _SMALL or (repository / "blobs" / file.etag).exists():
         return None
     if not path.exists():
-        header = _first_bytes(url, headers, 8 + int.from_bytes(_first_bytes(url, headers, 8), "little"))
+        header_length = int.from_bytes(_first_bytes(url, headers, 8), "little")
+        header = _first_bytes(url, headers, 8 + header_length)
         path.parent.mkdir(parents=True, exist_ok=True)
         place = held.place(path, "w")
         with unredirected(), Path(place).open("wb") as stand_in:

@@ -24,9 +24,13 @@ class Journal:
         self._path = scratch / "journal"
 
     def add(self, kind: str, text: str) -> None:
+        printable = "".join(filter(str.isprintable, text[:200]))
         with self._path.open("ab") as file:
-            file.write(json.dumps([kind, "".join(filter(str.isprintable, text[:200]))]).encode() + b"\n")
+            file.write(json.dumps([kind, printable]).encode() + b"\n")
 
     def entries(self, kind: str) -> list[str]:
-        lines = self._path.read_bytes().splitlines() if os.path.exists(self._path) else []
-        return list(dict.fromkeys(text for found, text in map(json.loads, lines) if found == kind))
+        """Return the texts of this kind, each once."""
+        if not os.path.exists(self._path):
+            return []
+        entries = map(json.loads, self._path.read_bytes().splitlines())
+        return list(dict.fromkeys(text for found, text in entries if found == kind))

@@ -7,13 +7,25 @@ from contextlib import suppress
 
 from oomkit.check.child.sandbox.libc import libc
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION, _PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
-_WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0b111111111 << 4, 1 << 13, 1 << 14
+# System calls
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+
+# Their options
+_ASK_VERSION = 1
+_PATH_BENEATH = 1
+_PR_SET_NO_NEW_PRIVS = 38
+
+# Rights
+_WRITE_FILE = 1 << 1
+_REMOVE_AND_MAKE = 0b111111111 << 4
+_REFER = 1 << 13  # from version 2
+_TRUNCATE = 1 << 14  # from version 3
 
 
 def version() -> int:
-    """0 where there is no Landlock."""
+    """Return the kernel's version of Landlock, or 0 where there is none."""
     if sys.platform == "linux":
         with suppress(OSError):
             return libc("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
@@ -21,8 +33,12 @@ def version() -> int:
 
 
 def restrict(writable: list[str]) -> None:
-    """Bind the calling thread, and the threads and processes that it starts from now on."""
-    every = _WRITE_FILE | _REMOVE_AND_MAKE | (_REFER if version() >= 2 else 0) | (_TRUNCATE if version() >= 3 else 0)
+    """Let the calling thread, and the threads and processes that it starts from now on, write only in these folders."""
+    every = _WRITE_FILE | _REMOVE_AND_MAKE
+    if version() >= 2:
+        every |= _REFER
+    if version() >= 3:
+        every |= _TRUNCATE
     rules = dict.fromkeys(writable, every)
     rules |= dict.fromkeys(["/dev", "/proc", "/dev/stdout"], every & (_WRITE_FILE | _TRUNCATE))
     ruleset = libc("syscall", _CREATE_RULESET, struct.pack("=Q", every), 8, 0)

@@ -33,6 +33,7 @@ _CHANGES_THE_HUB = re.compile(
 
 
 def install(patches: Patches, held: HeldBack) -> None:
+    """Patch each of these libraries as the script imports it."""
     hooks: dict[str, Callable[[ModuleType], None]] = dict.fromkeys(_NATIVE, partial(_redirect, patches, held))
     hooks["huggingface_hub.hf_api"] = partial(_hold_uploads, patches, held)
     hooks["huggingface_hub.file_download"] = partial(skip_weights, patches, held)
@@ -41,23 +42,35 @@ def install(patches: Patches, held: HeldBack) -> None:
 
 
 def _redirect(patches: Patches, held: HeldBack, module: ModuleType) -> None:
-    def redirected(real: Any, position: int, keyword: str, fixed_mode: str) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            mode = fixed_mode or kwargs.get("mode", next(iter(args[position + 1 :]), "r")).replace("b", "")
-            if kwargs.get("filesystem") is None:
-                args = tuple(held.place(value, mode) if n == position else value for n, value in enumerate(args))
-                kwargs |= {keyword: held.place(kwargs[keyword], mode)} if keyword in kwargs else {}
-            return pass_on(real, *args, **kwargs)
-
-        if not isinstance(real, type):
-            return wraps(real)(call)
-        methods = {"__call__": staticmethod(call), "__instancecheck__": lambda _, value: isinstance(value, real)}
-        return type("Redirected", (type,), methods)(real.__name__, (), {})
-
     for name, position, keyword, mode in _NATIVE[module.__name__]:
         holder, _, attribute = name.rpartition(".")
         owner = getattr(module, holder) if holder else module
-        patches.set(owner, attribute, redirected(getattr(owner, attribute), position, keyword, mode))
+        patches.set(owner, attribute, _redirected(getattr(owner, attribute), held, position, keyword, mode))
+
+
+def _redirected(real: Any, held: HeldBack, position: int, keyword: str, fixed_mode: str) -> Callable[..., Any]:
+    """Wrap a native function or class, so that it gets the sandbox's path in place of the script's."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        mode = fixed_mode or _mode_given(args[position + 1 :], kwargs)
+        if kwargs.get("filesystem") is None:
+            if position < len(args):
+                args = (*args[:position], held.place(args[position], mode), *args[position + 1 :])
+            if keyword in kwargs:
+                kwargs[keyword] = held.place(kwargs[keyword], mode)
+        return pass_on(real, *args, **kwargs)
+
+    if not isinstance(real, type):
+        return wraps(real)(call)
+    # A class stays one, so that `isinstance` still works with it.
+    methods = {"__call__": staticmethod(call), "__instancecheck__": lambda _, value: isinstance(value, real)}
+    metaclass = type("Redirected", (type,), methods)
+    return metaclass(real.__name__, (), {})
+
+
+def _mode_given(after_path: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    positional = after_path[0] if after_path else "r"
+    return kwargs.get("mode", positional).replace("b", "")
 
 
 class _Receipt(str):
@@ -69,14 +82,19 @@ class _Receipt(str):
 
 
 def _hold_uploads(patches: Patches, held: HeldBack, module: ModuleType) -> None:
-    """The Hub's only switch, `HF_HUB_OFFLINE`, would stop the download of the model too."""
+    """Replace the calls that change the Hub. Its only switch, `HF_HUB_OFFLINE`, would stop downloads too."""
 
     def hold(name: str, *args: Any, **kwargs: Any) -> Any:
-        receipt = _Receipt(kwargs.get("repo_id") or (args[0] if args and name == "create_repo" else ""))
+        repo_id = kwargs.get("repo_id")
+        if not repo_id and args and name == "create_repo":
+            repo_id = args[0]
+        receipt = _Receipt(repo_id or "")
         held.uploads.append(f"{name} {receipt}".strip())
+        if not kwargs.get("run_as_future"):
+            return receipt
         future: Future[_Receipt] = Future()
         future.set_result(receipt)
-        return future if kwargs.get("run_as_future") else receipt
+        return future
 
     for name in filter(_CHANGES_THE_HUB.match, dir(module.HfApi)):
         patches.set(module.HfApi, name, staticmethod(partial(hold, name)))
@@ -85,7 +103,7 @@ def _hold_uploads(patches: Patches, held: HeldBack, module: ModuleType) -> None:
 
 
 def _start_cards_afresh(patches: Patches, held: HeldBack, module: ModuleType) -> None:
-    """`push_to_hub` reads the model card of the repository that it believes it has just made."""
+    """Say that a repository which was only pretended has no model card. `push_to_hub` asks for it at once."""
     download = module.hf_hub_download
 
     def card(repo_id: str, *args: Any, **kwargs: Any) -> Any:

@@ -31,13 +31,17 @@ class Network:
     """Stands between the script and its sockets."""
 
     def __init__(self, scratch: Path) -> None:
-        self._scratch, self._journal = scratch, Journal(scratch)
-        self._own_servers: set[Any] = set()  # the addresses on which the script itself listens
-        self._body_left: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of a query that is being sent
-        self._cut: WeakKeyDictionary[Any, io.BytesIO | HeldBackError] = WeakKeyDictionary()  # with what each receives
+        self._scratch = scratch
+        self._journal = Journal(scratch)
+        self._own_servers: set[str] = set()  # the addresses on which the script itself listens
+        self._body_left: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # of a query that is being sent
+        # The sockets that were cut off, with what each receives.
+        self._cut: WeakKeyDictionary[socket.socket, io.BytesIO | HeldBackError] = WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
-        def wrap(owner: Any, names: str, handler: Callable[..., Any]) -> None:
+        """Put a handler before each function that connects, sends or receives."""
+
+        def wrap(owner: object, names: str, handler: Callable[..., Any]) -> None:
             for name in names.split():
                 if real := getattr(owner, name, None):  # Windows has no sendmsg
                     patches.set(owner, name, _handled_by(handler, real))
@@ -53,11 +57,11 @@ class Network:
         wrap(ssl.SSLObject, "write", self._encrypt)
 
     @passes_through
-    def _connect(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+    def _connect(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with vouched_for(self._scratch, CONNECTING):
             return real(*args, **kwargs)
 
-    def _listen(self, real: Any, server: socket.socket, *args: Any) -> None:
+    def _listen(self, real: Callable[..., None], server: socket.socket, *args: Any) -> None:
         pass_on(real, server, *args)
         address = server.getsockname()
         self._own_servers.add(_named(address))
@@ -65,76 +69,94 @@ class Network:
             self._own_servers.update(_named((host, address[1])) for host in ("127.0.0.1", "::1"))
 
     @passes_through
-    def _send(self, real: Any, sender: socket.socket, data: Any, *args: Any, **kwargs: Any) -> Any:
-        data = list(data) if real.__name__ == "sendmsg" else data
-        content = memoryview(b"".join(data)) if isinstance(data, list) else memoryview(data)
-        addressed = real.__name__ == "sendto" or (real.__name__ == "sendmsg" and len(args) == 3)
-        peer = self._stranger(sender, args[-1] if addressed else None)
+    def _send(self, real: Callable[..., Any], sender: socket.socket, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """Send what only asks to read. Anything else cuts the socket off, and seems to have been sent."""
+        method = real.__name__
+        if method == "sendmsg":
+            data = list(data)  # it may be an iterator, and is needed twice
+        content = memoryview(b"".join(data) if isinstance(data, list) else data)
+        is_addressed = method == "sendto" or (method == "sendmsg" and len(args) == 3)
+        peer = self._outside_peer(sender, args[-1] if is_addressed else None)
         if sender not in self._cut:
-            if not peer or not content.nbytes or not (what := self._side_effect(sender, content, peer)):
+            side_effect = self._inspect(sender, content, peer) if peer and content.nbytes else None
+            if not side_effect:
                 return pass_on(real, sender, data, *args, **kwargs)
-            self._cut_off(sender, what, answers=_REQUEST.match(content.cast("B")) is not None)
-        return None if real.__name__ == "sendall" else content.nbytes
+            self._cut_off(sender, side_effect, answers=_REQUEST.match(content.cast("B")) is not None)
+        return None if method == "sendall" else content.nbytes
 
-    def _send_file(self, real: Any, sender: socket.socket, file: Any, *args: Any, **kwargs: Any) -> int:
+    def _send_file(self, real: Callable[..., int], sender: socket.socket, file: Any, *args: Any, **kwargs: Any) -> int:
         if sender not in self._cut:
-            if not (peer := self._stranger(sender, None)):
+            peer = self._outside_peer(sender, None)
+            if not peer:
                 return pass_on(real, sender, file, *args, **kwargs)
             self._cut_off(sender, f"a file for {peer}", answers=False)
         return 0
 
-    def _encrypt(self, real: Any, tls: ssl.SSLObject, data: Any) -> int:
-        """An asynchronous client's TLS is apart from its socket, so no answer can be made up for it."""
-        if what := self._side_effect(tls, memoryview(data), tls.server_hostname or "a server"):
+    def _encrypt(self, real: Callable[..., int], tls: ssl.SSLObject, data: bytes) -> int:
+        """Inspect what an asynchronous client encrypts. Its socket is out of reach, so no answer can be made up."""
+        if what := self._inspect(tls, memoryview(data), tls.server_hostname or "a server"):
             self._journal.add("network", what)
             raise HeldBackError(what)
         return pass_on(real, tls, data)
 
-    def _receive(self, real: Any, receiver: socket.socket, *args: Any, **kwargs: Any) -> Any:
-        if (answer := self._cut.get(receiver)) is None:
+    def _receive(self, real: Callable[..., Any], receiver: socket.socket, *args: Any, **kwargs: Any) -> Any:
+        answer = self._cut.get(receiver)
+        if answer is None:
             return pass_on(real, receiver, *args, **kwargs)
         if isinstance(answer, HeldBackError):
             raise answer
-        return answer.readinto(args[0]) if real.__name__ == "recv_into" else answer.read(*args[:1])
+        if real.__name__ == "recv_into":
+            return answer.readinto(args[0])
+        return answer.read(*args[:1])
 
-    def _stranger(self, sender: socket.socket, address: Any) -> str | None:
+    def _outside_peer(self, sender: socket.socket, address: object) -> str | None:
         """Name the other end, unless it is the script itself or one of its processes."""
         try:
-            own, peer = _named(sender.getsockname()), _named(address or sender.getpeername())
+            own = _named(sender.getsockname())
+            peer = _named(address or sender.getpeername())
         except OSError:  # not connected, which the real call will report
             return None
         is_own = not peer or peer.startswith(str(self._scratch)) or not self._own_servers.isdisjoint((own, peer))
         return None if is_own else peer
 
-    def _side_effect(self, sender: Any, content: memoryview, peer: str) -> str | None:
-        """Describe these bytes, unless they only ask to read."""
-        if content.nbytes <= (left := self._body_left.pop(sender, 0)):
-            self._body_left[sender] = left - content.nbytes
+    def _inspect(self, sender: socket.socket | ssl.SSLObject, content: memoryview, peer: str) -> str | None:
+        """Follow a sender's bytes from request to request. Describe them, unless they only ask to read."""
+        body_left = self._body_left.pop(sender, 0)
+        if content.nbytes <= body_left:
+            self._body_left[sender] = body_left - content.nbytes
             return None
         start = bytes(content.cast("B")[:_MAX_HEADER_BYTES])
         if _TLS_RECORD.match(start):
             return None
-        if not (request := _REQUEST.match(start)):
+        request = _REQUEST.match(start)
+        if not request:
             return f"data for {peer}"
+
+        method = request[1].decode()
         head, _, body = start.partition(b"\r\n\r\n")
         headers = dict(re.findall(r"(?m)^([\w-]+): *([^\r]*)", head.decode("latin-1").lower()))
-        length = int(headers.get("content-length", 0)) if request[1] == b"POST" else 0
-        carries_more = len(body) > length or int(headers.get("content-length", 0)) > length
-        if _ONLY_READS.match(start) and not carries_more and not headers.keys() & {"upgrade", "transfer-encoding"}:
-            self._body_left[sender] = length - len(body)
+        declared = int(headers.get("content-length", 0))
+        allowed = declared if method == "POST" else 0  # only a query may have a body
+        carries_more = len(body) > allowed or declared > allowed
+        streams = "upgrade" in headers or "transfer-encoding" in headers
+        if _ONLY_READS.match(start) and not carries_more and not streams:
+            self._body_left[sender] = allowed - len(body)
             return None
-        method, path = request[1].decode(), request[2].decode("latin-1")  # without its query, which may hold a key
-        return f"{method} {headers.get('host', peer) if path.startswith('/') else ''}{path}"
+
+        target = request[2].decode("latin-1")  # without its query, which may hold a key
+        if target.startswith("/"):
+            target = headers.get("host", peer) + target
+        return f"{method} {target}"
 
     def _cut_off(self, sender: socket.socket, what: str, answers: bool) -> None:
-        """An HTTP client is told that all went well, with no content. Any other gets an error if it awaits a reply."""
+        """Close the socket. An HTTP client is told that all went well; any other gets an error if it awaits a reply."""
         self._journal.add("network", what)
         self._cut[sender] = io.BytesIO(_EMPTY_ANSWER) if answers else HeldBackError(what)
         with suppress(OSError):  # it also wakes a client that waits for the socket to become readable
             socket.socket.shutdown(sender, socket.SHUT_RDWR)
 
 
-def _handled_by(handler: Callable[..., Any], real: Any) -> Callable[..., Any]:
+def _handled_by(handler: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(real)
     @passes_through
     def handled(*args: Any, **kwargs: Any) -> Any:
@@ -143,5 +165,5 @@ def _handled_by(handler: Callable[..., Any], real: Any) -> Callable[..., Any]:
     return handled
 
 
-def _named(address: Any) -> str:
+def _named(address: object) -> str:
     return f"{address[0]}:{address[1]}" if isinstance(address, tuple) else str(address or "")

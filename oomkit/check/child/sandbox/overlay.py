@@ -9,45 +9,60 @@ from pathlib import Path
 
 from oomkit.check.child.sandbox.libc import libc
 
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_REC, _MS_SLAVE = 0x4000, 0x80000
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_MS_REC = 0x4000
+_MS_SLAVE = 0x80000
 
 
 def cover(folders: list[str], store: Path) -> dict[str, Path]:
-    """For each folder that the kernel lets us cover, return where its changes go."""
+    """Put an overlay over each folder that the kernel lets us cover, and return where its changes go."""
     folders = [folder for folder in folders if _can_cover(folder)]
-    if not folders:
+    if not folders or not _works_in_a_fork(folders, store / "trial"):
         return {}
-    # Some systems grant the namespace and refuse the rest, and there is no way back. So a fork goes first.
-    if not (scout := os.fork()):
+    return _cover(folders, store)
+
+
+def _works_in_a_fork(folders: list[str], store: Path) -> bool:
+    """Try it in a fork first. Some systems grant the namespace and refuse the rest, and there is no way back."""
+    process = os.fork()
+    if process == 0:
         try:
-            os._exit(0 if _cover(folders, store / "trial") else 1)
+            os._exit(0 if _cover(folders, store) else 1)
         finally:
             os._exit(1)
-    return {} if os.waitpid(scout, 0)[1] else _cover(folders, store)
+    _, status = os.waitpid(process, 0)
+    return status == 0
 
 
 def changes(folder: str, upper: Path) -> Iterator[tuple[str, bool]]:
     """Yield each changed path, and whether it was deleted."""
     for path in upper.rglob("*"):
-        if not stat.S_ISDIR(mode := path.lstat().st_mode):
+        mode = path.lstat().st_mode
+        if not stat.S_ISDIR(mode):
             yield str(folder / path.relative_to(upper)), stat.S_ISCHR(mode)  # overlayfs marks a deletion with a device
 
 
 def _can_cover(folder: str) -> bool:
-    """An overlay would hide the mounts inside a folder, and a user's cannot copy the files of another group."""
-    table = os.fsdecode(Path("/proc/self/mounts").read_bytes())
-    mounts = [re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), row.split(" ")[1]) for row in table.splitlines()]
+    """Tell whether an overlay would work. It hides the mounts inside, and a user's cannot copy another's files."""
     owner = Path(folder).stat()
     is_ours = os.geteuid() == 0 or (owner.st_uid, owner.st_gid) == (os.geteuid(), os.getegid())
-    return is_ours and not any(Path(folder) in Path(mount).parents for mount in mounts)
+    return is_ours and not any(Path(folder) in mount.parents for mount in _mount_points())
+
+
+def _mount_points() -> Iterator[Path]:
+    for row in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines():
+        escaped = row.split(" ")[1]  # with a space as \040
+        yield Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), escaped))
 
 
 def _cover(folders: list[str], store: Path) -> dict[str, Path]:
-    here, covered = Path.cwd(), {}
+    here = Path.cwd()
+    covered = {}
     _enter_namespace()
     for number, folder in enumerate(folders):
-        upper, work = store / f"upper{number}", store / f"work{number}"
+        upper = store / f"upper{number}"
+        work = store / f"work{number}"
         upper.mkdir(parents=True)
         upper.chmod(Path(folder).stat().st_mode)
         work.mkdir()
@@ -66,7 +81,8 @@ def _handle(folder: str | Path) -> str:
 
 
 def _enter_namespace() -> None:
-    user, group = os.geteuid(), os.getegid()
+    user = os.geteuid()
+    group = os.getegid()
     if user == 0:  # in a user namespace, root could no longer read the files of others
         libc("unshare", _CLONE_NEWNS)
         libc("mount", None, "/", None, _MS_REC | _MS_SLAVE, None)  # or our mounts would spread to the whole system

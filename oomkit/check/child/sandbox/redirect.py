@@ -12,18 +12,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from oomkit.check.child.sandbox.shadow import Shadow
 from oomkit.support.patches import Patches, pass_on, passes_through
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NOT_FOLLOWING = os.O_EXCL | getattr(os, "O_NOFOLLOW", 0)
 _thread = threading.local()
+
+_Real = Callable[..., Any]  # one of Python's own file functions
 
 
 @contextmanager
 def unredirected() -> Iterator[None]:
-    before, _thread.unredirected = getattr(_thread, "unredirected", False), True
+    """Let the calling thread see the real files."""
+    before = getattr(_thread, "unredirected", False)
+    _thread.unredirected = True
     try:
         yield
     finally:
@@ -31,8 +37,21 @@ def unredirected() -> Iterator[None]:
 
 
 def install(patches: Patches, shadow: Shadow) -> None:
-    files = _Files(shadow)
-    handlers: list[tuple[Any, str, Callable[..., Any]]] = [
+    """Replace Python's file functions, under every name by which a loaded module holds one."""
+    replacements = _replacements(_Files(shadow))
+    # Some modules have bound the real ones under names of their own. The import system keeps them.
+    modules = [module for name, module in sys.modules.items() if module and name not in (os.name, "_io")]
+    glob_classes = filter(inspect.isclass, vars(glob).values())
+    for owner in (*modules, *glob_classes):
+        for name, value in list(vars(owner).items()):
+            function = value.__func__ if type(value) is staticmethod else value
+            if id(function) in replacements:
+                patches.set(owner, name, replacements[id(function)])
+
+
+def _replacements(files: "_Files") -> dict[int, _Real]:
+    """Return the replacement for each real function, by that one's id."""
+    handlers: list[tuple[ModuleType, str, Callable[..., Any]]] = [
         (os, "stat access chdir listxattr getxattr statvfs", files.read),
         (os, "lstat readlink", partial(files.read, follow=False)),
         (os, "chmod chown utime setxattr removexattr", files.change),
@@ -51,17 +70,14 @@ def install(patches: Patches, shadow: Shadow) -> None:
         handlers += [(os.path, "exists isfile isdir", files.read), (shutil, "copy2", files.copy)]
     replacements = {id(io.open): _open(io.open)}
     for owner, names, handler in handlers:
-        for real in filter(None, (getattr(owner, name, None) for name in names.split())):
-            replacements[id(real)] = replacement = _redirected(real, handler)
+        available = [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
+        for real in available:
+            replacement = _redirected(real, handler)
+            replacements[id(real)] = replacement
             for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 if real in abilities:
                     abilities.add(replacement)
-    # Some modules have bound the real ones under names of their own. The import system keeps them.
-    modules = [module for name, module in sys.modules.items() if module and name not in (os.name, "_io")]
-    for owner in (*modules, *filter(inspect.isclass, vars(glob).values())):
-        for name, value in list(vars(owner).items()):
-            if found := replacements.get(id(value.__func__ if type(value) is staticmethod else value)):
-                patches.set(owner, name, found)
+    return replacements
 
 
 def _redirected(real: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +97,7 @@ def _redirected(real: Callable[..., Any], handler: Callable[..., Any]) -> Callab
 
 
 class _Function(partial[Any]):
-    """Like the builtin that it replaces, it does not become a method when a class holds it, and pickles by name."""
+    """A replacement that, like the builtin, does not become a method when a class holds it, and pickles by name."""
 
     def __new__(cls, function: Callable[..., Any], real: Callable[..., Any]) -> Any:
         return wraps(real)(super().__new__(cls, function))
@@ -94,9 +110,12 @@ class _Function(partial[Any]):
 
 
 def _open(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the builtin `open` go through `os.open`, which is redirected."""
+
     @passes_through
     def opened(file: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) < 7 and not kwargs.get("opener"):
+        has_opener = len(args) >= 7 or kwargs.get("opener")  # it is the eighth argument
+        if not has_opener:
             kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
         return real(file, *args, **kwargs)
 
@@ -104,7 +123,7 @@ def _open(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Files:
-    """Each method takes the real function, and then that function's arguments."""
+    """The handlers of the file functions. Each takes the real function, and then that function's arguments."""
 
     def __init__(self, shadow: Shadow) -> None:
         self.shadow = shadow
@@ -112,19 +131,23 @@ class _Files:
 
     def _resolve(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> str:
         name = self.opened[path] if isinstance(path, int) else pass_on(os.fsdecode, path)
-        return self.shadow.resolve(name if dir_fd is None else os.path.join(self.opened[dir_fd], name), follow)
+        if dir_fd is not None:
+            name = os.path.join(self.opened[dir_fd], name)
+        return self.shadow.resolve(name, follow)
 
     @passes_through
     def read(
-        self, real: Any, path: Any, *args: Any, follow: bool = True, dir_fd: int | None = None, **kwargs: Any
+        self, real: _Real, path: Any, *args: Any, follow: bool = True, dir_fd: int | None = None, **kwargs: Any
     ) -> Any:
         if isinstance(path, int) or not path or self.shadow.is_empty:
-            return real(path, *args, **kwargs | ({} if dir_fd is None else {"dir_fd": dir_fd}))
+            if dir_fd is not None:
+                kwargs["dir_fd"] = dir_fd
+            return real(path, *args, **kwargs)
         path = self._resolve(path, dir_fd, kwargs.get("follow_symlinks", follow))
         return real(self.shadow.find(path), *args, **kwargs)
 
     @passes_through
-    def change(self, real: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+    def change(self, real: _Real, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
         if not isinstance(path, int):
             original = self._resolve(path, dir_fd, kwargs.get("follow_symlinks", True))
             if os.path.isdir(original) or os.path.islink(original):
@@ -132,26 +155,28 @@ class _Files:
             path = self.shadow.for_writing(original)
         real(path, *args, **kwargs)
 
-    def truncate(self, real: Any, path: Any, length: int) -> None:
-        real(path if isinstance(path, int) else self.shadow.for_writing(self._resolve(path), keep=length > 0), length)
+    def truncate(self, real: _Real, path: Any, length: int) -> None:
+        if not isinstance(path, int):
+            path = self.shadow.for_writing(self._resolve(path), keep=length > 0)
+        real(path, length)
 
     @passes_through
-    def create(self, real: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+    def create(self, real: _Real, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
         real(self.shadow.for_creating(self._resolve(path, dir_fd, follow=False)), *args, **kwargs)
 
-    def remove(self, real: Any, path: Any, *, folder: bool, dir_fd: int | None = None) -> None:
+    def remove(self, real: _Real, path: Any, *, folder: bool, dir_fd: int | None = None) -> None:
         self.shadow.remove(self._resolve(path, dir_fd, follow=False), folder)
 
-    def rename(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+    def rename(self, real: _Real, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         self.shadow.move(self._resolve(src, src_dir_fd, follow=False), self._resolve(dst, dst_dir_fd, follow=False))
 
     @passes_through
-    def open(self, real: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+    def open(self, real: _Real, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         if not path or os.fsdecode(path) == os.devnull:
             return real(path, flags, mode)
         if not flags & _WRITING and dir_fd is None and self.shadow.is_empty and os.path.isfile(path):
             return real(path, flags, mode)  # as each import does, thousands of times
-        path = self._resolve(path, dir_fd, follow=not flags & (os.O_EXCL | getattr(os, "O_NOFOLLOW", 0)))
+        path = self._resolve(path, dir_fd, follow=not flags & _NOT_FOLLOWING)
         if flags & os.O_EXCL and flags & os.O_CREAT:
             place = self.shadow.for_creating(path)
         elif flags & _WRITING:
@@ -162,31 +187,37 @@ class _Files:
         self.opened[descriptor] = path
         return descriptor
 
-    def listdir(self, real: Any, path: Any = None) -> list[Any]:
+    def listdir(self, real: _Real, path: Any = None) -> list[Any]:
         if self.shadow.is_empty or (isinstance(path, int) and path not in self.opened):
             return real(path)
         names = self.shadow.names(self._resolve("." if path is None else path))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
-    def scandir(self, real: Any, path: Any = None) -> Any:
+    def scandir(self, real: _Real, path: Any = None) -> Any:
         if self.shadow.is_empty or (isinstance(path, int) and path not in self.opened):
             return real(path)
-        path = "." if path is None else path
-        folder, prefix = self._resolve(path), "" if isinstance(path, int) else path
+        if path is None:
+            path = "."
+        folder = self._resolve(path)
+        prefix = "" if isinstance(path, int) else path
         return _Entries([_Entry(prefix, name, folder) for name in self.listdir(real, path)])
 
-    def link(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None, **_: Any) -> None:
-        """A copy: through a hard link, the original could be written."""
+    def link(
+        self, real: _Real, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None, **_: Any
+    ) -> None:
+        """Make a copy, since through a hard link the original could be written."""
         source = self.shadow.find(self._resolve(src, src_dir_fd))
         shutil.copy2(source, self.shadow.for_creating(self._resolve(dst, dst_dir_fd, follow=False)))
 
-    def symlink(self, real: Any, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+    def symlink(self, real: _Real, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
         real(src, self.shadow.for_creating(self._resolve(dst, dir_fd, follow=False)), *args, **kwargs)
 
-    def copy(self, real: Any, src: Any, dst: Any, **kwargs: Any) -> Any:
+    def copy(self, real: _Real, src: Any, dst: Any, **kwargs: Any) -> Any:
         if os.path.isdir(self.shadow.find(self._resolve(dst))):
             dst = os.path.join(dst, os.path.basename(src))
-        real(self.shadow.find(self._resolve(src)), self.shadow.for_writing(self._resolve(dst), keep=False), **kwargs)
+        source = self.shadow.find(self._resolve(src))
+        target = self.shadow.for_writing(self._resolve(dst), keep=False)
+        real(source, target, **kwargs)
         return dst
 
 
@@ -194,7 +225,9 @@ class _Entry:
     """Stands in for `os.DirEntry`."""
 
     def __init__(self, prefix: Any, name: Any, folder: str) -> None:
-        self.name, self.path, self._path = name, os.path.join(prefix, name), Path(folder, os.fsdecode(name))
+        self.name = name
+        self.path = os.path.join(prefix, name)
+        self._path = Path(folder, os.fsdecode(name))
         self.is_symlink = self._path.is_symlink
         self.stat = self._path.stat
 
@@ -215,6 +248,8 @@ class _Entry:
 
 
 class _Entries(Iterator[_Entry]):
+    """Stands in for the iterator that `os.scandir` returns."""
+
     def __init__(self, entries: list[_Entry]) -> None:
         self._entries = iter(entries)
 

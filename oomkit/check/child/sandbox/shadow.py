@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,17 +25,22 @@ def _inside(path: str, *folders: str) -> bool:
     return (path + os.sep).startswith(tuple(os.path.join(folder, "") for folder in folders))
 
 
-def _is_lock(path: str) -> bool:
-    """Tell the lock files that each look into a cache opens. The report leaves them out."""
-    return path.endswith(".lock")
-
-
 class Shadow:
-    """A view of the file system in which writes go to a scratch folder."""
+    """A view of the file system in which writes go to a scratch folder.
 
-    def __init__(self, scratch: Path, covered: list[str], caches: list[str]) -> None:
-        self.written, self.deleted = str(scratch / "written"), str(scratch / "deleted")
-        self.direct, self.caches = [str(scratch), *covered, "/proc", "/dev/fd"], caches
+    Args:
+        scratch: Where the copies and the markers go.
+        covered: The folders under an overlay, whose writes need no redirect.
+        caches: The folders to which a download may really add files.
+        other_caches: Further folders in which a lock file is not worth reporting.
+    """
+
+    def __init__(self, scratch: Path, covered: list[str], caches: list[str], other_caches: Sequence[str] = ()) -> None:
+        self.written = str(scratch / "written")
+        self.deleted = str(scratch / "deleted")
+        self.direct = [str(scratch), *covered, "/proc", "/dev/fd"]
+        self.caches = caches
+        self._other_caches = other_caches
         self._gained: set[str] = set()  # what this process has added to the caches, and may change again
         self._thread = threading.local()
 
@@ -57,12 +62,16 @@ class Shadow:
         """Resolve a path as `realpath` would in this view. Unless `follow`, a link at the end stays."""
         parent, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
         if not name:
-            return parent if parent == os.path.dirname(parent) else self.resolve(parent, True, links)
+            is_root = parent == os.path.dirname(parent)
+            return parent if is_root else self.resolve(parent, True, links)
         if links > _MAX_LINKS:
             raise _error(errno.ELOOP)
         parent = self.resolve(parent, True, links)
         path = self._original(os.path.normpath(os.path.join(parent, name)))
-        if follow and not _inside(path, "/proc") and os.path.islink(found := self.find(path)):
+        if not follow or _inside(path, "/proc"):
+            return path
+        found = self.find(path)
+        if os.path.islink(found):
             return self.resolve(os.path.join(parent, os.readlink(found)), True, links + 1)
         return path
 
@@ -71,16 +80,23 @@ class Shadow:
         copy = self._copy(path)
         if self._was_deleted(path):
             return copy
-        return copy if os.path.lexists(copy) and not (os.path.isdir(copy) and os.path.isdir(path)) else path
+        if not os.path.lexists(copy):
+            return path
+        is_shared_folder = os.path.isdir(copy) and os.path.isdir(path)  # whose copy has only the changed entries
+        return path if is_shared_folder else copy
 
     def names(self, path: str) -> list[str]:
+        """List a folder: its real entries and the written ones, without those that were deleted."""
+        names = set(os.listdir(self.find(path)))
         copy = self._copy(path)
-        names = {*os.listdir(self.find(path)), *(os.listdir(copy) if os.path.isdir(copy) else ())}
+        if os.path.isdir(copy):
+            names.update(os.listdir(copy))
         return [name for name in sorted(names) if os.path.lexists(self.find(os.path.join(path, name)))]
 
     def for_writing(self, path: str, keep: bool = True) -> str:
         """Return where to write a path. With `keep`, that place starts with the present content."""
-        found, copy = self.find(path), self._copy(path)
+        found = self.find(path)
+        copy = self._copy(path)
         is_file = os.path.isfile(found)
         if self._is_direct(path):
             self._gain(path)
@@ -96,25 +112,31 @@ class Shadow:
         return copy
 
     def for_creating(self, path: str) -> str:
+        """Return where to create a path, which must not exist yet."""
         if os.path.lexists(self.find(path)):
             raise _error(errno.EEXIST)
         return self.for_writing(path)
 
     def remove(self, path: str, folder: bool) -> None:
-        if self._is_direct(path) and not os.path.lexists(self._copy(path)):
-            return os.rmdir(path) if folder else os.unlink(path)
+        """Delete a file, or an empty folder."""
+        delete = os.rmdir if folder else os.unlink
+        copy = self._copy(path)
+        if self._is_direct(path) and not os.path.lexists(copy):
+            delete(path)
+            return
         if self._is_folder(path) != folder:
             raise _error(errno.ENOTDIR if folder else errno.EISDIR)
         if folder and self.names(path):
             raise _error(errno.ENOTEMPTY)
-        if os.path.lexists(copy := self._copy(path)):
-            (os.rmdir if folder else os.unlink)(copy)
+        if os.path.lexists(copy):
+            delete(copy)
         if os.path.lexists(path):
             os.makedirs(self.deleted, exist_ok=True)
             Path(self._marker(path)).write_bytes(os.fsencode(path))
 
     def move(self, source: str, target: str) -> None:
-        folder, found = self._is_folder(source), self.find(source)
+        """Rename a file or a folder, in place of whatever is at the target."""
+        folder = self._is_folder(source)  # which raises if there is no source
         if source == target:
             return
         if _inside(target, source):
@@ -122,10 +144,15 @@ class Shadow:
         if self._is_direct(source) and self._is_direct(target) and not os.path.lexists(self._copy(source)):
             try:
                 self._gain(target)
-                return os.replace(source, target)
+                os.replace(source, target)
+                return
             except OSError as error:
                 if error.errno != errno.EXDEV:  # which an overlay also says of a folder that was there before it
                     raise
+        self._copy_and_remove(source, target, folder)
+
+    def _copy_and_remove(self, source: str, target: str, folder: bool) -> None:
+        found = self.find(source)
         if os.path.lexists(self.find(target)):
             self.remove(target, folder)
         place = self.for_writing(target)
@@ -133,7 +160,7 @@ class Shadow:
             os.mkdir(place)
             for name in self.names(source):
                 self.move(os.path.join(source, name), os.path.join(target, name))
-        elif found != source:
+        elif found != source:  # the plan's own copy
             shutil.move(found, place)
         else:
             shutil.copy2(found, place, follow_symlinks=False)
@@ -144,15 +171,21 @@ class Shadow:
         """Yield each changed path, and whether it was deleted."""
         for marker in Path(self.deleted).glob("*"):
             path = os.fsdecode(marker.read_bytes())
-            if not os.path.lexists(self.find(path)) and not _is_lock(path):
+            if not os.path.lexists(self.find(path)) and not self._is_cache_lock(path):
                 yield path, True
         for copy in Path(self.written).rglob("*"):
-            if (copy.is_symlink() or not copy.is_dir()) and not _is_lock(path := self._original(str(copy))):
+            path = self._original(str(copy))
+            is_folder = copy.is_dir() and not copy.is_symlink()
+            if not is_folder and not self._is_cache_lock(path):
                 yield path, False
 
     def new_names(self) -> set[str]:
         """Return the names of the files and folders that exist only in this view."""
         return {copy.name for copy in Path(self.written).rglob("*") if not os.path.lexists(self._original(str(copy)))}
+
+    def _is_cache_lock(self, path: str) -> bool:
+        """Tell whether this is one of the lock files that each look into a cache opens. The report leaves them out."""
+        return path.endswith(".lock") and _inside(path, *self.caches, *self._other_caches)
 
     def _is_direct(self, path: str) -> bool:
         """Tell whether a write may go to the path itself. In a cache only a download may, and only to a new file."""
@@ -160,10 +193,12 @@ class Shadow:
             return _inside(path, *self.direct)
         if not getattr(self._thread, "downloading", False):
             return False
-        is_new = not os.path.lexists(path) or not self._gained.isdisjoint(map(str, (path, *Path(path).parents)))
+        was_gained = any(str(place) in self._gained for place in (path, *Path(path).parents))
+        is_new = was_gained or not os.path.lexists(path)
         return is_new and self.find(path) == path
 
     def _gain(self, path: str) -> None:
+        """Note a path that a download is about to add to a cache."""
         if _inside(path, *self.caches):
             os.makedirs(os.path.dirname(path), exist_ok=True)  # it may exist only in this view
             self._gained.add(path)
@@ -172,15 +207,18 @@ class Shadow:
         return stat.S_ISDIR(os.lstat(self.find(path)).st_mode)
 
     def _make_parent(self, path: str) -> None:
-        if not self._is_folder(parent := os.path.dirname(path)):
+        parent = os.path.dirname(path)
+        if not self._is_folder(parent):
             raise _error(errno.ENOTDIR)
         os.makedirs(self._copy(parent), exist_ok=True)
 
     def _was_deleted(self, path: str) -> bool:
         if not os.path.exists(self.deleted):
             return False
+        if os.path.exists(self._marker(path)):
+            return True
         parent = os.path.dirname(path)
-        return os.path.exists(self._marker(path)) or (parent != path and self._was_deleted(parent))
+        return parent != path and self._was_deleted(parent)
 
     def _marker(self, path: str) -> str:
         return os.path.join(self.deleted, hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest())
@@ -190,7 +228,7 @@ class Shadow:
         return os.path.join(self.written, drive.encode().hex(), rest.lstrip(os.sep))
 
     def _original(self, path: str) -> str:
-        """A script can get hold of a copy's path, as when it enters a folder that it has made."""
+        """Return the path that a copy stands for. A script can get hold of a copy's, as by entering a new folder."""
         if not _inside(path, self.written):
             return path
         rest = path.removeprefix(self.written)

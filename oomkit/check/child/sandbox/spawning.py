@@ -14,9 +14,12 @@ _EVENTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn"
 
 
 def forbid(patches: Patches, journal: Journal) -> None:
+    """Make each attempt to start a program raise `HeldBackError`, and list it in the journal."""
+
     def refuse(command: Any) -> None:
         words = [command] if isinstance(command, str | bytes | os.PathLike) else command
-        journal.add("processes", text := subprocess.list2cmdline(words) if len(words) > 1 else os.fsdecode(words[0]))
+        text = subprocess.list2cmdline(words) if len(words) > 1 else os.fsdecode(words[0])
+        journal.add("processes", text)
         raise HeldBackError(f"the program `{text}`")
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -24,7 +27,7 @@ def forbid(patches: Patches, journal: Journal) -> None:
             refuse(arguments[_EVENTS[event]])
 
     def started(process: BaseProcess) -> None:
-        """multiprocessing raises no audit event when it starts a new interpreter."""
+        """Refuse multiprocessing's new interpreters, for which it raises no audit event."""
         method = getattr(process, "_start_method", None) or sys.modules["multiprocessing"].get_start_method()
         if method != "fork":
             refuse(f"multiprocessing's {process.name}")
