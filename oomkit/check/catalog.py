@@ -1,4 +1,7 @@
-"""The changes by name: what each can save at best, and what it costs. Torch is not imported."""
+"""The registry of the changes that `--with` applies and `--fix` searches. Torch is not imported.
+
+To add one, write a subclass of `Change` in `child/changes/`, and give it an entry in `CHANGES`.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,49 +17,114 @@ class Saving(NamedTuple):
     share: float = 1.0
 
 
-class Kind(NamedTuple):
-    """What a change is, what it costs, and the most that it can save."""
+class Entry(NamedTuple):
+    """Where a change is implemented, what it costs, and the most that it can save."""
 
+    implementation: str  # "module.Class", in `child/changes/`
+    wrap_order: int  # a higher one wraps a lower, so offload sees a checkpoint's input, and no_grad preempts both
     exact: bool  # whether training ends with the same weights, within rounding
     slowdown: int  # a rank, and no measurement: it orders remedies that are otherwise equal
-    savings: tuple[Saving, ...]
+    savings: tuple[Saving, ...]  # `--fix` skips a plan that would not fit even with all of these
     price: str
+    alters_graph: bool = False  # if so, an error from torch may be its fault
 
 
 _GRAPH = Saving("saved activations"), Saving("temporaries", ("forward", "backward", "validation", "inference"))
 _STEP = Saving("temporaries", ("optimizer",))
 
 CHANGES = {
-    "no_grad": Kind(True, 0, _GRAPH, "none"),
-    "expandable_segments": Kind(True, 0, (), "slower calls to the allocator while memory grows; Linux only"),
-    "single_tensor_step": Kind(True, 1, (_STEP,), "more kernel launches in the optimizer's step"),
-    "chunked_loss": Kind(True, 2, _GRAPH, "the last layer runs forward twice"),
-    "checkpointing": Kind(True, 3, _GRAPH, "up to a third more arithmetic, as the blocks run forward twice"),
-    "micro_batches": Kind(True, 4, _GRAPH, "smaller kernels, and a second forward pass"),
-    "offload": Kind(True, 8, _GRAPH, "transfers: the activations go to the host's RAM and back in every step"),
-    "bf16": Kind(
-        False,
-        0,
-        tuple(saving._replace(share=0.5) for saving in _GRAPH),
-        "other numbers, with 8 bits of precision for 24. A card before Ampere, such as a T4, needs float16 instead",
+    "no_grad": Entry(
+        "no_grad.NoGrad",
+        wrap_order=9,
+        exact=True,
+        slowdown=0,
+        savings=_GRAPH,
+        price="none",
+        alters_graph=True,
     ),
-    "adam_8bit": Kind(
-        False,
-        0,
-        (Saving("optimizer state", share=0.75), _STEP),
-        "other numbers, from moments of 8 bits. It needs bitsandbytes",
+    "expandable_segments": Entry(
+        "allocator.ExpandableSegments",
+        wrap_order=0,
+        exact=True,
+        slowdown=0,
+        savings=(),
+        price="slower calls to the allocator while memory grows; Linux only",
     ),
-    "adafactor": Kind(
-        False,
-        1,
-        (Saving("optimizer state"), _STEP),
-        "other numbers, from an optimizer with no momentum. Tune the learning rate again",
+    "single_tensor_step": Entry(
+        "optimizers.SingleTensorStep",
+        wrap_order=1,
+        exact=True,
+        slowdown=1,
+        savings=(_STEP,),
+        price="more kernel launches in the optimizer's step",
+    ),
+    "chunked_loss": Entry(
+        "chunked_loss.ChunkedLoss",
+        wrap_order=4,
+        exact=True,
+        slowdown=2,
+        savings=_GRAPH,
+        price="the last layer runs forward twice",
+        alters_graph=True,
+    ),
+    "checkpointing": Entry(
+        "checkpointing.Checkpointing",
+        wrap_order=6,
+        exact=True,
+        slowdown=3,
+        savings=_GRAPH,
+        price="up to a third more arithmetic, as the blocks run forward twice",
+        alters_graph=True,
+    ),
+    "micro_batches": Entry(
+        "micro_batches.MicroBatches",
+        wrap_order=5,
+        exact=True,
+        slowdown=4,
+        savings=_GRAPH,
+        price="smaller kernels, and a second forward pass",
+        alters_graph=True,
+    ),
+    "offload": Entry(
+        "forward.Offload",
+        wrap_order=7,
+        exact=True,
+        slowdown=8,
+        savings=_GRAPH,
+        price="transfers: the activations go to the host's RAM and back in every step",
+        alters_graph=True,
+    ),
+    "bf16": Entry(
+        "forward.Bf16",
+        wrap_order=8,
+        exact=False,
+        slowdown=0,
+        savings=tuple(saving._replace(share=0.5) for saving in _GRAPH),
+        price=(
+            "other numbers, with 8 bits of precision for 24. A card before Ampere, such as a T4, needs float16 instead"
+        ),
+    ),
+    "adam_8bit": Entry(
+        "optimizers.Adam8bit",
+        wrap_order=3,
+        exact=False,
+        slowdown=0,
+        savings=(Saving("optimizer state", share=0.75), _STEP),
+        price="other numbers, from moments of 8 bits. It needs bitsandbytes",
+    ),
+    "adafactor": Entry(
+        "optimizers.Adafactor",
+        wrap_order=2,
+        exact=False,
+        slowdown=1,
+        savings=(Saving("optimizer state"), _STEP),
+        price="other numbers, from an optimizer with no momentum. Tune the learning rate again",
     ),
 }
 
 
 def parse_changes(text: str) -> list[str]:
-    """`bf16,checkpointing` as names, in the catalog's order."""
+    """Parse a list such as `bf16,checkpointing` into names, in the catalog's order."""
     names = [name.strip() for name in text.split(",")]
     for name in names:
         if name not in CHANGES:

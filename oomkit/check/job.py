@@ -1,7 +1,7 @@
 """What to check, and against what. It travels to the plan's process as JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 DEFAULT_SECONDS = 300.0
 
@@ -32,4 +32,12 @@ class Job:
     unused_graphs: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # where `no_grad` goes
     followed: Sequence[str] = ()  # the libraries' modules whose loops are cut as the script's are
     whole: Sequence[tuple[str, int]] = ()  # the loops whose every result the script needs
-    lowest: bool = False  # whether what a plan has to guess takes the extreme of least memory, and not of most
+    lowest: bool = False  # whether a plan's guesses assume the least memory, and not the most
+
+    def without_extras(self) -> "Job":
+        """Return the job with no survey, page or snapshot, for a plan of which only the figures are wanted."""
+        return replace(self, survey=False, html=False, snapshot=False)
+
+    def argument_values(self) -> list[str]:
+        """Return the script's arguments, each `--name=value` as its value. Any of them may be a path."""
+        return [word.rpartition("=")[2] for word in self.arguments]

@@ -1,4 +1,4 @@
-"""One plan of a job, in a process of its own, and the few figures that a search reads from it."""
+"""Planning a job until it has a verdict. Each plan runs in a process of its own."""
 
 import os
 import sys
@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from oomkit.check import process
 from oomkit.check.child.entry import find_program
 from oomkit.check.job import Job
-from oomkit.check.outcome import Outcome, Survey
+from oomkit.check.outcome import Memory, Outcome, Status, Survey
 from oomkit.support.units import format_bytes
 
 _MAX_STARTS = 6
@@ -25,16 +24,12 @@ class Trial:
     outcome: Outcome
 
     @property
-    def status(self) -> str:
+    def status(self) -> Status:
         return self.outcome.status
 
     @property
-    def memory(self) -> dict[str, Any]:
-        return self.outcome.report["memory"]
-
-    @property
-    def findings(self) -> list[dict[str, Any]]:
-        return self.outcome.report["findings"]
+    def memory(self) -> Memory:
+        return self.outcome.memory
 
     @property
     def survey(self) -> Survey:
@@ -43,7 +38,7 @@ class Trial:
     @property
     def within(self) -> bool:
         """Tell whether all that the plan saw fits. An incomplete plan has not seen everything."""
-        is_in_doubt = "least_bytes" in self.memory or self.outcome.unfinished
+        is_in_doubt = self.outcome.rests_on_guesses or self.outcome.unfinished
         return self.status in ("ok", "incomplete") and not is_in_doubt
 
     @property
@@ -51,52 +46,39 @@ class Trial:
         """Tell whether the plan was ended before it had passed a limit, so that it has no verdict."""
         return self.outcome.unfinished and self.status == "incomplete"
 
-    @property
-    def host(self) -> int:
-        return self.memory.get("peak_host_bytes", 0)
-
-    @property
-    def tensors(self) -> int:
-        return self.memory["peak_tensor_bytes"]
-
-    @property
-    def total(self) -> int:
-        """Return all that the card holds, or without a card the tensors."""
-        return self.memory.get("device_bytes", self.tensors)
-
-    @property
-    def margin(self) -> int:
-        return self.memory.get("margin_bytes", 0)
-
-    @property
-    def room(self) -> int:
-        return self.memory["budget_bytes"]
-
     def in_brief(self) -> str:
+        """Return the figure and the verdict in a few words."""
+        memory = self.memory
+        total = format_bytes(memory.total)
         if self.status == "failed":
             return str(self.outcome.message).splitlines()[0]
-        if "least_bytes" in self.memory:
-            return f"{format_bytes(self.memory['least_bytes'])} to {format_bytes(self.total)}, may not fit"
+        if memory.least is not None:
+            return f"{format_bytes(memory.least)} to {total}, may not fit"
+        if self.outcome.rests_on_guesses:
+            return f"up to {total}, may not fit"
         if self.is_cut_short:
-            return f"{format_bytes(self.total)} as it was ended, may not fit"
-        if self.job.ram is not None and self.host > self.job.ram:
-            return f"{format_bytes(self.total)}, and {format_bytes(self.host)} on the host, does not fit"
-        verdicts = {"ok": "fits", "incomplete": "fits as far as it was seen"}
-        too_much = "too tight" if self.total <= self.room else "does not fit"
-        return f"{format_bytes(self.total)}, {verdicts.get(self.status, too_much)}"
+            return f"{total} as it was ended, may not fit"
+        if self.job.ram is not None and memory.host > self.job.ram:
+            return f"{total}, and {format_bytes(memory.host)} on the host, does not fit"
+        if self.status == "ok":
+            return f"{total}, fits"
+        if self.status == "incomplete":
+            return f"{total}, fits as far as it was seen"
+        return f"{total}, too tight" if memory.total <= memory.limit else f"{total}, does not fit"
 
 
 Planner = Callable[[Job, str], Trial]
 
 
 def plan(job: Job, label: str | None = None) -> Trial:
-    """Plan a job. One with a `label` is part of a search, and gets a line of progress."""
+    """Plan a job. One with a `label` is part of a search, and shows a line of progress in place of its output."""
     if label:
         print(f"Planning {label}: ", end="", file=sys.stderr, flush=True)
+        job = replace(job, show_output=False)
     deadline = time.monotonic() + job.max_seconds
-    trial = _with_loops_cut(replace(job, show_output=job.show_output and not label), deadline)
+    trial = _with_loops_cut(job, deadline)
     if trial.status == "over_budget" and trial.outcome.guesses:
-        lowest = replace(trial.job, lowest=True, survey=False, html=False, snapshot=False, show_output=False)
+        lowest = replace(trial.job.without_extras(), lowest=True, show_output=False)
         trial = _between(trial, _once(lowest, deadline))
     if label:
         print(trial.in_brief(), file=sys.stderr)
@@ -111,43 +93,46 @@ def _with_loops_cut(job: Job, deadline: float) -> Trial:
     """Plan the job, and again while a plan finds a library's loop to cut, or a loop that must not be cut."""
     trial = _once(job, deadline)
     for _ in range(_MAX_STARTS - 1):
-        job, outcome = trial.job, trial.outcome
-        if outcome.to_follow and not set(outcome.to_follow) <= set(job.followed):
-            job = replace(job, followed=[*job.followed, *outcome.to_follow])
-        elif outcome.to_run_whole and outcome.status == "incomplete":
-            job = replace(job, whole=[*job.whole, outcome.to_run_whole])
-        else:
+        retry = _job_to_retry(trial)
+        if retry is None:
             break
-        again = _once(job, deadline)
-        if again.outcome.unfinished and again.tensors < trial.tensors:
+        again = _once(retry, deadline)
+        if again.outcome.unfinished and again.memory.tensors < trial.memory.tensors:
             break
         trial = again
     return trial
 
 
+def _job_to_retry(trial: Trial) -> Job | None:
+    job = trial.job
+    outcome = trial.outcome
+    if not set(outcome.to_follow) <= set(job.followed):
+        return replace(job, followed=[*job.followed, *outcome.to_follow])
+    if outcome.to_run_whole and outcome.status == "incomplete":
+        return replace(job, whole=[*job.whole, outcome.to_run_whole])
+    return None
+
+
 def _between(highest: Trial, lowest: Trial) -> Trial:
-    """Return the verdict on a job that does not fit if all that its plan had to guess goes the worst way."""
+    """Combine a plan that does not fit at its worst guesses with the plan at its best guesses."""
     if lowest.status == "over_budget":
         return highest
-    most, least = format_bytes(highest.total), format_bytes(lowest.total)
-    unseen = ", or ".join(highest.outcome.guesses)
-    verdict = f"Incomplete: it needs from {least} to {most}, by {unseen}. At the most, it does not fit."
-    outcome = highest.outcome.reworded(highest.outcome.text.partition("\n")[0], verdict)
-    report = outcome.report | {"status": "incomplete", "memory": highest.memory | {"least_bytes": lowest.total}}
-    return Trial(
-        highest.job, replace(outcome, status="incomplete", report=report, not_seen=[*outcome.not_seen, unseen])
-    )
+    least = None if lowest.outcome.unfinished else lowest.memory.total  # an unfinished plan may not have met its peak
+    memory = replace(highest.memory, least=least)
+    return Trial(highest.job, replace(highest.outcome, status="incomplete", memory=memory, rests_on_guesses=True))
 
 
 def _folders_at_stake(job: Job) -> list[Path]:
+    """Return the folders in which the script is likely to write."""
     program = find_program(job)
-    named = filter(os.path.isdir, (word.rpartition("=")[2] for word in program.arguments))
-    return [Path.cwd(), program.folder, *map(Path, named)]
+    named = [Path(name) for name in job.argument_values() if os.path.isdir(name)]  # noqa: PTH112
+    return [Path.cwd(), program.folder, *named]
 
 
 def with_unused_graphs(job: Job) -> Job:
-    """Return the job, ready for its `no_grad`. That takes a plan without it."""
+    """Find the calls that the job's `no_grad` applies to, by a plan without that change."""
     if "no_grad" not in job.changes:
         return job
-    watching = replace(job, changes=[], survey=True, html=False, snapshot=False)
-    return replace(job, unused_graphs=plan(watching, "once without no_grad, to find its places").survey.unused_graphs)
+    unchanged = replace(job.without_extras(), changes=[], survey=True)
+    trial = plan(unchanged, "once without no_grad, to find its places")
+    return replace(job, unused_graphs=trial.survey.unused_graphs)

@@ -10,15 +10,32 @@ from oomkit.support.units import parse_bytes
 
 
 def check_command(argv: list[str]) -> int:
+    """Parse the command line, run the command, and return its exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
     if fault := _fault_in(options):
         parser.error(fault)
     if options.gpu is not None:
-        find_card(options.gpu)
-    job = Job(
-        options.script if options.module else str(Path(options.script).absolute()),
-        options.arguments,
+        find_card(options.gpu)  # which refuses an unknown name
+    job = _job(options)
+
+    from oomkit.cli.check import Options, check
+
+    paths = {"json": options.json, "html": options.html, "snapshot": options.snapshot}
+    what_to_do = Options(
+        measure=options.measure,
+        fix=options.fix,
+        largest=options.largest,
+        fewest_ranks=options.nproc == "auto",
+        outputs={option: path for option, path in paths.items() if path},
+    )
+    return check(job, what_to_do)
+
+
+def _job(options: argparse.Namespace) -> Job:
+    return Job(
+        script=options.script if options.module else str(Path(options.script).absolute()),
+        arguments=options.arguments,
         budget=None if options.budget is None else parse_bytes(options.budget),
         ram=None if options.ram is None else parse_bytes(options.ram),
         max_seconds=options.max_seconds,
@@ -31,11 +48,6 @@ def check_command(argv: list[str]) -> int:
         snapshot=bool(options.snapshot),
         show_output=options.show_output,
     )
-
-    from oomkit.cli.check import Options, check
-
-    searches = options.fix, options.largest, options.nproc == "auto"
-    return check(job, Options(options.measure, *searches, options.json, options.html, options.snapshot))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _fault_in(options: argparse.Namespace) -> str | None:
+    """Describe the first option that is missing, out of range or at odds with another."""
     if options.budget is None and options.gpu is None:
         return "name the card with --gpu, such as --gpu t4, or its memory with --budget, such as --budget 11GiB"
     if options.nproc not in (None, "auto") and not (options.nproc.isdecimal() and int(options.nproc) > 0):

@@ -10,18 +10,20 @@ from hypothesis import strategies as st
 from torch.cuda import _memory_viz as viewer
 
 from oomkit.check.job import Job
-from oomkit.check.outcome import Outcome
+from oomkit.check.outcome import Memory, Outcome
 from oomkit.check.ranks import describe_fewest, find_fewest
 from oomkit.check.trial import Trial
 from oomkit.cli import main
 
 
-def sharding(fixed, sharded, room, least=1):
+def sharding(fixed, sharded, room, least=1, below_least="incomplete"):
     def plan(job, label):
         planned.append(job.nproc)
         need = fixed + -(-sharded // job.nproc)
-        status = "incomplete" if job.nproc < least else "ok" if need <= room else "over_budget"
-        return Trial(job, Outcome(status, {"memory": {"peak_tensor_bytes": need, "budget_bytes": room}}))
+        status = "ok" if need <= room else "over_budget"
+        if job.nproc < least:
+            status = below_least
+        return Trial(job, Outcome(status, Memory(tensors=need, total=need, limit=room)))
 
     planned = []
     return plan, planned
@@ -30,14 +32,22 @@ def sharding(fixed, sharded, room, least=1):
 @given(st.integers(0, 800), st.integers(1, 30_000), st.integers(1, 2))
 def test_the_fewest_ranks_fit_and_one_fewer_do_not(fixed, sharded, least):
     plan, planned = sharding(fixed, sharded, 1000, least)
-    fewest, trial = find_fewest(Job(""), plan)
+    fewest, trial, _ = find_fewest(Job(""), plan)
     assert len(planned) <= 12
     assert fewest == trial.job.nproc == next(n for n in range(1, 999) if plan(Job("", nproc=n), "").status == "ok")
 
 
+@pytest.mark.parametrize("status", ["over_budget", "incomplete", "failed"])
+def test_one_fewer_rank_is_said_not_to_fit_only_if_its_plan_showed_that(status):
+    plan, _ = sharding(0, 100, 1000, least=3, below_least=status)
+    answer = describe_fewest(find_fewest(Job(""), plan))
+    assert ("are 3, and 2 do not" in answer) == (status == "over_budget")
+    assert ("the plan with 2 has no verdict" in answer) == (status != "over_budget")
+
+
 def test_a_script_that_shards_nothing_is_told_that_more_ranks_do_not_help():
     plan, planned = sharding(2000, 0, 1000)
-    assert "No number of ranks fits" in describe_fewest(*find_fewest(Job(""), plan))
+    assert "No number of ranks fits" in describe_fewest(find_fewest(Job(""), plan))
     assert planned == [8, 16]
 
 
@@ -82,8 +92,7 @@ for step in range(500):
         pytest.param(("--budget", "1GiB", "--with", "expandable_segments"), marks=pytest.mark.slow),
     ],
 )
-def test_a_snapshot_loads_in_pytorchs_viewer_and_has_the_plans_peak(tmp_path, monkeypatch, options):
-    monkeypatch.chdir(tmp_path)
+def test_a_snapshot_loads_in_pytorchs_viewer_and_has_the_plans_peak(tmp_path, plans_in_process, options):
     (tmp_path / "train.py").write_text(GROWING)
     main(["check", *options, "--json", "report.json", "--snapshot", "plan.pickle", "train.py"])
     memory = json.loads((tmp_path / "report.json").read_text())["memory"]

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from oomkit.check.catalog import CHANGES
 from oomkit.check.job import Job
 from oomkit.check.largest import accumulation, find_largest
-from oomkit.check.outcome import Outcome, Survey
-from oomkit.check.page import add_remedies
+from oomkit.check.outcome import Memory, Outcome, Survey, Wording
+from oomkit.check.page import render_remedies
 from oomkit.check.search import find_remedies, rank
 from oomkit.check.summary import summarise
 from oomkit.check.trial import Trial
@@ -46,12 +46,12 @@ class Arithmetic:
         held = max((held for _, held in moments), key=lambda held: sum(held.values()))
         peak = sum(held.values())
         status = "failed" if changes & set(self.fails) else "ok" if peak <= self.room else "over_budget"
-        memory = {"peak_tensor_bytes": peak, "budget_bytes": self.room, "by_owner": held}
-        memory["peak_host_bytes"] = int(0.9 * self.activations) if "offload" in changes else 0
+        host = int(0.9 * self.activations) if "offload" in changes else 0
+        memory = Memory(tensors=peak, total=peak, limit=self.room, host=host, by_owner=held)
         refusals = dict.fromkeys(changes & set(self.refuses), "at line 3, no")
         how = {name: [f"Edit <{name}>."] for name in OFFERED if name not in refusals}
         survey = Survey(how, refusals=refusals, moments=moments)
-        return Trial(job, Outcome(status, {"memory": memory, "findings": []}, survey))
+        return Trial(job, Outcome(status, memory, survey))
 
     def search(self):
         first = self(Job("train.py"))
@@ -79,7 +79,7 @@ def test_exact_changes_come_first_then_the_fewest_then_the_quickest_and_hopeless
 
 @given(st.integers(1, 200), st.integers(0, 3000), st.integers(0, 500), st.floats(0.02, 0.98))
 def test_the_search_finds_what_planning_every_candidate_would(weights, activations, logits, share):
-    room = int(share * Arithmetic(weights, activations, 0, logits)(Job("")).tensors)
+    room = int(share * Arithmetic(weights, activations, 0, logits)(Job("")).memory.tensors)
     plan = Arithmetic(weights, activations, room, logits)
     subsets = [[name for place, name in enumerate(OFFERED) if bits >> place & 1] for bits in range(2 ** len(OFFERED))]
     fitting = [changes for changes in subsets if plan(Job("", changes=changes)).within]
@@ -112,7 +112,8 @@ def test_the_price_of_offload_is_in_bytes():
 
 
 def test_the_page_draws_the_remedies_and_shows_their_text_as_text():
-    page = add_remedies("<!-- remedies -->", Arithmetic(100, 10, room=450).search())
+    outcome = Outcome("over_budget", Memory(0, 0, 0), wording=Wording(page="<!-- remedies -->"))
+    page = outcome.to_html(remedies=render_remedies(Arithmetic(100, 10, room=450).search()))
     assert "Edit &lt;single_tensor_step&gt;." in page
     assert "data:image/png" in page
 

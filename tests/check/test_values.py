@@ -1,10 +1,14 @@
 """What a plan assumes of the values that it does not compute, and the verdicts that rest on that."""
 
+import html
 import json
 
 import pytest
 from helpers import command
 
+from oomkit.check import process
+from oomkit.check.outcome import Memory, Outcome
+from oomkit.cli import main
 from oomkit.support.cards import find_card
 from oomkit.support.messages import InputError
 from oomkit.support.units import GiB, MiB
@@ -59,20 +63,42 @@ def test_two_rows_of_random_ids_differ_nearly_everywhere(plan):
     assert report["status"] == "ok" and "Uncertain" not in report["text"]
 
 
-@pytest.mark.parametrize(
-    "rest",
-    [
-        "x[x > 3][:, None] * torch.ones(256).cuda()",
-        "torch.compile(lambda x: (x[:, :, None] - x[:, None, :256]).square().sum(1))(x.detach())",
-    ],
-    ids=["mask", "compile"],
-)
-def test_a_verdict_that_rests_on_a_guess_is_incomplete_with_both_figures(tmp_path, rest):
-    (tmp_path / "script.py").write_text(SKIPPED + rest)
-    done = command("-m", "oomkit", "check", "--budget", "1GiB", "--json", "report.json", "script.py", cwd=tmp_path)
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert (done.returncode, report["status"]) == (5, "incomplete"), done.stdout
+def check_under_1_gib(folder, source):
+    (folder / "script.py").write_text(source)
+    status = main(["check", "--budget", "1GiB", "--json", "report.json", "--html", "page.html", "script.py"])
+    return status, json.loads((folder / "report.json").read_text())
+
+
+GUESSED = {
+    "mask": "x[x > 3][:, None] * torch.ones(256).cuda()",
+    "compile": "torch.compile(lambda x: (x[:, :, None] - x[:, None, :256]).square().sum(1))(x.detach())",
+}
+
+
+@pytest.mark.parametrize("name", GUESSED)
+def test_a_verdict_that_rests_on_a_guess_is_incomplete_with_both_figures(tmp_path, plans_in_process, capsys, name):
+    status, report = check_under_1_gib(tmp_path, SKIPPED + GUESSED[name])
+    text = capsys.readouterr().out
+    assert (status, report["status"]) == (5, "incomplete"), text
     assert report["memory"]["least_bytes"] < 100 * MiB < 4 * GiB < peak(report)
+    assert text.startswith("Incomplete: it needs from ")
+    assert text.splitlines()[0] in html.unescape((tmp_path / "page.html").read_text())
+
+
+def test_a_plan_of_the_best_guesses_that_was_ended_early_gives_no_lower_figure(
+    tmp_path, plans_in_process, monkeypatch, capsys
+):
+    run_to_the_end = process.run_confined
+
+    def run_out_of_time(job, *arguments):
+        if not job.lowest:
+            return run_to_the_end(job, *arguments)
+        return Outcome("incomplete", Memory(tensors=0, total=0, limit=GiB), unfinished=True)
+
+    monkeypatch.setattr(process, "run_confined", run_out_of_time)
+    status, report = check_under_1_gib(tmp_path, SKIPPED + GUESSED["mask"])
+    assert status == 5 and "least_bytes" not in report["memory"]
+    assert capsys.readouterr().out.startswith("Incomplete: it needs up to 4")
 
 
 LOOP = """\

@@ -1,4 +1,4 @@
-"""NumPy's joins of arrays that are tensors. A plan makes them with torch, so that they count and take no memory."""
+"""NumPy's joins of arrays that came from tensors. A plan joins with torch, so the result counts but takes no memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,23 +11,28 @@ from oomkit.support.patches import pass_on
 _JOINS = np.concatenate, np.stack, np.vstack
 
 
-def counted(function: Any) -> Any:
-    """Return the function that a script is about to call, or if it is such a join, one that stands in for it."""
+def counted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a stand-in for one of NumPy's joins that the script is about to call. Any other function stays."""
     if not any(function is join for join in _JOINS):
         return function
     in_torch: Callable[..., torch.Tensor] = getattr(torch, function.__name__)
 
     def join(*args: Any, **kwargs: Any) -> Any:
-        arrays = args[0] if args and type(args[0]) in (list, tuple) else ()
-        if not arrays or not all(map(_is_a_tensor, arrays)) or kwargs.keys() - {"axis"}:
+        has_other_options = bool(kwargs.keys() - {"axis"})
+        if not args or not _are_tensors(args[0]) or has_other_options:
             return pass_on(function, *args, **kwargs)
-        return pass_on(in_torch, [array.base for array in arrays], *args[1:], *kwargs.values()).numpy()
+        tensors = [array.base for array in args[0]]
+        return pass_on(in_torch, tensors, *args[1:], *kwargs.values()).numpy()
 
     return join
 
 
-def _is_a_tensor(array: Any) -> bool:
-    """Tell an array of floats that is just as `.numpy()` gave it."""
+def _are_tensors(arrays: Any) -> bool:
+    return type(arrays) in (list, tuple) and len(arrays) > 0 and all(map(_is_a_tensor, arrays))
+
+
+def _is_a_tensor(array: object) -> bool:
+    """Tell whether this is an array of floats, just as `.numpy()` gave it."""
     if type(array) is not np.ndarray or not isinstance(array.base, torch.Tensor) or array.dtype.kind != "f":
         return False
     return array.ndim > 0 and array.shape == array.base.shape

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from oomkit.check.child.changes.change import Call, around_modules
 from oomkit.check.child.monitor import TraceController
 from oomkit.memory.internals import math_attention
-from oomkit.support.patches import Patches, after_import, pass_on, passes_through
+from oomkit.support.patches import Patches, after_import, passes_through
 
 NOTE = "torch.compile was switched off, so the figures are those of eager code. Compiled, it may need less."
 
@@ -25,13 +25,18 @@ class Compiled:
     """Stands in for `torch.compile`, and knows whether compiled code is running."""
 
     def __init__(self, monitor: TraceController) -> None:
-        self._monitor, self._depth, self.has_run = monitor, 0, False
+        self.has_run = False
+        self._monitor = monitor
+        self._depth = 0  # of the compiled calls that are running
         self._modules: WeakSet[nn.Module] = WeakSet()
 
     def install(self, patches: Patches, plan: bool) -> None:
+        def compile_in_place(module: nn.Module, *_: Any, **options: Any) -> None:
+            self._compile(module, **options)
+
         self._patches = patches
         patches.set(torch, "compile", self._compile)
-        patches.set(nn.Module, "compile", lambda module, *_, **options: self._compile(module, **options) and None)
+        patches.set(nn.Module, "compile", compile_in_place)
         if plan:
             after_import(patches, {"torch.nn.attention.flex_attention": self._adapt_flex})
 
@@ -55,14 +60,19 @@ class Compiled:
 
     @passes_through
     def _call_module(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._run if module in self._modules else pass_on)(call, module, *args, **kwargs)
+        if module in self._modules:
+            return self._run(call, module, *args, **kwargs)
+        return call(module, *args, **kwargs)
 
     @passes_through
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._depth, self.has_run, result = self._depth + 1, True, None
+        self.has_run = True
+        self._depth += 1
         self._monitor.compiled_code_begins()
+        result = None
         try:
-            return (result := function(*args, **kwargs))
+            result = function(*args, **kwargs)
+            return result
         finally:
             self._depth -= 1
             if not self._depth:
@@ -79,6 +89,8 @@ class Compiled:
             if not (wanted or options.get("return_lse")):
                 return output
             sums = output.sum(dim=-1, dtype=torch.float32)  # in place of each row's log-sum-exp or highest score
-            return output, module.AuxOutput(*(sums if one else None for one in wanted)) if wanted else sums
+            if not wanted:
+                return output, sums
+            return output, module.AuxOutput(*(sums if is_wanted else None for is_wanted in wanted))
 
         self._patches.set(module, "flex_attention", attend)

@@ -24,10 +24,11 @@ _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.c
 
 
 class Program:
-    """A script. Making one runs none of its code."""
+    """A script to run. Making one runs none of its code."""
 
     def __init__(self, path: Path, arguments: list[str]) -> None:
-        self.path, self.arguments = path, arguments
+        self.path = path
+        self.arguments = arguments
         self.name = path.name
         self.folder = path.parent  # first on sys.path
         self.own_packages: tuple[str, ...] = ()  # the user's code, even if installed
@@ -40,9 +41,11 @@ class Program:
 
     @cached_property
     def names_a_gpu(self) -> bool:
+        """Tell whether the source looks as if it would use a GPU."""
         return re.search(_NAMES_A_GPU, self.source()) is not None
 
     def prepare(self, patches: Patches) -> None:
+        """Set `__main__`, the arguments and the import path as Python would."""
         patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         sys.modules["__main__"] = self.main
         patches.set(sys, "argv", [str(self.path), *self.arguments])
@@ -55,29 +58,37 @@ class Program:
 
 
 class _Module(Program):
+    """A module, run as by `python -m`."""
+
     def __init__(self, name: str, arguments: list[str]) -> None:
         if name in _LAUNCHERS:
             raise InputError(f"{name} starts other processes. Name the script itself, after --nproc N.")
-        spec, self.module = _locate(name), name
+        self.module = name
+        spec = _locate(name)
         if spec and spec.submodule_search_locations is not None:
             self.module = f"{name}.__main__"
-            if not (spec := _locate(self.module)):
+            spec = _locate(self.module)
+            if not spec:
                 raise InputError(f"The package {name} has no __main__.py. Name a module in it, as -m {name}.train.")
         if not spec or not spec.origin or not spec.origin.endswith(".py"):
             raise InputError(f"There is no Python module {quoted(name)}. Name it as you would for python -m.")
         super().__init__(Path(spec.origin), arguments)
-        self.name, self.folder = name, Path.cwd()
+        self.name = name
+        self.folder = Path.cwd()
         self.own_packages = (name.partition(".")[0], "__main__")
 
     def start(self) -> None:
         if package := self.module.rpartition(".")[0]:
             import_module(package)
         spec = find_spec(self.module)
-        vars(self.main).update(__package__=package, __spec__=spec, __loader__=spec and spec.loader)
+        loader = spec.loader if spec else None
+        vars(self.main).update(__package__=package, __spec__=spec, __loader__=loader)
         super().start()
 
 
 class _Notebook(Program):
+    """A notebook, whose cells run in order in its own folder."""
+
     def __init__(self, path: Path, arguments: list[str], plan: bool) -> None:
         super().__init__(path, arguments)
         self.cells = read_cells(path)
@@ -92,7 +103,7 @@ class _Notebook(Program):
 
 
 def find_program(job: Job, plan: bool = True) -> Program:
-    """Raises `InputError` if there is none."""
+    """Return the job's script, module or notebook. Raise `InputError` if there is none."""
     if job.module:
         return _Module(job.script, list(job.arguments))
     path = Path(job.script)
@@ -104,13 +115,15 @@ def find_program(job: Job, plan: bool = True) -> Program:
 
 
 def _locate(name: str) -> ModuleSpec | None:
-    """Unlike `find_spec`, it imports none of the packages on the way."""
-    first, *others = parts = name.split(".")
+    """Find a module. Unlike `find_spec`, this imports none of the packages on the way."""
+    parts = name.split(".")
     if not all(parts):
         return None
-    spec = PathFinder.find_spec(first, [str(Path.cwd()), *sys.path])
-    if not spec and first not in sys.modules:
-        spec = find_spec(first)  # an editable install has a finder of its own
-    for part in others:
-        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    spec = PathFinder.find_spec(parts[0], [str(Path.cwd()), *sys.path])
+    if not spec and parts[0] not in sys.modules:
+        spec = find_spec(parts[0])  # an editable install has a finder of its own
+    for part in parts[1:]:
+        if not spec:
+            return None
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     return spec

@@ -45,14 +45,17 @@ class Kernel:
     """What `get_ipython()` returns. In a `plan` it starts no other program, and says so in `notes` and `not_seen`."""
 
     def __init__(self, namespace: dict[str, Any], plan: bool, notes: list[str], not_seen: list[str]) -> None:
-        self.user_ns, self.plan = namespace, plan
-        self._notes, self._not_seen = notes, not_seen
+        self.user_ns = namespace
+        self.plan = plan
+        self._notes = notes
+        self._not_seen = not_seen
         self._commands: list[str] = []
         self._magics: list[str] = []
         self._cell = 0
         self._loop = asyncio.Runner()  # for all the cells that await
 
     def run(self, cells: Sequence[Cell]) -> None:
+        """Run the cells in order, and then note what was skipped."""
         self.user_ns.update(get_ipython=lambda: self, display=lambda *_, **__: None)
         try:
             self._run_cells(cells)
@@ -71,7 +74,8 @@ class Kernel:
             # Jupyter keeps the value that a cell shows, and with it a tensor's graph.
             shown = None if cell.python.rstrip().endswith(";") else f"_{cell.number}"
             code = compile_with_hooks(cell.python.encode(), cell.file, shown, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if inspect.iscoroutine(result := eval(code, self.user_ns)):
+            result = eval(code, self.user_ns)
+            if inspect.iscoroutine(result):
                 self._loop.run(result)
 
     def system(self, command: str) -> None:
@@ -80,17 +84,15 @@ class Kernel:
     def getoutput(self, command: str) -> list[str]:
         return self._shell(self._expand(command), capture=True)
 
-    def run_line_magic(self, name: str, line: str) -> Any:
+    def run_line_magic(self, name: str, line: str) -> object:
+        """Run a `%magic` that shapes the notebook's state, and skip any other."""
         line = self._expand(line)
         if name == "cd":
             os.chdir(Path(line.removeprefix("-q ").strip("\"' ") or "~").expanduser())
         elif name == "pwd":
             return str(Path.cwd())
         elif name in ("env", "set_env"):
-            variable, *value = re.split(r"\s*=\s*|\s+", line, maxsplit=1)
-            if not value:
-                return os.environ.get(variable) if variable else dict(os.environ)
-            os.environ[variable] = value[0]
+            return _env_magic(line)
         elif name == "run":
             self._run_file(shlex.split(line, comments=True))
         elif name == "xdel":
@@ -102,9 +104,11 @@ class Kernel:
         return None
 
     def run_cell_magic(self, name: str, line: str, body: str) -> None:
+        """Run a `%%magic` that writes a file or calls the shell, and skip any other."""
         if name in ("writefile", "file"):
             *options, path = shlex.split(self._expand(line))
-            with Path(path).expanduser().open("a" if options else "w", encoding="utf-8") as file:  # the option is -a
+            mode = "a" if options else "w"  # the only option is -a
+            with Path(path).expanduser().open(mode, encoding="utf-8") as file:
                 file.write(body.removesuffix("\n") + "\n")
             invalidate_caches()  # the next cell may import it
         elif name in _SHELL_CELLS:
@@ -124,8 +128,10 @@ class Kernel:
         return (done.stdout or "").splitlines()
 
     def _run_file(self, words: list[str]) -> None:
-        shared = words[:1] == ["-i"]
-        name, *arguments = words[shared:] or [""]
+        """Run a script or a notebook as `%run` does."""
+        shares_variables = words[:1] == ["-i"]
+        command = words[1:] if shares_variables else words
+        name = command[0] if command else ""
         if not name or name.startswith("-"):
             self._not_seen.append(f"what cell {self._cell} starts with %run {shlex.join(words)}")
             return
@@ -133,9 +139,9 @@ class Kernel:
         if path.suffix == ".ipynb":
             self._run_cells(read_cells(path))
             return
-        namespace = self.user_ns if shared else {"__name__": "__main__", "__file__": str(path)}
+        namespace = self.user_ns if shares_variables else {"__name__": "__main__", "__file__": str(path)}
         with Patches() as patches:
-            patches.set(sys, "argv", [name, *arguments])
+            patches.set(sys, "argv", command)
             patches.set(sys, "path", [str(path.parent), *sys.path])
             try:
                 exec(compile_with_hooks(path.read_bytes(), str(path)), namespace)
@@ -153,3 +159,12 @@ class Kernel:
             return match[0]
 
         return re.sub(r"\{([^{}]+)\}|\$([A-Za-z_]\w*)", value, line)
+
+
+def _env_magic(line: str) -> str | dict[str, str] | None:
+    """Run `%env`: list all variables, read one, or set one."""
+    variable, *value = re.split(r"\s*=\s*|\s+", line, maxsplit=1)
+    if value:
+        os.environ[variable] = value[0]
+        return None
+    return os.environ.get(variable) if variable else dict(os.environ)

@@ -8,12 +8,13 @@ import signal
 import sys
 from pathlib import Path
 
-from oomkit.check.child.interim import RESULT, write_outcome
+from oomkit.check.child.interim import REQUEST, RESULT, write_outcome
 from oomkit.check.child.sandbox import landlock, libraries, overlay, redirect, spawning
 from oomkit.check.child.sandbox.guards import SHARED_MEMORY
 from oomkit.check.child.sandbox.held import HeldBack
 from oomkit.check.child.sandbox.libc import libc
 from oomkit.check.child.sandbox.network import Network
+from oomkit.check.child.sandbox.settings import Settings
 from oomkit.check.child.sandbox.shadow import Shadow
 from oomkit.check.job import Job
 from oomkit.support.patches import Patches
@@ -22,27 +23,12 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(folder: str) -> None:
+    """Plan the job that the parent has put in this scratch folder, and write the outcome there."""
     scratch = Path(folder)
     atexit.register(_leave, scratch / RESULT)  # first, so that it runs after every other handler
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which asks for a report
-    job = json.loads((scratch / "job.json").read_text())
-    overlays = {}
-    if sys.platform == "linux":
-        overlays = overlay.cover(job["overlays"], scratch / "overlays")
-        libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    patches = Patches()  # never undone: threads and exit handlers write too
-    if job["barrier"]:
-        landlock.restrict([folder, *overlays, *job["caches"], SHARED_MEMORY])
-
-    shadow = Shadow(scratch, list(overlays), job["caches"])
-    held = HeldBack(shadow, overlays, scratch, bool(job["barrier"]))
-    redirect.install(patches, shadow)
-    libraries.install(patches, held)
-    held.install(patches)
-    if job["hold_network"]:
-        Network(scratch).install(patches)
-    if job["hold_processes"]:
-        spawning.forbid(patches, held.journal)
+    request = json.loads((scratch / REQUEST).read_text())
+    held = _enter_sandbox(scratch, Settings(**request["sandbox"]))
 
     # The collector would walk torch's objects many times as they are made, and they live to the end.
     gc.disable()
@@ -52,7 +38,29 @@ def main(folder: str) -> None:
     import_lazy_modules()
     gc.freeze()
     gc.enable()
-    write_outcome(scratch / RESULT, run(Job(**job["job"]), held, interim=True))
+    write_outcome(scratch / RESULT, run(Job(**request["job"]), held, interim=True))
+
+
+def _enter_sandbox(scratch: Path, settings: Settings) -> HeldBack:
+    """Confine this process for good, and return the account of what is held back."""
+    overlays = {}
+    if sys.platform == "linux":
+        overlays = overlay.cover(settings.overlays, scratch / "overlays")
+        libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if settings.barrier:
+        landlock.restrict([str(scratch), *overlays, *settings.download_caches, SHARED_MEMORY])
+
+    shadow = Shadow(scratch, list(overlays), settings.download_caches, settings.other_caches)
+    held = HeldBack(shadow, overlays, scratch, settings.barrier)
+    patches = Patches()  # never undone: threads and exit handlers write too
+    redirect.install(patches, shadow)
+    libraries.install(patches, held)
+    held.install(patches)
+    if settings.hold_network:
+        Network(scratch).install(patches)
+    if settings.hold_processes:
+        spawning.forbid(patches, held.journal)
+    return held
 
 
 def _leave(result: Path) -> None:

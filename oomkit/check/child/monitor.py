@@ -1,4 +1,4 @@
-"""A trace as seen by one who steers the program: records of how far it has got, and a few things to tell it."""
+"""The checker's one way into a live trace: how far the script has got, and the events that the trace is told of."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -47,7 +47,7 @@ class Progress:
     live_bytes: int
     operations: int
     over_budget: bool
-    rising: Mapping[str, Rise]
+    rising: Mapping[str, Rise]  # by kind of batch
 
 
 class TraceController:
@@ -63,17 +63,26 @@ class TraceController:
         own_packages: Sequence[str],
         lowest: bool = False,
     ) -> None:
-        self._trace = trace = Trace(budget, plan=plan, own_packages=own_packages, gpu=gpu, pretend=pretend)
-        self._iterations, self._storages, self._detector = trace.iterations, trace.storages, trace.detector
-        self.budget, self.locator = trace.storages.budget, trace.storages.locator
-        self.host, self.projections = trace.storages.host, Projections(trace)
+        trace = Trace(budget, plan=plan, own_packages=own_packages, gpu=gpu, pretend=pretend)
+        self._trace = trace
+        self._iterations = trace.iterations
+        self._storages = trace.storages
+        self._detector = trace.detector
+        self._has_swept = False
+
+        self.budget = trace.storages.budget
+        self.locator = trace.storages.locator
+        self.host = trace.storages.host
+        self.projections = Projections(trace)
+        self.lowest = lowest  # whether guesses assume the least memory
         self.guesses: dict[str, None] = {}  # those that were made before the budget was passed
         self.has_worked = False  # whether the program has made a tensor, and not only its libraries' imports
         self.observers: list[Callable[[], None]] = []  # called after each operation that may allocate
-        self.lowest, self._swept = lowest, False
+
         trace.tracer.after_allocating = self._after_allocating
         if planner := trace.tracer.planner:
-            planner.lowest, planner.guessed = lowest, self.guessed
+            planner.lowest = lowest
+            planner.guessed = self.guessed
 
     def start(self, patches: Patches, expects_device: bool) -> None:
         """Start the trace. If the program `expects_device`, what its set-up makes on the host is not refused."""
@@ -83,9 +92,11 @@ class TraceController:
         patches.enter_context(self._trace)
 
     def _after_allocating(self) -> None:
-        self.has_worked = self.has_worked or not library_being_imported()
-        if self._storages.overflow and not self._swept and self._iterations.collector:
-            self._swept = True
+        if not self.has_worked:
+            self.has_worked = not library_being_imported()
+        if self._storages.overflow and not self._has_swept and self._iterations.collector:
+            # As the budget is first passed, find the models that only wait for the garbage collector.
+            self._has_swept = True
             for allocation in self.sweep().allocations:
                 allocation.discarded = True
         for observer in self.observers:
@@ -116,8 +127,9 @@ class TraceController:
 
     def is_unknown(self, value: object) -> bool:
         """Tell whether this is a tensor of whose values the plan knows nothing."""
-        allocations = self._storages.allocations_of(value) if isinstance(value, Tensor) else []
-        return any(allocation.unknown and not allocation.sample for allocation in allocations)
+        if not isinstance(value, Tensor):
+            return False
+        return any(allocation.unknown and not allocation.sample for allocation in self._storages.allocations_of(value))
 
     def writes_to(self, tensor: Tensor) -> list[tuple[int, int]]:
         """Return a mark that changes with a tensor's values. Unlike its version, it sees writes through `.data`."""
@@ -175,40 +187,57 @@ class TraceController:
         return self._storages.has_device
 
     def report(self, settings: dict[str, tuple[str, str]], own: Mapping[str, str]) -> Report:
-        """Return the report, whose advice names these settings: by topic, a library and its words."""
+        """Return the report.
+
+        Args:
+            settings: By topic, the library in use and its name for that setting, for the advice to mention.
+            own: By topic, the advice that suits this script better than the usual one.
+        """
         self._trace.advisor = Advisor(settings=settings, own=own)
         return self._trace.report
 
     def snapshot(self, report: Report) -> dict[str, Any]:
         """Return the allocator's history. The kernels' workspaces are in it only if the report counts them."""
-        record, growth = self._iterations.ledger.record or [], self._iterations.worst_growth
+        record = self._iterations.ledger.record or []
         if not report.usage:
             tensors = {event.key for event in record if isinstance(event, Request) and event.site}
             record = [event for event in record if isinstance(event, Request | Free) and event.key in tensors]
+        growth = self._iterations.worst_growth
         grown_at = costliest(growth.kept).site if growth else None
         return snapshot(record, report.peak_tensor_bytes, grown_at, expandable_segments())
 
     def progress(self) -> Progress:
-        iterations, ledger = self._iterations, self._iterations.ledger
+        """Return a record of the trace as it is now."""
+        iterations = self._iterations
+        ledger = iterations.ledger
         rising = {
-            loop: Rise(
-                growth.last.number - growth.streak + 1,
-                growth.rate,
-                growth.graph,
-                growth.rebuilt,
-                growth.collected,
-                growth.stops_at is not None,
+            kind: Rise(
+                first=growth.last.number - growth.streak + 1,
+                rate=growth.rate,
+                graph=growth.graph,
+                rebuilt=growth.rebuilt,
+                collected=growth.collected,
+                bounded=growth.stops_at is not None,
             )
-            for loop, growth in iterations.growth.items()
+            for kind, growth in iterations.growth.items()
             if iterations.is_recent(growth) or growth.in_cycle
         }
-        sizes = ledger.moment, ledger.iteration_peak, ledger.bytes
-        return Progress(+iterations.traced, ledger.iteration, *sizes, self.operations, self.over_budget, rising)
+        return Progress(
+            batches=+iterations.traced,  # a copy
+            batch=ledger.iteration,
+            moment=ledger.moment,
+            batch_peak=ledger.iteration_peak,
+            live_bytes=ledger.bytes,
+            operations=self.operations,
+            over_budget=self.over_budget,
+            rising=rising,
+        )
 
     def still_holds(self, iteration: Iteration) -> bool:
+        """Tell whether something that this step or batch made is still alive."""
         return self._iterations.still_holds(iteration)
 
-    def loop_turned(self) -> None:
+    def iteration_began(self) -> None:
         self._detector.turned()
 
     def step_ended(self) -> None:
@@ -227,6 +256,7 @@ class TraceController:
         self._iterations.has_optimizer = True
 
     def container_trimmed(self, site: Site, container: object, length: int) -> None:
+        """Note that the script keeps this container to a length, so that its growth is projected only that far."""
         self._iterations.limits[site] = id(container), length
 
     @property

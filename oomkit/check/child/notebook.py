@@ -42,7 +42,8 @@ def read_cells(path: Path) -> list[Cell]:
         ) from None
     if "python" not in str(language or "python").lower():
         raise InputError(f"{path.name} is a notebook in {quoted(language)}, and only Python can be checked.")
-    if not (cells := [Cell(n, f"{path}[cell {n}]", to_python(text)) for n, text in code.items() if text.strip()]):
+    cells = [Cell(number, f"{path}[cell {number}]", to_python(text)) for number, text in code.items() if text.strip()]
+    if not cells:
         raise InputError(f"{path.name} has no cell with code, so there is nothing to check.")
     return cells
 
@@ -51,11 +52,23 @@ def to_python(text: str) -> str:
     """Turn magics and shell lines into calls of `get_ipython()`, keeping the blank lines that IPython would drop."""
     from IPython.core.inputtransformer2 import TransformerManager
 
-    text = "\n".join(text.splitlines()) if "\r" in text else text
+    if "\r" in text:
+        text = "\n".join(text.splitlines())
     comments = _COMMENTS.match(text)[0]  # type: ignore[index]
     text = text.removeprefix(comments)
     if magic := _MEASURED_CELL.match(text):
-        setup = _OPTIONS.sub("", magic[2].lstrip() + " ").strip() if magic[1] == "timeit" else ""
+        name, options = magic.groups()
+        setup = ""
+        if name == "timeit":  # what follows its options is code that runs first
+            setup = _OPTIONS.sub("", options.lstrip() + " ").strip()
         return f"{comments}{setup}\n{to_python(text[magic.end() :])}"
-    python = TransformerManager().transform_cell(f"%{text}" if _SHELL_WORDS.fullmatch(text.strip()) else text)
-    return comments + _MEASURED_LINE.sub(lambda line: _OPTIONS.sub("", ast.literal_eval(line[1])) or "None", python)
+    if _SHELL_WORDS.fullmatch(text.strip()):
+        text = f"%{text}"
+    python = TransformerManager().transform_cell(text)
+    return comments + _MEASURED_LINE.sub(_measured_code, python)
+
+
+def _measured_code(call: re.Match[str]) -> str:
+    """Return the Python that a line magic such as `%time` would measure."""
+    code = _OPTIONS.sub("", ast.literal_eval(call[1]))
+    return code or "None"

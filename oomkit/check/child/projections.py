@@ -17,21 +17,26 @@ class Projections:
     """Extrapolates the growth that a trace has seen."""
 
     def __init__(self, trace: Trace) -> None:
-        self._iterations, self._ledger, self._storages = trace.iterations, trace.iterations.ledger, trace.storages
+        self._iterations = trace.iterations
+        self._ledger = trace.iterations.ledger
+        self._storages = trace.storages
         self._shortfall = trace.tracer.shortfall
         self.endless_on_host: Site | None = None  # a loop of unknown length, in which the host's memory grows
 
-    def batches(self, loop: str, iterations: int | None, until_now: bool = False) -> None:
+    def batches(self, kind: str, iterations: int | None, until_now: bool = False) -> None:
         """Project the growth of steps or validation batches over so many more, or with None until memory is full.
 
         `until_now` says that it also lasted into the latest iteration, in which the program released it.
         """
-        if not (growth := self._iterations.growth.get(loop)):
+        growth = self._iterations.growth.get(kind)
+        if not growth:
             return
-        last = self._iterations.last(loop)
+        last = self._iterations.last(kind)
         if until_now:
-            growth.last, growth.peak = last, self._ledger.iteration_peak
-            growth.trends = () if growth.collected else growth.trends  # a collection weighs on that peak too
+            growth.last = last
+            growth.peak = self._ledger.iteration_peak
+            if growth.collected:  # a collection weighs on that peak too
+                growth.trends = ()
         if iterations is not None:
             reached = last if last.run == growth.last.run else growth.last
             growth.total_iterations = max(growth.total_iterations or 0, reached.number + iterations)
@@ -39,21 +44,30 @@ class Projections:
             growth.total_iterations = max(growth.total_iterations or 0, growth.passes(budget))
             growth.endless = True
 
-    def end_growth(self, loop: str) -> None:
+    def end_growth(self, kind: str) -> None:
         """Forget the growth of these steps or batches, as it has only filled a buffer."""
-        self._iterations.growth.pop(loop, None)
+        self._iterations.growth.pop(kind, None)
 
     def leak(self, every: str, since: int, rate: int, times: int, to_come: int | None) -> None:
-        """Project a leak over the remaining iterations. One of the `times` seen has left what was made `since`."""
-        ledger = self._ledger
-        kept = self._made_since(since)
+        """Project a leak over the remaining iterations.
+
+        Args:
+            every: What leaks each time, in the report's words, such as "iteration of the loop at train.py:9".
+            since: The moment at which the latest of those began.
+            rate: The bytes that each has kept.
+            times: How many of them were seen to.
+            to_come: How many more there would be, or None if that is not known.
+        """
+        current = self._ledger.iteration
+        made = self._made_since(since)
         # The last step's own tensors are about to go.
-        kept = [one for one in kept if one.iteration != ledger.iteration or not one.graph] or kept
-        graph = any(one.in_graph and one.iteration != ledger.iteration for one in kept)
-        self._add(Growth(Iteration(every, times + 1), ledger.highest, rate, rate * times, kept, graph, None), to_come)
+        kept = [one for one in made if one.iteration != current or not one.graph] or made
+        graph = any(one.in_graph and one.iteration != current for one in kept)
+        growth = Growth(Iteration(every, times + 1), self._ledger.highest, rate, rate * times, kept, graph, None)
+        self._add(growth, to_come)
 
     def regular_rise(self, every: str, since: int, trend: Trend, times: int, to_come: int | None) -> None:
-        """Project the peak of a loop without a model. Its last iteration has left what was made `since`."""
+        """Project the peak of a loop without a model along its `trend`. The other arguments are as for `leak`."""
         if kept := self._made_since(since):
             graph = any(allocation.in_graph for allocation in kept)
             growth = Growth(Iteration(every, times), trend.bytes, trend.slope, trend.slope * times, kept, graph, None)
@@ -65,17 +79,20 @@ class Projections:
             second = Iteration(every, 2)  # by which the peak has one discarded model, or the one about to be
             waiting = collector.models_waiting(last.objects, models, used)
             growth = Growth(second, self._ledger.highest, last.bytes, last.bytes, last.allocations, False, models)
-            growth.in_cycle, growth.stops_at = True, waiting
+            growth.in_cycle = True
+            growth.stops_at = waiting
             self._iterations.add_leak(growth)
 
     def host(self, loop: Site, since: int, last: int, rate: float, to_come: int | None) -> None:
-        """Let what a loop has kept on the host `since` stand for its remaining iterations too, as far as it has room.
+        """Project a loop's growth on the host over its remaining iterations, up to the limit of its container.
 
-        The loop's final iteration began at the moment `last`.
+        The loop began at the moment `since`, and its final iteration at the moment `last`.
         """
         host = self._storages.host
-        is_large = rate * (_MANY if to_come is None else to_come) > _WORTH_A_SEARCH
-        if is_large and (latest := host.made_since(last)):
+        expected = _MANY if to_come is None else to_come
+        is_large = rate * expected > _WORTH_A_SEARCH
+        latest = host.made_since(last) if is_large else []
+        if latest:
             room = self._iterations.keeper_of(set(latest), costliest(latest).site).iterations_left
             if room is not None:
                 to_come = room if to_come is None else min(to_come, room)

@@ -7,6 +7,7 @@ import random
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from oomkit.check.child.entry import Program, find_program
 from oomkit.check.child.interim import InterimReports
 from oomkit.check.child.libraries import Context, install_adapters
 from oomkit.check.child.loops.hooks import Hooks
+from oomkit.check.child.loops.importer import Importer
 from oomkit.check.child.loops.optimizers import Optimizers
-from oomkit.check.child.loops.rewrite import HOOKS, Importer
+from oomkit.check.child.loops.rewrite import HOOKS
 from oomkit.check.child.loops.truncation import Loops
 from oomkit.check.child.loops.unfollowed import StopPlan
 from oomkit.check.child.monitor import TraceController
@@ -38,46 +40,74 @@ from oomkit.support.patches import Patches, passes_through
 
 
 def run(job: Job, held: HeldBack | None = None, interim: bool = False) -> Outcome:
-    """Plan the script if its writes are `held` back, with `interim` reports for a parent. Otherwise run it for real."""
+    """Run the job's script, and judge it.
+
+    Args:
+        job: The script, and what to check it against.
+        held: The sandbox's account of side effects. With one the run is a plan, and without one it is real.
+        interim: Whether a plan writes reports for its parent as it goes.
+    """
     plan = held is not None
-    program, pretend = find_program(job, plan), plan or not has_cuda()
-    monitor = TraceController(
-        job.budget, job.gpu, plan=plan, pretend=pretend, own_packages=program.own_packages, lowest=job.lowest
-    )
-    loops = Loops(monitor, Optimizers(monitor), cut=plan, whole=[Site(*site) for site in job.whole])
-    hooks, script, compiled = Hooks(loops), Script(monitor), Compiled(monitor)
-    changes = Changes(job, script, for_real=not plan)
-    evidence = Evidence(job, program, loops, hooks, script, changes, compiled, held)
+    pretend = plan or not has_cuda()
+    evidence = _assemble(job, held, pretend)
     try:
         with Patches() as patches:
-            _prepare(patches, program, hooks, loops, job.followed)
-            _notice_opening(patches, job.replaced, evidence.opened)
-            if held:
-                HeldBackSaves(held).install(patches)
-                keep_downloads(patches, held, torch.hub, *internals.HUB_DOWNLOADS)
-                monitor.observers.append(loops.unfollowed.look)
-            monitor.start(patches, expects_device=not plan and program.names_a_gpu)
-            install_adapters(Context(patches, loops, pretend, job.nproc, evidence.notes, evidence.advice))
-            compiled.install(patches, plan)
-            script.install(patches)
-            changes.install(patches)
-            if held:
-                loops.rest.probes.install(patches)  # around the changes, so that it sees whole batches
+            _install(patches, evidence, pretend)
             if held and interim:
-                reports = InterimReports(held.scratch, evidence.so_far)
-                monitor.observers.append(lambda: reports.update(monitor.peak_bytes, monitor.over_budget))
-                reports.start()
-            program.start()
+                _report_as_it_goes(evidence, held.scratch)
+            evidence.program.start()
     except (StopPlan, NotExact):
         pass
     except SystemExit as stop:
-        return evidence.outcome(stop if stop.code else None, has_left=True)
+        return evidence.outcome(stop if stop.code else None, has_exited=True)
     except Exception as error:
         return evidence.outcome(error)
     return evidence.outcome(None)
 
 
+def _assemble(job: Job, held: HeldBack | None, pretend: bool) -> Evidence:
+    """Make the parts of a check. Nothing is patched yet."""
+    plan = held is not None
+    program = find_program(job, plan)
+    monitor = TraceController(
+        job.budget, job.gpu, plan=plan, pretend=pretend, own_packages=program.own_packages, lowest=job.lowest
+    )
+    loops = Loops(monitor, Optimizers(monitor), cut=plan, whole=[Site(*site) for site in job.whole])
+    script = Script(monitor)
+    changes = Changes(job, script, for_real=not plan)
+    return Evidence(job, program, monitor, loops, Hooks(loops), script, changes, Compiled(monitor), held)
+
+
+def _install(patches: Patches, parts: Evidence, pretend: bool) -> None:
+    """Put every patch in place. Each wraps those before it, so the order matters."""
+    job = parts.job
+    held = parts.held
+    plan = held is not None
+    _prepare(patches, parts.program, parts.hooks, parts.loops, job.followed)
+    if job.replaced:
+        _notice_opening(patches, job.replaced, parts.opened)
+    if held:
+        HeldBackSaves(held).install(patches)
+        keep_downloads(patches, held, torch.hub, *internals.HUB_DOWNLOADS)
+        parts.monitor.observers.append(parts.loops.unfollowed.look)
+    parts.monitor.start(patches, expects_device=not plan and parts.program.names_a_gpu)
+    install_adapters(Context(patches, parts.loops, pretend, job.nproc, parts.notes, parts.advice))
+    parts.compiled.install(patches, plan)
+    parts.script.install(patches)
+    parts.changes.install(patches)
+    if plan:
+        parts.loops.later_batches.probes.install(patches)  # around the changes, so that it sees whole batches
+
+
+def _report_as_it_goes(evidence: Evidence, scratch: Path) -> None:
+    monitor = evidence.monitor
+    reports = InterimReports(scratch, evidence.so_far)
+    monitor.observers.append(lambda: reports.update(monitor.peak_bytes, monitor.over_budget))
+    reports.start()
+
+
 def _notice_opening(patches: Patches, paths: Sequence[str], opened: list[str]) -> None:
+    """Add each of these `paths` to `opened` when the script opens it, so that no report replaces one of its inputs."""
     real = builtins.open
 
     @passes_through
@@ -86,7 +116,7 @@ def _notice_opening(patches: Patches, paths: Sequence[str], opened: list[str]) -
             opened.append(os.path.realpath(file))
         return real(file, *args, **kwargs)
 
-    for owner in (builtins, io) if paths else ():
+    for owner in (builtins, io):
         patches.set(owner, "open", noticing)
 
 

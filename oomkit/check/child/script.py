@@ -13,7 +13,7 @@ from oomkit.support.patches import Patches, after_import, passes_through
 
 
 class Library(NamedTuple):
-    """The object that takes a library's settings, and its words for ours."""
+    """A library's class that takes settings, and its name for each setting that advice may mention."""
 
     module: str
     name: str
@@ -77,10 +77,12 @@ class Script:
     """What the script's source and running frames say of its libraries and settings."""
 
     def __init__(self, monitor: TraceController) -> None:
-        self.locator, self.writes_to = monitor.locator, monitor.writes_to
+        self.locator = monitor.locator
+        self.writes_to = monitor.writes_to
         self._in_use: dict[str, tuple[Site, str]] = {}  # by a library's module: where its object is made, and its class
 
     def install(self, patches: Patches) -> None:
+        """Note where the script first makes each library's object."""
         after_import(patches, {library.module: partial(self._watch, patches, library) for library in _LIBRARIES})
 
     def _watch(self, patches: Patches, library: Library, module: ModuleType) -> None:
@@ -89,7 +91,7 @@ class Script:
 
         @wraps(construct)
         @passes_through
-        def constructed(instance: Any, *args: Any, **kwargs: Any) -> None:
+        def constructed(instance: object, *args: Any, **kwargs: Any) -> None:
             self._in_use.setdefault(library.module, (self.here(), type(instance).__name__))
             construct(instance, *args, **kwargs)
 

@@ -1,81 +1,25 @@
-"""From all that is known of a run to its outcome. "Fits" is said only of a script that was seen at work to its end."""
+"""Judging a run. "Fits" is said only of a script that was seen at work to its end."""
 
-import os
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any
 
+from oomkit.check.child import wording
 from oomkit.check.child.changes.apply import Changes
 from oomkit.check.child.compiled import NOTE, Compiled
 from oomkit.check.child.entry import Program
-from oomkit.check.child.failure import Failure, assign_blame
+from oomkit.check.child.failure import Circumstances, Failure, assign_blame
 from oomkit.check.child.loops.hooks import Hooks
 from oomkit.check.child.loops.truncation import Loops
+from oomkit.check.child.monitor import TraceController
 from oomkit.check.child.sandbox.held import HeldBack
-from oomkit.check.child.sandbox.journal import FLAG_ADVICE
 from oomkit.check.child.script import Script
 from oomkit.check.job import Job
-from oomkit.check.outcome import UNFINISHED, Outcome
+from oomkit.check.outcome import Memory, Outcome, Status
 from oomkit.memory.analysis.report import Report, where
 from oomkit.memory.internals import untraced
-from oomkit.support import system
 from oomkit.support.resources import pages_by_kind
-from oomkit.support.units import format_bytes
 
 _LEFT_OUT = "Not counted: the CUDA context, the kernels' workspaces and fragmentation. A plan with --gpu counts them."
-_WHOLE = "The script names no GPU, so all of its tensors count."
-_HELD_BACK = {
-    "written": "Writes held back",
-    "deleted": "Deletions held back",
-    "weights": "Not downloaded, and read as zeros",
-    "uploads": "Calls to the Hub held back",
-    "network": "Traffic held back",
-    "processes": "Programs not started",
-    "stopped": "Stopped by the write barrier",
-}
-_MAX_LISTED = 8
-
-
-@dataclass
-class _CheckReport(Report):
-    """A report that also knows what was not seen, and what the host can hold."""
-
-    not_seen: list[str] = field(default_factory=list)
-    ram: int | None = None
-    host_line: str | None = None  # that has made most of the host's tensors
-
-    @property
-    def passes_ram(self) -> bool:
-        return self.ram is not None and self.peak_host_bytes > self.ram
-
-    @property
-    def status(self) -> str:
-        if self.stopped_in or self.passes_ram:
-            return "over_budget"
-        return "incomplete" if self.not_seen else "ok"
-
-    @property
-    def verdict(self) -> str:
-        peak, host = format_bytes(self.peak_tensor_bytes), format_bytes(self.peak_host_bytes)
-        on_host = f"{host} of tensors on the host" + (f", most of them from {self.host_line}" if self.host_line else "")
-        if self.passes_ram and not self.stopped_in:
-            return f"Does not fit: it keeps {on_host}, and --ram is {format_bytes(self.ram or 0)}."
-        verdict = super().verdict
-        if self.status == "incomplete":
-            verdict = f"Incomplete: what was seen needs {peak} of tensors. Not seen: {'; '.join(self.not_seen)}."
-        if self.passes_ram:
-            return f"{verdict}\nIt also keeps {on_host}, and --ram is {format_bytes(self.ram or 0)}."
-        if self.ram is None and self.host_line and self.peak_host_bytes > (ram := system.total_memory()):
-            return f"{verdict}\nWarning: it keeps {on_host}. This machine has {format_bytes(ram)} of RAM."
-        return verdict
-
-    def to_dict(self) -> dict[str, Any]:
-        values = super().to_dict()
-        for name in "not_seen", "ram", "host_line":
-            del values["memory"][name]
-        return values
 
 
 @dataclass
@@ -84,6 +28,7 @@ class Evidence:
 
     job: Job
     program: Program
+    monitor: TraceController
     loops: Loops
     hooks: Hooks
     script: Script
@@ -99,118 +44,160 @@ class Evidence:
         """Return the outcome of a script that is still running. Only one that `is_last` has the slow parts."""
         site = self.script.here()
         rest = f"what follows {where(*site)}" if site.file else "the rest of the script"
-        with untraced(), self.loops.monitor.uncounted():
-            held_back: dict[str, Any] = self.held.changes() | {"stopped": []} if self.held and is_last else {}
-            not_seen = [*self.program.not_seen, f"{rest}, {UNFINISHED}"]
-            return replace(self._outcome(self._report(), not_seen, None, held_back, is_last), unfinished=True)
+        with untraced(), self.monitor.uncounted():
+            held_back: dict[str, list[str]] = {}
+            if self.held and is_last:
+                held_back = self.held.changes() | {"stopped": []}
+            report = self._without_host_setup(self._report())
+            outcome = self._outcome(report, [*self.program.not_seen, rest], None, held_back, in_full=is_last)
+            return replace(outcome, unfinished=True)
 
-    def outcome(self, error: BaseException | None, has_left: bool = False) -> Outcome:
-        """Return the outcome of a script that has ended. One that `has_left` has called `sys.exit`."""
-        report, held, loops = self._report(), self.held, self.loops
+    def outcome(self, error: BaseException | None, has_exited: bool = False) -> Outcome:
+        """Return the outcome of a script that has ended. One that `has_exited` has called `sys.exit`."""
+        report = self._report()
         if report.stopped_in and not report.planned:  # it was the budget that raised
             error = None
-        held_back = held.changes() | {"stopped": held.stopped(error)} if held else {}
-        write_stopped, failure = bool(held_back.get("stopped")), None
+        held_back: dict[str, list[str]] = {}
+        if self.held:
+            held_back = self.held.changes() | {"stopped": self.held.stopped(error)}
+        write_stopped = bool(held_back.get("stopped"))
+
+        failure = None
         if error:
-            steered, needs_flag = loops.has_cut or bool(self.hooks.forced), bool(held and held.may_explain(error))
-            changes = self.changes.may_have_caused(error)
-            failure = assign_blame(error, loops.monitor.locator, steered, write_stopped, needs_flag, changes)
-        outcome = self._outcome(report, self._not_seen(failure, write_stopped, has_left), failure, held_back, True)
-        to_run_whole = loops.last_affordable if failure and failure.lacks_results else None
-        return replace(outcome, to_follow=loops.unfollowed.modules, to_run_whole=to_run_whole)
-
-    def _not_seen(self, failure: Failure | None, write_stopped: bool, has_left: bool) -> list[str]:
-        loops, monitor = self.loops, self.loops.monitor
-        if failure and not failure.not_seen and not write_stopped:
-            return list(self.program.not_seen)
-        not_seen = [*self.program.not_seen, *self.changes.not_seen(), *loops.doubts()]
-        if self.job.ram is not None and (endless := monitor.projections.endless_on_host):
-            not_seen.append(f"the end of the loop at {where(*endless)}, in which the host's memory grows")
-        if write_stopped:
-            not_seen.append("what depends on a write that oomkit's barrier stopped")
-        if failure:
-            return [*not_seen, failure.not_seen] if failure.not_seen else not_seen
-        if loops.unfollowed.modules:
-            return [*not_seen, f"the end of a loop in {loops.unfollowed.modules[0]}, which a plan cannot cut"]
-        if not monitor.has_worked and (loops.cut or has_left):
-            return not_seen or ["any work: the script ended before it made a tensor"]
-        if has_left and not monitor.passes and not monitor.used_device:
-            return not_seen or ["any work: the script left before it ran a model or used a GPU"]
-        if loops.cut and not self.changes.not_seen() and (loops.has_cut or not monitor.passes):
-            not_seen += loops.optimizers.not_seen()
-        return not_seen
-
-    @property
-    def _is_still_on_the_host(self) -> bool:
-        """Tell whether a script for a GPU has yet to use it, so that what it has made says nothing of the card."""
-        return self.program.names_a_gpu and not self.loops.monitor.used_device and not self.loops.monitor.passes
+            failure = self._blame(error, write_stopped)
+            report = self._without_host_setup(report)
+        unreached = self._unreached(failure, write_stopped, has_exited)
+        outcome = self._outcome(report, unreached, failure, held_back, in_full=True)
+        if failure and failure.lacks_results:
+            outcome = replace(outcome, to_run_whole=self.loops.last_affordable)
+        return replace(outcome, to_follow=self.loops.unfollowed.modules)
 
     def _report(self) -> Report:
-        return self.loops.monitor.report(self.script.settings(), self.advice)
+        return self.monitor.report(self.script.settings(), self.advice)
+
+    def _without_host_setup(self, report: Report) -> Report:
+        """Drop the verdict on a GPU script that stopped before using its GPU: its tensors say nothing of the card."""
+        has_begun = self.monitor.used_device or self.monitor.passes
+        if report.planned and self.program.names_a_gpu and not has_begun:
+            return replace(report, stopped_in=None, findings=[])
+        return report
+
+    def _blame(self, error: BaseException, write_stopped: bool) -> Failure:
+        circumstances = Circumstances(
+            write_stopped=write_stopped,
+            changes=self.changes.record_failure(error),
+            needs_flag=self.held is not None and self.held.may_explain(error),
+            steered=self.loops.has_cut or self.hooks.has_forced,
+        )
+        return assign_blame(error, self.monitor.locator, circumstances)
+
+    def _unreached(self, failure: Failure | None, write_stopped: bool, has_exited: bool) -> list[str]:
+        """List the parts of the script that the run did not see."""
+        unreached = list(self.program.not_seen)
+        if failure and not failure.not_seen and not write_stopped:  # the script's own fault, which is the verdict
+            return unreached
+        unreached += self.changes.not_seen()
+        unreached += self.loops.doubts()
+        endless = self.monitor.projections.endless_on_host
+        if endless and self.job.ram is not None:
+            unreached.append(f"the end of the loop at {where(*endless)}, in which the host's memory grows")
+        if write_stopped:
+            unreached.append("what depends on a write that oomkit's barrier stopped")
+
+        if failure:
+            if failure.not_seen:
+                unreached.append(failure.not_seen)
+        elif self.loops.unfollowed.modules:
+            unreached.append(f"the end of a loop in {self.loops.unfollowed.modules[0]}, which a plan cannot cut")
+        elif no_work := self._missing_work(has_exited):
+            if not unreached:
+                unreached.append(no_work)
+        else:
+            unreached += self._missing_steps()
+        return unreached
+
+    def _missing_work(self, has_exited: bool) -> str | None:
+        """Say so if the script ended before it did anything that could be judged."""
+        monitor = self.monitor
+        if not monitor.has_worked and (self.loops.cut or has_exited):
+            return "any work: the script ended before it made a tensor"
+        if has_exited and not monitor.passes and not monitor.used_device:
+            return "any work: the script left before it ran a model or used a GPU"
+        return None
+
+    def _missing_steps(self) -> list[str]:
+        """Name the optimizers that never stepped, unless the plan ran all of the script's training."""
+        if not self.loops.cut or self.changes.not_seen():
+            return []
+        if self.monitor.passes and not self.loops.has_cut:
+            return []
+        return self.loops.optimizers.not_seen()
 
     def _outcome(
-        self, seen: Report, not_seen: list[str], failure: Failure | None, held_back: dict[str, Any], in_full: bool
+        self,
+        report: Report,
+        unreached: list[str],
+        failure: Failure | None,
+        held_back: dict[str, list[str]],
+        in_full: bool,
     ) -> Outcome:
-        job, monitor = self.job, self.loops.monitor
-        if (failure or UNFINISHED in "".join(not_seen)) and seen.planned and self._is_still_on_the_host:
-            seen = replace(seen, stopped_in=None, findings=[])
-        host_line = where(*monitor.host.site) if monitor.host.site and monitor.host.site.file else None
-        report = _CheckReport(**vars(seen), not_seen=not_seen, ram=job.ram, host_line=host_line)
-        report.pages = pages_by_kind()
-        report.notes += self._notes(report, held_back)
-        status = "failed" if failure and report.status == "ok" else report.status
+        job = self.job
+        monitor = self.monitor
+        report = replace(report, pages=pages_by_kind(), notes=[*report.notes, *self._notes(report, held_back)])
+        status = _status(report, job.ram, unreached, failure)
         outcome = Outcome(
             status,
-            report.to_dict(),
-            self.changes.survey(report, monitor.samples_meet),
-            failure.message if failure else None,
-            not_seen,
-            held_back | {"barrier": self.held.barrier} if self.held else None,
-            seconds=round(perf_counter() - self.began, 2),
-            text="" if status == "failed" else f"{report}\n",
-            errors=failure.errors if failure and not (failure.lacks_results and status == "over_budget") else "",
-            opened=self.opened,
+            _memory(report),
+            survey=self.changes.survey(report, monitor.samples_meet),
+            wording=wording.word(report, job.ram, monitor.host.site),
+            unreached=unreached,
             guesses=list(monitor.guesses),
-            snapshot=monitor.snapshot(report) if job.snapshot and in_full else None,
+            opened=self.opened,
+            report=report.to_dict(),
+            held_back={**held_back, "barrier": self.held.barrier} if self.held else None,
+            seconds=round(perf_counter() - self.began, 2),
         )
-        if job.html and in_full:
-            return replace(outcome, html=_page(self.program.name, report, outcome.to_json()))
+        if failure:
+            # An error for want of a cut loop's results is only noise once the limit has been passed.
+            is_noise = failure.lacks_results and status == "over_budget"
+            outcome = replace(outcome, message=failure.message, errors="" if is_noise else failure.errors)
+        if in_full and job.snapshot:
+            outcome = replace(outcome, snapshot=monitor.snapshot(report))
+        if in_full and job.html:
+            page = wording.render_page(self.program.name, report, outcome)
+            outcome = replace(outcome, wording=replace(outcome.wording, page=page))
         return outcome
 
-    def _notes(self, report: _CheckReport, held_back: dict[str, list[str]]) -> list[str]:
+    def _notes(self, report: Report, held_back: dict[str, list[str]]) -> list[str]:
         notes = [f"Phases seen: {', '.join(report.by_phase) or 'none'}.", *self.notes, *self.program.notes]
-        notes += [*self.changes.notes(), *_describe(held_back)]
+        notes += self.changes.notes()
+        notes += wording.describe_held_back(held_back)
         if self.compiled.has_run:
             notes.append(NOTE)
-        if not self.loops.monitor.used_device:
-            notes.append(_WHOLE)
-        elif endless := self.loops.monitor.projections.endless_on_host:
-            notes.append(
-                f"On the host: more with each iteration of the loop at {where(*endless)}, whose end is not known."
-            )
-        elif report.peak_host_bytes:
-            notes.append(f"On the host: at most {format_bytes(report.peak_host_bytes)} of tensors.")
+        notes += wording.describe_host(report, self.monitor)
         if not report.usage:
             notes.append(_LEFT_OUT)
-        if report.not_seen and report.status == "over_budget":
-            notes.append(f"Not seen, so it may need more: {'; '.join(report.not_seen)}.")
         return notes
 
 
-def _describe(held_back: dict[str, list[str]]) -> list[str]:
-    notes = []
-    for kind, label in _HELD_BACK.items():
-        if items := [item.removeprefix(f"{Path.cwd()}{os.sep}") for item in held_back.get(kind, [])]:
-            more = f" and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else ""
-            notes.append(f"{label}: {', '.join(items[:_MAX_LISTED])}{more}.")
-    if held_back.get("network") or held_back.get("processes"):
-        notes.append(FLAG_ADVICE)
-    return notes
+def _status(report: Report, ram: int | None, unreached: list[str], failure: Failure | None) -> Status:
+    passes_ram = ram is not None and report.peak_host_bytes > ram
+    if report.stopped_in or passes_ram:
+        return "over_budget"
+    if unreached:
+        return "incomplete"
+    return "failed" if failure else "ok"
 
 
-def _page(title: str, report: Report, result: dict[str, Any]) -> str:
-    from oomkit.report import write_page
-
-    with TemporaryDirectory() as folder:
-        write_page(page := Path(folder, "report.html"), title, report, result)
-        return page.read_text("utf-8")
+def _memory(report: Report) -> Memory:
+    memory = Memory(
+        tensors=report.peak_tensor_bytes,
+        total=report.peak_tensor_bytes,
+        limit=report.budget_bytes or 0,
+        host=report.peak_host_bytes,
+        by_owner=report.by_owner,
+    )
+    usage = report.usage
+    if not usage:
+        return memory
+    return replace(memory, total=usage.total, margin=usage.margin, context=usage.parts.get("context", 0))

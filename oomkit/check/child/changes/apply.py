@@ -1,16 +1,11 @@
-"""In the script's process: applying a job's changes, and handing back what a search needs to know."""
+"""Applying a job's changes in the script's process, and handing back what a search needs to know."""
 
-import os
+import pkgutil
 from textwrap import shorten
 
 from oomkit.check.catalog import CHANGES
 from oomkit.check.child.changes.change import Change
-from oomkit.check.child.changes.checkpointing import Checkpointing
-from oomkit.check.child.changes.chunked_loss import ChunkedLoss
-from oomkit.check.child.changes.forward import Bf16, Offload
-from oomkit.check.child.changes.micro_batches import MicroBatches
 from oomkit.check.child.changes.no_grad import NoGrad
-from oomkit.check.child.changes.optimizers import Adafactor, Adam8bit, SingleTensorStep
 from oomkit.check.child.script import Script
 from oomkit.check.job import Job
 from oomkit.check.outcome import Survey
@@ -18,74 +13,57 @@ from oomkit.memory.analysis.report import Report, where
 from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches
 
-_ALLOCATOR, _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"
-_ALTER_THE_GRAPH = "no_grad", "chunked_loss", "checkpointing", "micro_batches", "offload"
-
-
-class ExpandableSegments(Change):
-    """CUDA's allocator maps pages into one growing segment, so that free memory is not cut into pieces."""
-
-    def install(self, patches: Patches) -> None:
-        before = os.environ.get(_ALLOCATOR)
-        if _EXPANDABLE in (before or ""):
-            return
-        setting = f"{before},{_EXPANDABLE}" if before else _EXPANDABLE
-        self._edits[Site("", 0)] = f"start the script with `{_ALLOCATOR}={setting}` in its environment"
-        if self.applied:
-            os.environ[_ALLOCATOR] = setting
-
 
 class Changes:
-    """A job that neither applies a change nor asks for a survey runs untouched."""
+    """The changes that a job applies, and for a survey all the others. With neither, the script runs untouched."""
 
     def __init__(self, job: Job, script: Script, for_real: bool) -> None:
-        self._job, self._script = job, script
+        self._job = job
+        self._script = script
         self._failures: dict[str, str] = {}  # by the changes under which the script has raised
-        self._no_grad = NoGrad(script, "no_grad" in job.changes, for_real, job.unused_graphs)
-        kinds: dict[str, type[Change]] = {
-            "expandable_segments": ExpandableSegments,
-            "single_tensor_step": SingleTensorStep,
-            "adafactor": Adafactor,
-            "adam_8bit": Adam8bit,
-            "chunked_loss": ChunkedLoss,
-            "micro_batches": MicroBatches,
-            "checkpointing": Checkpointing,
-            "offload": Offload,
-            "bf16": Bf16,
-        }
-        # Each wraps those before it. So a checkpoint's input is offloaded, and no_grad leaves nothing for either.
-        changes = {name: kind(script, name in job.changes, for_real) for name, kind in kinds.items()}
-        changes["no_grad"] = self._no_grad
-        self._changes = {name: change for name, change in changes.items() if change.applied or job.survey}
+        self._changes: dict[str, Change] = {}
+        for name in sorted(CHANGES, key=lambda name: CHANGES[name].wrap_order):
+            applied = name in job.changes
+            if applied or job.survey:
+                change_class = pkgutil.resolve_name(f"{__package__}.{CHANGES[name].implementation}")
+                self._changes[name] = change_class(job, script, applied, for_real)
 
     def install(self, patches: Patches) -> None:
-        """Call it last, just before the program starts."""
+        """Patch the changes in, each around those before it. Call this last, just before the program starts."""
         for change in self._changes.values():
             change.install(patches)
 
     def notes(self) -> list[str]:
+        """Say where each change of `--with` went in, or why it did not."""
         notes = []
         for name in self._job.changes:
-            how, refusal = self._how(name), self._changes[name].refusal
-            if self._changes[name].has_stopped:
+            change = self._changes[name]
+            if change.has_stopped:
                 continue
+            how = self._how(name)
             if how:
                 notes.append(f"Applied from outside, {name}: {' '.join(how)} The price: {CHANGES[name].price}.")
-            if refusal:
-                notes.append(f"{name} was not applied{' everywhere' if how else ''}: {refusal}.")
+            if how and change.refusal:
+                notes.append(f"{name} was not applied everywhere: {change.refusal}.")
+            elif change.refusal:
+                notes.append(f"{name} was not applied: {change.refusal}.")
             elif not how:
                 notes.append(f"{name} found nothing to change in this script.")
         return notes
 
-    def may_have_caused(self, error: BaseException) -> str | None:
-        """Name the changes in use, if this is an error that torch raises at a graph or a layout that they alter."""
-        in_use = ",".join(name for name in self._job.changes if name in _ALTER_THE_GRAPH and self._how(name))
-        if not in_use or not isinstance(error, RuntimeError):
+    def record_failure(self, error: BaseException) -> str | None:
+        """Hold an error against the changes that may have caused it, and return their names.
+
+        Torch raises a `RuntimeError` at a graph or a layout that it does not expect.
+        """
+        suspects = ",".join(name for name in self._job.changes if CHANGES[name].alters_graph and self._how(name))
+        if not suspects or not isinstance(error, RuntimeError):
             return None
-        self._failures[in_use] = f"the script then raises {type(error).__name__}: {shorten(str(error), 160)}"
-        return in_use
+        self._failures[suspects] = f"the script then raises {type(error).__name__}: {shorten(str(error), 160)}"
+        return suspects
 
     def not_seen(self) -> list[str]:
+        """Explain a run that a change has stopped."""
         return [
             f"the rest of the run, as {name} would not be exact: {change.refusal}. The run was stopped before that "
             f"could change a result. Run it without {name}"
@@ -93,23 +71,42 @@ class Changes:
             if change.has_stopped
         ]
 
-    def _how(self, name: str) -> list[str]:
-        if self._changes[name].has_stopped:
-            return []
-        edits = sorted(self._changes[name].edits().items())
-        return [f"At {where(*site)}, {edit}." if site.file else f"{edit[0].upper()}{edit[1:]}." for site, edit in edits]
-
     def survey(self, report: Report, samples_meet: bool) -> Survey:
-        moments = [(point.phase, point.by_owner) for point in report.timeline]
-        if report.by_phase:  # with the growth that was projected, and so is in no timeline
-            moments.append((max(report.by_phase, key=report.by_phase.__getitem__), report.by_owner))
+        """Gather what a search for remedies needs to know of this run."""
+        how = {name: self._how(name) for name in self._changes if name not in self._failures}
+        refusals = {name: change.refusal for name, change in self._changes.items() if change.refusal}
+        no_grad = self._changes.get("no_grad")
         accumulation = self._script.setting("accumulation")
+        first = report.findings[0] if report.findings else None
         return Survey(
-            {name: how for name in self._changes if name not in self._failures and (how := self._how(name))},
-            self._no_grad.unused(),
-            {name: change.refusal for name, change in self._changes.items() if change.refusal} | self._failures,
-            moments,
-            any(finding.like_a_case for finding in report.findings[:1]),
-            f"`{accumulation.text}` at {where(*accumulation.site)}" if accumulation else None,
-            samples_meet,
+            how={name: edits for name, edits in how.items() if edits},
+            unused_graphs=no_grad.unused() if isinstance(no_grad, NoGrad) else {},
+            refusals=refusals | self._failures,
+            moments=_moments(report),
+            accumulation=f"`{accumulation.text}` at {where(*accumulation.site)}" if accumulation else None,
+            samples_meet=samples_meet,
+            cause=first.kind if first else None,
+            like_a_case=first is not None and first.like_a_case,
+            smaller_batch_helps=first is not None and first.smaller_batch_helps,
         )
+
+    def _how(self, name: str) -> list[str]:
+        """Return a sentence for each edit that would make this change in the script."""
+        change = self._changes[name]
+        if change.has_stopped:
+            return []
+        return [_sentence(site, edit) for site, edit in sorted(change.edits().items())]
+
+
+def _sentence(site: Site, edit: str) -> str:
+    if site.file:
+        return f"At {where(*site)}, {edit}."
+    return f"{edit[0].upper()}{edit[1:]}."
+
+
+def _moments(report: Report) -> list[tuple[str, dict[str, int]]]:
+    moments = [(point.phase, point.by_owner) for point in report.timeline]
+    if report.by_phase:  # with the growth that was projected, and so is in no timeline
+        highest_phase = max(report.by_phase, key=report.by_phase.__getitem__)
+        moments.append((highest_phase, report.by_owner))
+    return moments

@@ -12,48 +12,62 @@ _SHORTEST_CHAIN = 4  # layers; below this, the ends of the segments are all that
 
 
 def find_pieces(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:
-    """Yield the model's repeated blocks, and its long chains of plain layers. None of them is inside another."""
+    """Return the model's repeated blocks, and its long chains of plain layers. None of them is inside another."""
     counts = Counter(map(type, model.modules()))
     ideal = math.sqrt(_count_layers(model))
 
-    def repeats(module: nn.Module) -> bool:
-        return counts[type(module)] > 1 and _is_block(module)
-
-    def is_stage(module: nn.Module) -> bool:
-        """Recognise a large block that is itself a row of blocks, as in a ResNet. Its parts are the better pieces."""
-        rows = [module, *(child for child in module.children() if isinstance(child, (nn.Sequential, *_CONTAINERS)))]
-        kinds = (Counter(type(part) for part in row.children() if _is_block(part)) for row in rows)
-        return _count_layers(module) > ideal and any(max(kind.values(), default=0) > 1 for kind in kinds)
-
-    def is_long_chain(module: nn.Module) -> bool:
-        return _is_chain(module) and _count_layers(module) > 2 * ideal
-
     def search(module: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
-        if module is not model and repeats(module) and not is_stage(module) and not is_long_chain(module):
+        """Yield each piece within the module, and whether it is a block and not a chain."""
+        repeats = module is not model and counts[type(module)] > 1 and _is_block(module)
+        if repeats and not _is_too_large(module, ideal):
             yield module, True
-        elif inner := [found for child in module.children() for found in search(child)]:
+            return
+        inner = [found for child in module.children() for found in search(child)]
+        if inner:
             yield from inner
         elif _is_chain(module):
             yield module, False
 
     found = dict(search(model))
+    blocks = [module for module, is_block in found.items() if is_block]
     chains = [module for module, is_block in found.items() if not is_block and isinstance(module, nn.Sequential)]
-    return [module for module, is_block in found.items() if is_block], chains
+    return blocks, chains
 
 
 def segments(chain: nn.Sequential) -> list[tuple[int, int]]:
-    """Slices of about √N layers. None begins with a layer that overwrites its input, which a checkpoint keeps."""
+    """Cut a chain into slices of about √N layers.
+
+    None begins with a layer that overwrites its input, since a checkpoint keeps that input.
+    """
     length = round(math.sqrt(len(chain)))
     starts: list[int] = []
     for index, layer in enumerate(chain):
-        if not getattr(layer, "inplace", False) and (not starts or index - starts[-1] >= length):
+        is_due = not starts or index - starts[-1] >= length
+        if is_due and not getattr(layer, "inplace", False):
             starts.append(index)
     return list(pairwise([*starts, len(chain)]))
 
 
+def _is_too_large(block: nn.Module, ideal: float) -> bool:
+    """Tell whether a block's parts are the better pieces: it is a long chain, or a row of blocks as in a ResNet."""
+    layers = _count_layers(block)
+    is_long_chain = layers > 2 * ideal and _is_chain(block)
+    is_stage = layers > ideal and _has_row_of_blocks(block)
+    return is_long_chain or is_stage
+
+
+def _has_row_of_blocks(module: nn.Module) -> bool:
+    containers = [child for child in module.children() if isinstance(child, (nn.Sequential, *_CONTAINERS))]
+    for row in (module, *containers):
+        kinds = Counter(type(part) for part in row.children() if _is_block(part))
+        if max(kinds.values(), default=0) > 1:
+            return True
+    return False
+
+
 def _is_block(module: nn.Module) -> bool:
-    """It has weights, and is more than one of torch's layers: those keep nothing but their input."""
-    is_plain_layer = type(module).__module__.startswith("torch.") and not any(True for _ in module.children())
+    """Tell whether a module has weights and is more than one of torch's layers, which keep nothing but their input."""
+    is_plain_layer = type(module).__module__.startswith("torch.") and next(module.children(), None) is None
     has_weights = next(module.parameters(), None) is not None
     return has_weights and not is_plain_layer and not isinstance(module, _CONTAINERS)
 

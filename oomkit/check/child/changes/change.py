@@ -1,4 +1,4 @@
-"""What all changes share: where they would go in the script, and a way in between the script and its models."""
+"""The base class of the changes, and the hooks with which they get between a script and its models."""
 
 import threading
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from oomkit.check.child.script import Script
+from oomkit.check.job import Job
 from oomkit.memory.analysis.report import where
 from oomkit.memory.internals import in_backward
 from oomkit.memory.records.sites import Site, layer_being_built
@@ -24,25 +25,42 @@ class NotExact(BaseException):
 
 
 class Change:
-    """It always looks for the places where it would go. Only if it is `applied` does it alter what runs there."""
+    """One way to save memory.
 
-    def __init__(self, script: Script, applied: bool, for_real: bool) -> None:
-        self.script, self.applied, self.for_real = script, applied, for_real
+    A change always looks for the places where it would go, and notes an edit for each. That is how `--fix` learns which
+    changes apply. Only if it is `applied` does it alter what runs there.
+
+    Args:
+        job: What is being checked.
+        script: Tells which line of the script is running, and which libraries it uses.
+        applied: Whether `--with` names this change.
+        for_real: Whether the run is a real one, and not a plan.
+    """
+
+    def __init__(self, job: Job, script: Script, applied: bool, for_real: bool) -> None:
+        self.job = job
+        self.script = script
+        self.applied = applied
+        self.for_real = for_real
         self.refusal: str | None = None  # why it has left a place alone: the first such reason
         self.has_stopped = False
         self._edits: dict[Site, str] = {}
 
     def refuse(self, reason: str, site: Site | None = None) -> None:
         """Note why the change would not be exact at this line."""
-        self.refusal = self.refusal or f"at {where(*(site or self.script.here()))}, {reason}"
+        if self.refusal is None:
+            site = site or self.script.here()
+            self.refusal = f"at {where(*site)}, {reason}"
 
     def stop(self, reason: str, site: Site | None = None) -> NoReturn:
         """End the run, as it is too late to leave the place alone."""
-        self.refusal, self.has_stopped = None, True
+        self.has_stopped = True
+        self.refusal = None  # this reason replaces any earlier one
         self.refuse(reason, site)
         raise NotExact
 
     def install(self, patches: Patches) -> None:
+        """Patch torch, so that the change sees its places and can act there."""
         raise NotImplementedError
 
     def edits(self) -> dict[Site, str]:
@@ -65,7 +83,7 @@ def around_modules(patches: Patches, wrapper: Callable[..., Any]) -> None:
 
 
 def around_models(patches: Patches, wrapper: Callable[..., Any]) -> None:
-    """The same for models alone: modules with weights that no other module or backward pass calls."""
+    """Wrap the calls of models alone: modules with weights that no other module or backward pass calls."""
     thread = threading.local()
 
     @passes_through

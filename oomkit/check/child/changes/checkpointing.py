@@ -49,6 +49,7 @@ class Checkpointing(Change):
         return call(model, *args, **kwargs)
 
     def _examine(self, model: nn.Module) -> None:
+        """Turn on the model's own checkpointing if it has any, and otherwise choose its blocks and chains."""
         pretrained = _pretrained_models(model)
         if pretrained and all(map(self._can_use_own_switch, pretrained)):
             for part in pretrained:
@@ -64,22 +65,24 @@ class Checkpointing(Change):
         self._chains.update(chains)
 
     def _can_use_own_switch(self, model: nn.Module) -> bool:
-        """The switch does nothing in eval mode. It puts back no running statistics, nor what a user's hook changes."""
+        """Tell whether transformers' own checkpointing would be exact.
+
+        It does nothing in eval mode. It puts back no running statistics, nor what a user's hook changes.
+        """
         has_own_code = ProgramState([model], (), self.script, values=False).has_own_code
         return model.training and not _has_statistics(model) and not has_own_code
 
     def _use_own_switch(self, model: Any) -> None:
-        """transformers' own also keeps the cache of keys and values out of the second run."""
+        """Turn on transformers' own checkpointing, which also keeps the cache of keys and values out of the rerun."""
         if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
             return
         renamed = hasattr(model, "activation_checkpointing_enable")
         if setting := self.script.setting("checkpointing"):
-            site, edit = setting.site, setting.edit()
+            site = setting.site
+            edit = setting.edit()
         else:
-            site, edit = (
-                self.script.here(),
-                f"before this, call {type(model).__name__}'s `gradient_checkpointing_enable()`",
-            )
+            site = self.script.here()
+            edit = f"before this, call {type(model).__name__}'s `gradient_checkpointing_enable()`"
         if renamed:
             edit += " (the newer name has `activation_` for `gradient_`)"
         self._edits[site] = edit
@@ -91,7 +94,7 @@ class Checkpointing(Change):
     def _call_block(self, call: Call, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or block not in self._blocks:
             return call(block, *args, **kwargs)
-        if in_backward():
+        if in_backward():  # a block runs there only under a checkpoint
             self._has_checkpoints = not self.applied
         else:
             self._suggest(f"run each {type(block).__name__} as `checkpoint(block, x, use_reentrant=False)`", block)
@@ -103,9 +106,11 @@ class Checkpointing(Change):
     def _run_chain(self, forward: Call, chain: nn.Sequential, value: Any) -> Any:
         if not torch.is_grad_enabled() or chain not in self._chains:
             return forward(chain, value)
-        slices, layers = segments(chain), list(chain)
+        slices = segments(chain)
+        layers = list(chain)
         edit = f"run the Sequential as `for a, b in {slices}: x = checkpoint(layers[a:b], x, use_reentrant=False)`"
-        if first := slices[0][0]:
+        first = slices[0][0]
+        if first > 0:
             edit += f", after `x = layers[:{first}](x)`"
         self._suggest(edit, chain)
         if not self.applied:
@@ -116,7 +121,9 @@ class Checkpointing(Change):
         return value
 
     @passes_through
-    def _checkpointed(self, function: Call, modules: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _checkpointed(
+        self, function: Call, modules: Sequence[nn.Module], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         result, has_changed_state = recomputed(self, function, modules, args, kwargs)
         if has_changed_state:
             self._with_state.add(self.script.here())
@@ -129,10 +136,16 @@ class Checkpointing(Change):
 
 
 def _owner_of(model: nn.Module) -> nn.Module:
-    """A method such as Lightning's `training_step` calls the parts of a model, which is never called itself."""
+    """Return the outermost module that holds this one and has a method running.
+
+    A method such as Lightning's `training_step` calls the parts of a model, which is never called itself.
+    """
     for frame in running_frames():
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
-            model = owner if any(part is model for part in owner.modules()) else model
+        if frame.f_code.co_varnames[:1] != ("self",):
+            continue
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module) and any(part is model for part in owner.modules()):
+            model = owner
     return model
 
 

@@ -5,8 +5,9 @@ done to the layer's input instead. Cross-entropy takes it as it is, and any othe
 That is the same computation until a backward pass has run, after which the layer's weights may be others.
 """
 
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import signature
 from typing import Any
@@ -26,16 +27,19 @@ from oomkit.memory.records.sites import Site
 from oomkit.memory.tracing.lineage import WIDE
 from oomkit.support.patches import Patches, pass_on, passes_through
 
-_CHUNKS, _MIN_ROWS = 16, 32
+_CHUNKS = 16
+_MIN_ROWS = 32
 _EDIT = (
     "split the last layer's input and the labels into chunks, and run that layer and `F.cross_entropy(..., "
     'reduction="sum")` on each under `torch.utils.checkpoint`'
 )
 _UNSEEN_USE = "the logits go into an autograd.Function or another thread, where they cannot be formed"
-_QUESTIONS = {"size", "dim", "numel", "__len__", "is_floating_point", "element_size"}
+_METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "element_size"}
 _ATTRIBUTES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "__getitem__"}
 _SWAPS = {"transpose", "permute", "movedim"}
+
+_History = tuple[int, list[list[tuple[int, int]]]]  # the backward passes so far, and the marks of some tensors' writes
 
 
 @dataclass(eq=False)
@@ -47,22 +51,22 @@ class _Head:
     bias: Tensor | None
     autocast: torch.dtype | None
     site: Site
-    history: Any  # of its tensors' writes and the program's backward passes, as it was called
+    history: _History  # as it was called
     is_in_a_loss: bool = False
-    logits: list[weakref.ref["_Logits"]] = field(
-        default_factory=list
-    )  # its result, and all that stand for a form of it
+    logits: list[weakref.ref["_Logits"]] = field(default_factory=list)  # its result, and the forms of that
 
     def of(self, inputs: Tensor) -> Tensor:
+        """Compute the logits of some inputs."""
         with torch.autocast(inputs.device.type, self.autocast, enabled=self.autocast is not None):
             return F.linear(inputs, self.weight, self.bias)
 
     def form_all(self) -> None:
-        """Give all of them their values at once, so that a write to one reaches its views, and none of its copies."""
-        alive = list(filter(None, (logits() for logits in self.logits)))
+        """Compute every form of the logits at once, so that a write to one reaches its views and none of its copies."""
+        alive = list(filter(None, (reference() for reference in self.logits)))
         with torch.inference_mode(False), torch.enable_grad():
             for logits in alive:  # each comes after its source
-                logits.values = logits.make() if logits.make else logits.values
+                if logits.make:
+                    logits.values = logits.make()
         for logits in alive:
             logits.make = None
 
@@ -84,10 +88,13 @@ class _Placeholder(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, change: Change, logits: _Logits, *sources: Tensor | None) -> Tensor:
-        ctx.change, ctx.site = change, logits.head.site
+        ctx.change = change
+        ctx.site = logits.head.site
         shape = *logits.inputs.shape[:-1], len(logits.head.weight)
         values = logits.inputs.new_full((), torch.nan, dtype=logits.dtype).expand(shape)
-        return (values.movedim(-1, 1) if logits.classes_second else values).detach()  # so that it is no view
+        if logits.classes_second:
+            values = values.movedim(-1, 1)
+        return values.detach()  # so that it is no view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> None:
@@ -106,25 +113,39 @@ class ChunkedLoss(Change, TorchFunctionMode):
     @passes_through
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self._backward_passes += func in BACKWARD
-        if func is F.cross_entropy and args and not self.applied and args[0].shape[1:2] in self._widths:
-            self._edits[self.script.here()] = _EDIT
+        if func in BACKWARD:
+            self._backward_passes += 1
+        if not self.applied:
+            self._look(func, args, kwargs)
+            return func(*args, **kwargs)
+
         logits = self._deferred.get(args[0]) if args and isinstance(args[0], Tensor) else None
-        if logits and (result := self._without_values(logits, func, args, kwargs)) is not NotImplemented:
-            return result
+        if logits:
+            result = self._without_values(logits, func, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if self._deferred and any(tensor in self._deferred for tensor in tensors_in([args, kwargs])):
             args, kwargs = tree_map_only(Tensor, self._formed, (args, kwargs))
         if func is F.linear and not kwargs and _is_head(*args[:2]):
-            self._widths.add(args[1].shape[:1])
-            if self.applied:
-                return self._defer_head(*args)
+            return self._defer_head(*args)
         return func(*args, **kwargs)
 
+    @passes_through
+    def _look(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Offer the change at each cross-entropy over as many classes as a wide layer has outputs."""
+        if func is F.linear and not kwargs and _is_head(*args[:2]):
+            self._widths.add(args[1].shape[:1])
+        elif func is F.cross_entropy and args and args[0].shape[1:2] in self._widths:
+            self._edits[self.script.here()] = _EDIT
+
     def _formed(self, tensor: Tensor) -> Tensor:
-        if not (logits := self._deferred.get(tensor)):
+        """Return the real logits for a placeholder, and any other tensor as it is."""
+        logits = self._deferred.get(tensor)
+        if not logits:
             return tensor
         if logits.values is None:
-            self._check_unchanged(head := logits.head)
+            head = logits.head
+            self._check_unchanged(head)
             if in_custom_function():
                 self.stop(_UNSEEN_USE, head.site)
             self.refuse(f"the logits of {where(*head.site)} are used for more than the loss, and so are formed whole")
@@ -137,7 +158,7 @@ class ChunkedLoss(Change, TorchFunctionMode):
                 f"the logits of {where(*head.site)} are used after a backward pass or a write, too late to form them"
             )
 
-    def _history(self, *tensors: Tensor | None) -> Any:
+    def _history(self, *tensors: Tensor | None) -> _History:
         return self._backward_passes, [self.script.writes_to(tensor) for tensor in tensors_in(tensors)]
 
     def _defer_head(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -152,64 +173,100 @@ class ChunkedLoss(Change, TorchFunctionMode):
         logits.head.logits.append(weakref.ref(logits))
         return placeholder
 
-    def _without_values(self, logits: _Logits, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _without_values(
+        self, logits: _Logits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """Return the result of a call that does not need the logits' values, or else NotImplemented."""
         if func in ON_GRADIENTS and logits.head.is_in_a_loss:
             self.stop(f"the gradient of the logits of {where(*logits.head.site)} is asked for, which chunks never form")
         if logits.values is not None:
             return NotImplemented
-        is_attribute = func.__name__ == "__get__"
-        name = getattr(getattr(func, "__self__", func), "__name__", "") if is_attribute else func.__name__
-        if name in _QUESTIONS or (is_attribute and name not in _ATTRIBUTES_WITH_VALUES):
+        if _reads_metadata(func):
             return pass_on(func, *args, **kwargs)
         if not torch.is_grad_enabled():
             return NotImplemented
         if func is F.cross_entropy and (logits.classes_second or logits.inputs.ndim == 2):
-            self._check_unchanged(logits.head)
-            loss = _cross_entropy(logits, **signature(F.cross_entropy).bind(*args, **kwargs).arguments)
-            if loss is not NotImplemented:
-                self._edits[self.script.here()], logits.head.is_in_a_loss = _EDIT, True
-            return loss
-        rest = args[1:]
-        derived = replace(logits, make=lambda: func(logits.values, *rest, **kwargs))
-        if name == "float":
-            return self._defer(replace(derived, dtype=torch.float32))
-        if logits.classes_second or name not in _RESHAPES | _SWAPS or tensors_in([rest, kwargs]):
-            return NotImplemented
-        # A trial without memory tells whether the classes stay whole, and where each position goes.
-        whole = torch.empty(args[0].shape, device="meta")
-        trial, classes = pass_on(func, whole, *rest, **kwargs), len(logits.head.weight)
-        if base_of(trial) is not whole:  # a list of indices has made a copy, or a dtype another kind of view
-            return NotImplemented
-        if name in _SWAPS:
-            is_second = trial.ndim > 2 and trial.stride(1) == 1 and trial.movedim(1, -1).is_contiguous()
-            return self._defer(replace(derived, classes_second=True)) if is_second else NotImplemented
-        if trial.ndim < 2 or trial.size(-1) != classes or trial.stride(-1) != 1:
-            return NotImplemented
-        width, rows = logits.inputs.size(-1), logits.inputs.contiguous()
-        strides = [stride // classes * width for stride in trial.stride()[:-1]]
-        start = rows.storage_offset() + trial.storage_offset() // classes * width
-        return self._defer(replace(derived, inputs=rows.as_strided((*trial.shape[:-1], width), (*strides, 1), start)))
+            return self._loss(logits, args, kwargs)
+        derived = _derive(logits, func, args, kwargs)
+        return self._defer(derived) if derived else NotImplemented
+
+    def _loss(self, logits: _Logits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._check_unchanged(logits.head)
+        arguments = signature(F.cross_entropy).bind(*args, **kwargs).arguments
+        loss = _cross_entropy(logits, **arguments)
+        if loss is not NotImplemented:
+            self._edits[self.script.here()] = _EDIT
+            logits.head.is_in_a_loss = True
+        return loss
 
 
 def _is_head(inputs: Tensor, weight: Tensor) -> bool:
+    """Tell whether this linear layer is trained through, and widens its input as a vocabulary's does."""
     recorded = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
     return recorded and inputs.ndim > 1 and weight.ndim == 2 and len(weight) >= max(WIDE, 6 * weight.size(1))
 
 
+def _reads_metadata(func: Callable[..., Any]) -> bool:
+    """Tell whether this method or attribute of a tensor needs only its shape, type and the like."""
+    if func.__name__ != "__get__":
+        return func.__name__ in _METADATA
+    attribute = getattr(func, "__self__", func)
+    return getattr(attribute, "__name__", "") not in _ATTRIBUTES_WITH_VALUES
+
+
+def _derive(logits: _Logits, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> _Logits | None:
+    """Describe the result of a call that only converts the logits or rearranges their positions, if this is one."""
+    name = func.__name__
+    rest = args[1:]
+    derived = replace(logits, make=lambda: func(logits.values, *rest, **kwargs))
+    if name == "float":
+        return replace(derived, dtype=torch.float32)
+    if logits.classes_second or name not in _RESHAPES | _SWAPS or tensors_in([rest, kwargs]):
+        return None
+
+    # A trial without memory tells whether the classes stay whole, and where each position goes.
+    whole = torch.empty(args[0].shape, device="meta")
+    trial = pass_on(func, whole, *rest, **kwargs)
+    if base_of(trial) is not whole:  # a list of indices has made a copy, or a dtype another kind of view
+        return None
+    if name in _SWAPS:
+        classes_second = trial.ndim > 2 and trial.stride(1) == 1 and trial.movedim(1, -1).is_contiguous()
+        return replace(derived, classes_second=True) if classes_second else None
+    classes = len(logits.head.weight)
+    if trial.ndim < 2 or trial.size(-1) != classes or trial.stride(-1) != 1:
+        return None
+    return replace(derived, inputs=_viewed_like(logits.inputs, trial))
+
+
+def _viewed_like(inputs: Tensor, view: Tensor) -> Tensor:
+    """Take the positions of the inputs [..., width] that a view [..., classes] takes of their logits."""
+    classes = view.size(-1)
+    width = inputs.size(-1)
+    rows = inputs.contiguous()
+    strides = [stride // classes * width for stride in view.stride()[:-1]]
+    start = rows.storage_offset() + view.storage_offset() // classes * width
+    return rows.as_strided((*view.shape[:-1], width), (*strides, 1), start)
+
+
 def _cross_entropy(logits: _Logits, input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Any:
+    """Compute `F.cross_entropy` a chunk of positions at a time. Return NotImplemented for its rare forms."""
     if target.is_floating_point() or options.get("size_average") is not None or options.get("reduce") is not None:
         return NotImplemented
-
-    head, dtype = logits.head, logits.dtype
+    head = logits.head
+    dtype = logits.dtype
 
     def losses(inputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(head.of(inputs).to(dtype), labels, reduction="none", **options)
 
-    size = max(-(-target.numel() // _CHUNKS), _MIN_ROWS)
+    size = max(math.ceil(target.numel() / _CHUNKS), _MIN_ROWS)
     chunks = zip(logits.inputs.flatten(0, -2).split(size), target.flatten().split(size), strict=True)
     each = torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks]).view(target.shape)
+    if reduction == "sum":
+        return each.sum()
     if reduction != "mean":
-        return each.sum() if reduction == "sum" else each
-    counted, weight = target != options.get("ignore_index", -100), options.get("weight")
-    return each.sum() / (counted.sum() if weight is None else (weight[target * counted] * counted).sum())
+        return each
+    counted = target != options.get("ignore_index", -100)
+    weight = options.get("weight")
+    if weight is None:
+        return each.sum() / counted.sum()
+    return each.sum() / (weight[target * counted] * counted).sum()

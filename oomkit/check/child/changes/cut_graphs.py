@@ -1,5 +1,6 @@
 """Watching, in a real run, that no graph which `no_grad` has cut is needed after all. A plan sees only some steps."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -28,22 +29,37 @@ class CutGraphs(TorchFunctionMode):
         self._cut = WeakIdKeyDictionary()  # each such tensor, with that call's line
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = args[:1] if func in _FIRST_ARGUMENT_ONLY else [args, kwargs]
-        inputs = [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
+        inputs = _graph_inputs(func, args, kwargs)
         site = next((self._cut[tensor] for tensor in inputs if tensor in self._cut), None)
         if site and func in BACKWARD:
             self._change.stop("it has cut a graph that a loss has begun to use", site)
         if self.cutting and any(tensor.requires_grad for tensor in inputs):
             site = self.cutting
-        result = pass_on(func, *args, **kwargs or {})
-        name = getattr(func, "__name__", "")
-        records = self.cutting or torch.is_grad_enabled() or in_custom_function()
+
+        result = pass_on(func, *args, **(kwargs or {}))
         if func is Tensor.detach_:
             self._cut.pop(result, None)
-        elif site and records and func not in _DETACHING and not any(part in name for part in _SHAPE_ONLY):
-            written = [args[0], base_of(args[0])] if name == "__setitem__" else []
-            for tensor in (*tree_leaves(result), *written):
-                # A weight can be a result too, as of `weight.to(device)`.
-                if isinstance(tensor, Tensor) and tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
-                    self._cut[tensor] = site
+        elif site and self._would_extend_graph(func):
+            self._mark(tree_leaves(result), site)
+            if getattr(func, "__name__", "") == "__setitem__":
+                self._mark([args[0], base_of(args[0])], site)
         return result
+
+    def _would_extend_graph(self, func: Callable[..., Any]) -> bool:
+        """Tell whether, without the change, this call's result would have its inputs' graph."""
+        records = self.cutting is not None or torch.is_grad_enabled() or in_custom_function()
+        name = getattr(func, "__name__", "")
+        takes_only_shape = any(part in name for part in _SHAPE_ONLY)
+        return records and func not in _DETACHING and not takes_only_shape
+
+    def _mark(self, values: Iterable[object], site: Site) -> None:
+        for value in values:
+            # A weight can be a result too, as of `weight.to(device)`.
+            if isinstance(value, Tensor) and value.is_floating_point() and not isinstance(value, nn.Parameter):
+                self._cut[value] = site
+
+
+def _graph_inputs(func: Callable[..., Any], args: tuple[object, ...], kwargs: object) -> list[Tensor]:
+    """Return the tensors whose graphs a call may extend."""
+    given = args[:1] if func in _FIRST_ARGUMENT_ONLY else [args, kwargs]
+    return [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]

@@ -18,7 +18,7 @@ _RECURRENT = (
 
 
 class Bf16(Change):
-    """Autocast around each call of a float32 model. As under accelerate, its results are float32 again."""
+    """Runs each call of a float32 model under autocast. As under accelerate, its results are float32 again."""
 
     def install(self, patches: Patches) -> None:
         self._has_autocast = False
@@ -30,7 +30,10 @@ class Bf16(Change):
 
     @passes_through
     def _notice_autocast(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Libraries turn it on inside the model's call, so it shows only in the layers."""
+        """Notice the script's own autocast, and its recurrent layers.
+
+        Libraries turn autocast on inside the model's call, so it shows only in the layers.
+        """
         if not self.applied and torch.is_grad_enabled():
             self._has_autocast |= torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         if isinstance(module, nn.RNNBase) and device_type(module) != "cpu":
@@ -50,7 +53,7 @@ class Bf16(Change):
             return call(model, *args, **kwargs)
         with torch.autocast(device, torch.bfloat16):
             result = call(model, *args, **kwargs)
-        return tree_map_only(Tensor, lambda part: part.float() if part.dtype == torch.bfloat16 else part, result)
+        return tree_map_only(Tensor, _back_to_float32, result)
 
     def edits(self) -> dict[Site, str]:
         if self._has_autocast or not self._edits:
@@ -61,8 +64,12 @@ class Bf16(Change):
         return edits
 
 
+def _back_to_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
 class Offload(Change):
-    """What autograd saves during a model's call waits on the host until the backward pass."""
+    """Keeps what autograd saves during a model's call on the host until the backward pass."""
 
     def install(self, patches: Patches) -> None:
         around_models(patches, self._call)

@@ -4,9 +4,11 @@ The parts run under checkpoints, and what follows sees their joined outputs, so 
 Each call is rehearsed first. If a module is not shown to keep its samples apart, its submodules get their turn.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -24,12 +26,25 @@ from oomkit.support.patches import Patches, pass_on, passes_through
 _PARTS = 8
 
 
+class _Batch:
+    """The arguments of a call. Those with `size` rows hold its samples."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> None:
+        self.arguments = [args, kwargs]
+        self.size = size
+        self.leaves, self._layout = internals.tree_flatten((args, kwargs))
+
+    def taken(self, take: Callable[[Tensor], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments, with `take` applied to each tensor of samples."""
+        return self._layout.unflatten([take(leaf) if _rows(leaf) == self.size else leaf for leaf in self.leaves])
+
+
 class MicroBatches(Change):
     """Splits the batch of the outermost modules that allow it into up to eight parts."""
 
     def install(self, patches: Patches) -> None:
         self._refused: WeakSet[nn.Module] = WeakSet()
-        self._shapes_tried: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
+        self._shapes_tried: WeakKeyDictionary[nn.Module, set[tuple[object, ...]]] = WeakKeyDictionary()
         self._thread = threading.local()
         if self.applied:
             around_modules(patches, self._call)
@@ -44,34 +59,45 @@ class MicroBatches(Change):
         return call(model, *args, **kwargs)
 
     def _call(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_free = not getattr(self._thread, "in_a_part", False) and module not in self._refused
-        if not is_free or not (size := _batch_size(module, args, kwargs)):
+        is_candidate = not getattr(self._thread, "in_a_part", False) and module not in self._refused
+        size = _batch_size(module, args, kwargs) if is_candidate else 0
+        if not size:
             return pass_on(call, module, *args, **kwargs)
-        leaves, layout = internals.tree_flatten((args, kwargs))
 
-        def arguments(take: Callable[[Tensor], Tensor]) -> Any:
-            return layout.unflatten([take(leaf) if _rows(leaf) == size else leaf for leaf in leaves])
-
-        def run_on(take: Callable[[Tensor], Tensor]) -> Any:
-            part, options = arguments(take)
-            return self._run_part(call, module, *part, **options)
-
-        step, shapes = _part_size(size), (module.training, *(tensor.shape for tensor in tensors_in(leaves)))
-        tried = self._shapes_tried.setdefault(module, set())
-        sizes = () if shapes in tried else (size, step, size % step or step)
-        tried.add(shapes)
-        if reason := _evident_obstacle(module) or Rehearsal(self, module, run_on, [args, kwargs]).obstacle(size, sizes):
+        batch = _Batch(args, kwargs, size)
+        run_part = partial(self._run_part, call, module)
+        if reason := self._obstacle(module, run_part, batch):
             self._refused.add(module)
             self.refuse(f"{type(module).__name__} {reason}")
             return pass_on(call, module, *args, **kwargs)
+
+        step = _part_size(size)
         self._note(module, step)
         results = []
         for start in range(0, size, step):
-            part, options = arguments(lambda tensor: tensor[start : start + step])  # noqa: B023
-            results.append(recomputed(self, partial(self._run_part, call, module), [module], part, options)[0])
-        outputs, layouts = zip(*map(internals.tree_flatten, results), strict=True)
-        joined = [_joined(parts) if parts[0] is not None else None for parts in zip(*outputs, strict=True)]
-        return layouts[0].unflatten(joined)
+            part_args, part_kwargs = batch.taken(itemgetter(slice(start, start + step)))
+            results.append(recomputed(self, run_part, [module], part_args, part_kwargs)[0])
+        return _joined_results(results)
+
+    def _obstacle(self, module: nn.Module, run_part: Call, batch: _Batch) -> str | None:
+        """Rehearse the call, and return what the module does that keeps it from running in parts."""
+        if reason := _evident_obstacle(module):
+            return reason
+
+        def run_on(take: Callable[[Tensor], Tensor]) -> Any:
+            args, kwargs = batch.taken(take)
+            return run_part(*args, **kwargs)
+
+        # The sizes that it will meet are tried once for each mode and shape of its input.
+        shapes = (module.training, *(tensor.shape for tensor in tensors_in(batch.leaves)))
+        tried = self._shapes_tried.setdefault(module, set())
+        sizes: tuple[int, ...] = ()
+        if shapes not in tried:
+            tried.add(shapes)
+            step = _part_size(batch.size)
+            last_step = batch.size % step or step
+            sizes = batch.size, step, last_step
+        return Rehearsal(self, module, run_on, batch.arguments).obstacle(batch.size, sizes)
 
     @passes_through
     def _run_part(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,22 +116,34 @@ class MicroBatches(Change):
 
 
 def _part_size(size: int) -> int:
-    """No part has a single sample, which would broadcast where others do not."""
-    return next(step for step in range(max(-(-size // _PARTS), 2), size + 1) if size % step != 1)
+    """Return the rows of a part. None is left with a single sample, which would broadcast where others do not."""
+    smallest = max(math.ceil(size / _PARTS), 2)
+    return next(step for step in range(smallest, size + 1) if size % step != 1)
+
+
+def _joined_results(results: list[Any]) -> Any:
+    """Join the parts' results, tensor by tensor, into the result of the whole batch."""
+    leaves, layouts = zip(*map(internals.tree_flatten, results), strict=True)
+    joined = [None if parts[0] is None else _joined(parts) for parts in zip(*leaves, strict=True)]
+    return layouts[0].unflatten(joined)
 
 
 def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    """Join them in their own order in memory, on which a later `view`, or the mask of a dropout, depends."""
+    """Concatenate parts and keep their layout in memory, on which a later `view` or a dropout's mask depends."""
     order = sorted(range(parts[0].ndim), key=lambda dim: -parts[0].stride()[dim])
     whole = torch.cat([part.permute(order) for part in parts], order.index(0))
-    return whole if order == sorted(order) else whole.permute([order.index(dim) for dim in range(whole.ndim)])
+    if order == sorted(order):
+        return whole
+    return whole.permute([order.index(dim) for dim in range(whole.ndim)])
 
 
-def _rows(leaf: Any) -> int:
-    return len(leaf) if isinstance(leaf, Tensor) and leaf.ndim and leaf.layout is torch.strided else 0
+def _rows(leaf: object) -> int:
+    if isinstance(leaf, Tensor) and leaf.ndim and leaf.layout is torch.strided:
+        return len(leaf)
+    return 0
 
 
-def _batch_size(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> int:
+def _batch_size(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """Return the size of the batch of a call that records a graph through several layers, or else 0."""
     if not torch.is_grad_enabled() or internals.in_function_transform() or next(module.children(), None) is None:
         return 0

@@ -4,7 +4,6 @@ Only a whole plan can tell which calls those are. So one plan watches, and hands
 run goes on watching, in cut_graphs.py.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from oomkit.check.child.changes.change import Call, Change, around_models, around_modules
 from oomkit.check.child.changes.cut_graphs import CutGraphs
 from oomkit.check.child.script import Script
+from oomkit.check.job import Job
 from oomkit.memory.internals import base_of, tree_leaves
 from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches, pass_on, passes_through
@@ -28,28 +28,28 @@ class _Place:
 
     lines: list[Site]  # innermost first
     weights: set[int]
-    records: bool = False
-    used: bool = False
+    records: bool = False  # whether one of them has made a graph
+    used: bool = False  # whether a backward pass has reached one
 
-    def on_backward(self, gradients: Any) -> None:
+    def on_backward(self, gradients: object) -> None:
         self.used = True
 
 
 class NoGrad(Change):
     """Turns autograd off for the model calls whose graphs no backward pass uses."""
 
-    def __init__(self, script: Script, applied: bool, for_real: bool, unused: Mapping[str, tuple[str, int]]) -> None:
-        super().__init__(script, applied, for_real)
-        self._known_unused, self._cut_graphs = unused, CutGraphs(self)
+    def __init__(self, job: Job, script: Script, applied: bool, for_real: bool) -> None:
+        super().__init__(job, script, applied, for_real)
+        self._cut_graphs = CutGraphs(self)
         self._places: dict[str, _Place] = {}
         self._current: _Place | None = None
-        self._waiting: set[int] = set()  # weights that an optimizer holds
+        self._in_optimizer: set[int] = set()  # the weights that an optimizer holds
         self._trained: set[int] = set()  # those that it has found with a gradient
 
     def install(self, patches: Patches) -> None:
         if self.applied:
             around_models(patches, self._call)
-            if self.for_real and self._known_unused:
+            if self.for_real and self.job.unused_graphs:
                 patches.enter_context(self._cut_graphs)
         else:
             around_modules(patches, self._watch_layer)
@@ -59,11 +59,13 @@ class NoGrad(Change):
     def _name_place(self, model: nn.Module) -> str:
         """Name a call by all of its lines, as one helper may serve both training and validation."""
         lines = " < ".join(f"{file}:{line}" for file, line in self.script.lines())
-        return f"{type(model).__name__} in {'train' if model.training else 'eval'} mode at {lines}"
+        mode = "train" if model.training else "eval"
+        return f"{type(model).__name__} in {mode} mode at {lines}"
 
     @passes_through
     def _call(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not (site := self._known_unused.get(self._name_place(model))):
+        site = self.job.unused_graphs.get(self._name_place(model))
+        if not site:
             return call(model, *args, **kwargs)
         self._edits[Site(*site)] = _EDIT
         self._cut_graphs.cutting = Site(*site) if torch.is_grad_enabled() else None
@@ -85,23 +87,26 @@ class NoGrad(Change):
             self._current = None
 
     def _watch_layer(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Every layer's result is watched, as a hook may hand an inner one to a loss."""
+        """Watch for a backward pass through any layer's result, as a hook may hand an inner one to a loss."""
         result = pass_on(call, module, *args, **kwargs)
-        if (place := self._current) and not place.used:
-            for part in tree_leaves(result):
-                # A view's own node is dropped if the view is then written to.
-                if isinstance(part, Tensor) and (node := base_of(part).grad_fn):
-                    place.records = True
-                    node.register_prehook(place.on_backward)
+        place = self._current
+        if not place or place.used:
+            return result
+        for part in tree_leaves(result):
+            # A view's own node is dropped if the view is then written to.
+            node = base_of(part).grad_fn if isinstance(part, Tensor) else None
+            if node:
+                place.records = True
+                node.register_prehook(place.on_backward)
         return result
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         for group in optimizer.param_groups:
-            self._waiting.update(map(id, group["params"]))
+            self._in_optimizer.update(map(id, group["params"]))
             self._trained.update(id(weight) for weight in group["params"] if weight.grad is not None)
 
     def unused(self) -> dict[str, Site]:
-        """For each such place, return the innermost of its lines that leads to no graph in use."""
+        """Return the places whose graphs were never used, each with its innermost line that leads to no used one."""
         in_use = {line for place in self._places.values() if place.used for line in place.lines}
         return {
             name: next((line for line in place.lines if line not in in_use), place.lines[0])
@@ -111,7 +116,7 @@ class NoGrad(Change):
 
     def _is_unused(self, place: _Place) -> bool:
         # A model that an optimizer holds but has yet to train may join the loss after the steps that a plan sees.
-        starts_later = not place.weights.isdisjoint(self._waiting) and place.weights.isdisjoint(self._trained)
+        starts_later = not place.weights.isdisjoint(self._in_optimizer) and place.weights.isdisjoint(self._trained)
         return place.records and not place.used and not starts_later
 
     def edits(self) -> dict[Site, str]:

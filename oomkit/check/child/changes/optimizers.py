@@ -1,5 +1,6 @@
 """`single_tensor_step`, `adafactor` and `adam_8bit`: the optimizer's temporaries, and its state."""
 
+from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomkit.check.child.changes.change import Change
 from oomkit.check.child.script import TRANSFORMERS, Script
+from oomkit.check.job import Job
 from oomkit.memory.records.sites import Site
 from oomkit.support.messages import InputError
 from oomkit.support.patches import Patches, after_import, pass_on
@@ -22,7 +24,7 @@ _ADAPTIVE = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop, 
 
 
 class SingleTensorStep(Change):
-    """On a GPU torch updates all weights at once, through a temporary as large as all of them."""
+    """Steps one weight at a time. On a GPU torch updates all at once, through a temporary as large as all of them."""
 
     def install(self, patches: Patches) -> None:
         self._made: WeakKeyDictionary[optim.Optimizer, tuple[Site, str]] = WeakKeyDictionary()
@@ -46,14 +48,28 @@ class SingleTensorStep(Change):
         if optimizer not in self._made or isinstance(optimizer, optim.Adafactor):  # its default is one at a time
             return
         for group in optimizer.param_groups:
-            if group.get("foreach", False) is not False and not group.get("fused"):
-                self._edits.setdefault(*self._made[optimizer])
+            may_use_foreach = group.get("foreach", False) is not False  # None lets torch choose
+            if may_use_foreach and not group.get("fused"):
+                site, edit = self._made[optimizer]
+                self._edits.setdefault(site, edit)
                 if self.applied:
                     group["foreach"] = False
 
 
-class Adafactor(Change):
-    """Shazeer and Stern, 2018: a matrix's second moment as one row and one column, and no first moment."""
+class _OtherOptimizer(Change):
+    """A change that swaps the script's optimizer for one with less state."""
+
+    def _suggest(self, setting_name: str, replacement: str, optimizer: optim.Optimizer) -> None:
+        """Note the edit: the Trainer's own setting if transformers is building the optimizer, or else the class."""
+        setting = self.script.setting(setting_name)
+        if setting and self.script.called_by("transformers"):
+            self._edits[setting.site] = setting.edit()
+        else:
+            self._edits[self.script.here()] = f"use `{replacement}` in place of {type(optimizer).__name__}"
+
+
+class Adafactor(_OtherOptimizer):
+    """Keeps a matrix's second moment as one row and one column, and no first moment (Shazeer and Stern, 2018)."""
 
     def install(self, patches: Patches) -> None:
         for kind in _ADAPTIVE:
@@ -61,23 +77,20 @@ class Adafactor(Change):
         if self.applied:
             after_import(patches, {TRANSFORMERS.module: lambda module: self._set_for_trainer(patches, module)})
 
-    def _replacing(self, construct: Any) -> Any:
+    def _replacing(self, construct: Callable[..., None]) -> Callable[..., None]:
         @wraps(construct)
         def constructed(optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> None:
             pass_on(construct, optimizer, *args, **kwargs)
             if not type(optimizer).__module__.startswith("torch."):  # a subclass may do anything with the moments
                 return
-            if self.script.called_by("transformers") and (setting := self.script.setting("adafactor")):
-                self._edits[setting.site] = setting.edit()
-            else:
-                self._edits[self.script.here()] = f"use `torch.optim.Adafactor` in place of {type(optimizer).__name__}"
+            self._suggest("adafactor", "torch.optim.Adafactor", optimizer)
             if self.applied:
                 _turn_into(optimizer, optim.Adafactor, "lr", "weight_decay")
 
         return constructed
 
     def _set_for_trainer(self, patches: Patches, module: ModuleType) -> None:
-        """transformers has an Adafactor of its own, with other temporaries than torch's."""
+        """Select transformers' own Adafactor, which has other temporaries than torch's."""
         finish = module.TrainingArguments.__post_init__
 
         def finished(arguments: Any) -> None:
@@ -89,11 +102,11 @@ class Adafactor(Change):
         patches.set(module.TrainingArguments, "__post_init__", finished)
 
 
-class Adam8bit(Change):
-    """Dettmers and others, 2022: Adam's moments in a byte each, with a scale for each block of them."""
+class Adam8bit(_OtherOptimizer):
+    """Keeps Adam's moments in a byte each, with a scale for each block of them (Dettmers and others, 2022)."""
 
-    def __init__(self, script: Script, applied: bool, for_real: bool) -> None:
-        super().__init__(script, applied, for_real)
+    def __init__(self, job: Job, script: Script, applied: bool, for_real: bool) -> None:
+        super().__init__(job, script, applied, for_real)
         if applied and for_real and not find_spec("bitsandbytes"):
             raise InputError("A real run with adam_8bit needs bitsandbytes. Install it, or drop --measure.")
 
@@ -106,12 +119,7 @@ class Adam8bit(Change):
             if type(optimizer) not in (optim.Adam, optim.AdamW) or optimizer.defaults["amsgrad"]:
                 return
             name = "AdamW8bit" if optimizer.defaults["decoupled_weight_decay"] else "Adam8bit"
-            if self.script.called_by("transformers") and (setting := self.script.setting("adam_8bit")):
-                self._edits[setting.site] = setting.edit()
-            else:
-                self._edits[self.script.here()] = (
-                    f"use `bitsandbytes.optim.{name}` in place of {type(optimizer).__name__}"
-                )
+            self._suggest("adam_8bit", f"bitsandbytes.optim.{name}", optimizer)
             if self.applied:
                 kind = getattr(import_module("bitsandbytes.optim"), name) if self.for_real else _PlannedAdam8bit
                 _turn_into(optimizer, kind, "lr", "betas", "eps", "weight_decay")
@@ -122,26 +130,31 @@ class Adam8bit(Change):
 class _PlannedAdam8bit(optim.Optimizer):
     """Has the state of bitsandbytes' optimizer and takes no step, so that a plan does without that library."""
 
-    _BLOCK, _SMALLEST = 256, 4096  # a weight with fewer values keeps its moments in float32
+    _BLOCK = 256  # values that share a scale
+    _SMALLEST = 4096  # a weight with fewer values keeps its moments in float32
 
-    def __init__(self, groups: Any, **defaults: Any) -> None:
+    def __init__(self, groups: list[dict[str, Any]], **defaults: Any) -> None:
         super().__init__(groups, defaults)
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        for weight in (weight for group in self.param_groups for weight in group["params"]):
-            if weight.grad is not None and not self.state[weight]:
-                count, is_small = weight.numel(), weight.numel() < self._SMALLEST
-                self.state[weight]["moments"] = weight.new_empty(
-                    2, count, dtype=torch.float32 if is_small else torch.uint8
-                )
-                self.state[weight]["scales"] = weight.new_empty(2, count // self._BLOCK, dtype=torch.float32)
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None and not self.state[weight]:
+                    self._make_state(weight)
         return loss
+
+    def _make_state(self, weight: torch.Tensor) -> None:
+        count = weight.numel()
+        dtype = torch.float32 if count < self._SMALLEST else torch.uint8
+        self.state[weight]["moments"] = weight.new_empty(2, count, dtype=dtype)
+        self.state[weight]["scales"] = weight.new_empty(2, count // self._BLOCK, dtype=torch.float32)
 
 
 def _turn_into(optimizer: optim.Optimizer, kind: type, *kept: str) -> None:
-    """Change the class in place, as the script may have taken it from anywhere. The `kept` settings stay."""
-    groups, defaults = optimizer.param_groups, optimizer.defaults
+    """Change an optimizer's class in place, as the script may have taken it from anywhere. The `kept` settings stay."""
+    groups = optimizer.param_groups
+    defaults = optimizer.defaults
     for options in (*groups, defaults):
         for name in {"eps", "foreach", "fused"} - set(kept):
             options.pop(name, None)

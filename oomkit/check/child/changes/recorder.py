@@ -29,10 +29,12 @@ class Recording(NamedTuple):
 
     steps: list[Step]
     leaves: list[Any]
-    layout: Any
+    layout: object  # of the leaves, as `tree_flatten` gives it
 
 
 class _Refusal(Exception):
+    """Ends a recorded call. The recorder has the reason."""
+
     pass
 
 
@@ -65,46 +67,59 @@ class Recorder(internals.EagerDispatchMode):
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self.reason = self.reason or f"does not run on a part of its batch ({type(error).__name__})"
+            if self.reason is None:
+                self.reason = f"does not run on a part of its batch ({type(error).__name__})"
         if self.reason:
             return None
         copies = [leaf.detach().clone() if isinstance(leaf, Tensor) else _kind_of(leaf) for leaf in leaves]
         return Recording(self._steps, copies, layout)
 
     def has_left_a_tensor(self) -> bool:
+        """Tell whether the program still holds a tensor that came from the samples, or has the call's graph."""
         if self._any_alive():
             gc.collect()
         return self._any_alive()
 
     def refuse(self, reason: str) -> NoReturn:
-        self.reason = self.reason or reason
+        """End the call. The first reason stands, even if the module catches the error."""
+        if self.reason is None:
+            self.reason = reason
         raise _Refusal
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = describe(func), kwargs or {}
+        kwargs = kwargs or {}
         if self._is_copying:
             return func(*args, **kwargs)
+        op = describe(func)
         named = internals.arguments_by_name(func, args, kwargs)
         self._check(op, named, args, kwargs)
         with internals.no_function_modes():
             if self._on_meta and any(tensor.is_meta for tensor in tensors_in(named)):
                 args, kwargs = map_leaves(_on_meta, [args, kwargs])
+
         result = pass_on(func, *args, **kwargs)
         with internals.no_function_modes():
-            inputs, outputs = tensors_in(named), tensors_in(result)
+            inputs = tensors_in(named)
+            outputs = tensors_in(result)
             self._follow(inputs, outputs)
-            settings = map_leaves(lambda value: True if isinstance(value, Tensor) else value, named)
-            shapes = [[tuple(tensor.shape) for tensor in tensors] for tensors in (inputs, outputs)]
-        self._steps.append(Step(op, shapes[0], len(tensors_in(args[:1])), shapes[1], settings))
+            step = Step(
+                op,
+                inputs=[tuple(tensor.shape) for tensor in inputs],
+                operands=len(tensors_in(args[:1])),
+                outputs=[tuple(tensor.shape) for tensor in outputs],
+                settings=map_leaves(lambda value: True if isinstance(value, Tensor) else value, named),
+            )
+        self._steps.append(step)
         return result
 
     def _copy(self, rows: slice, tensor: Tensor) -> Tensor:
         """Copy some samples, with no tie to the program's graph."""
         self._is_copying = True
-        part = (_on_meta(tensor) if self._on_meta else tensor.detach())[rows]
-        part = part.requires_grad_(tensor.requires_grad).clone()
+        source = _on_meta(tensor) if self._on_meta else tensor.detach()
+        part = source[rows].requires_grad_(tensor.requires_grad).clone()
         self._is_copying = False
-        self._inputs[key := internals.storage_key(part)] = weakref.ref(part.untyped_storage())
+        key = internals.storage_key(part)
+        self._inputs[key] = weakref.ref(part.untyped_storage())
         self._carried.add(key)
         return part
 
@@ -113,6 +128,7 @@ class Recorder(internals.EagerDispatchMode):
         return any(storages[key]() is not None for key in self._carried)
 
     def _check(self, op: Operator, named: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """Refuse an operation that could not be undone, or whose effect depends on the whole batch."""
         drops_nothing = any(named.get(name) == 0 for name in ("dropout", "dropout_p"))
         if torch.Tag.nondeterministic_seeded in op.call.tags and not drops_nothing:
             self.refuse(RANDOM)
@@ -128,10 +144,12 @@ class Recorder(internals.EagerDispatchMode):
                 self.refuse("writes to its input or to a tensor of its own, as batch norm does")
 
     def _follow(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Note the storages that an operation has made, and which of them come from the samples."""
         sources = set(map(internals.storage_key, dense_parts(inputs)))
         carries = not sources.isdisjoint(self._carried) or any(tensor.requires_grad for tensor in inputs)
         for tensor in dense_parts(outputs):
-            if (key := internals.storage_key(tensor)) not in sources:  # it may have been a freed storage's
+            key = internals.storage_key(tensor)
+            if key not in sources:  # a new storage, whose key may have been a freed one's
                 self._inputs.pop(key, None)
                 self._made[key] = weakref.ref(tensor.untyped_storage())
                 self._carried.discard(key)
@@ -142,18 +160,23 @@ class Recorder(internals.EagerDispatchMode):
         self.refuse("takes gradients itself")
 
     def _check_graph(self, outputs: list[Tensor]) -> None:
-        """An operator's gradient keeps samples apart if the operator does. Of any other, nothing is known."""
-        waiting: list[Any] = [tensor.grad_fn for tensor in outputs]
-        seen: set[Any] = {None}
+        """Refuse a graph that may mix the samples on the way back.
+
+        An operator's gradient keeps samples apart if the operator does. Of any other, nothing is known.
+        """
         results = {(tensor.grad_fn, tensor.output_nr) for tensor in outputs if tensor.grad_fn}
+        waiting = [tensor.grad_fn for tensor in outputs]
+        seen = set()
         while waiting:
-            if (node := waiting.pop()) in seen:
+            node = waiting.pop()
+            if node is None or node in seen:
                 continue
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
             if not results.isdisjoint(node.next_functions):
                 self.refuse("returns a tensor that another of its results is made from, a tie that joining would cut")
-            if (function := internals.function_of(node)) is None:
+            function = internals.function_of(node)
+            if function is None:
                 continue
             if not function.__module__.startswith("oomkit.memory"):  # a kernel of the pretended GPU
                 self.refuse(f"has a backward pass of its own, in {function.__name__}")
@@ -173,10 +196,10 @@ class _Watcher(TorchFunctionMode):
             self._recorder.refuse(_READS)
         if func in ON_GRADIENTS:
             self._recorder.refuse("watches the gradient of a tensor, which would be that of a part")
-        return pass_on(func, *args, **kwargs or {})
+        return pass_on(func, *args, **(kwargs or {}))
 
 
-def _kind_of(leaf: Any) -> type | None:
+def _kind_of(leaf: object) -> type | None:
     """Stand in for a result that is no tensor, and may hold some."""
     return None if leaf is None else type(leaf)
 

@@ -23,7 +23,8 @@ class _Replay:
     """
 
     def __init__(self, state: ProgramState, check: Callable[[], None]) -> None:
-        self._state, self._check = state, check
+        self._state = state
+        self._check = check
 
     def __enter__(self) -> None:
         self._check()
@@ -35,7 +36,7 @@ class _Replay:
 
 
 def silenced() -> Patches:
-    """Return a context that has begun, in which what the program prints or logs is dropped."""
+    """Drop what the program prints or logs, from now until the returned context is closed."""
     undo = Patches()
     undo.set(logging.Logger, "handle", lambda logger, record: None)
     undo.enter_context(redirect_stdout(io.StringIO()))
@@ -43,7 +44,11 @@ def silenced() -> Patches:
 
 
 def recomputed(
-    change: Change, function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]
+    change: Change,
+    function: Callable[..., Any],
+    modules: Sequence[nn.Module],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> tuple[Any, bool]:
     """Call a function of these modules under a checkpoint. Return its result, and whether it has changed any state."""
     name = type(modules[0]).__name__
@@ -52,6 +57,9 @@ def recomputed(
         obstacle = "can reach an iterator" if state.has_iterator else "runs under torch.func"
         change.refuse(f"{name} {obstacle}, so it cannot be run a second time")
         return pass_on(function, *args, **kwargs), False
+    count = len(args)
+    names = list(kwargs)
+    site = change.script.here()
 
     @passes_through
     def run(*values: Any) -> Any:  # a checkpoint finds the device, and so its generator, in positional arguments
@@ -61,7 +69,7 @@ def recomputed(
         if not state.is_restorable:
             change.stop(f"the input, a weight or a large tensor of {name} is written to before its second run", site)
 
-    count, names, site, replay = len(args), list(kwargs), change.script.here(), _Replay(state, check)
+    replay = _Replay(state, check)
     result = pass_on(
         checkpoint, run, *args, *kwargs.values(), use_reentrant=False, context_fn=lambda: (nullcontext(), replay)
     )

@@ -27,6 +27,8 @@ class Step(NamedTuple):
 
 
 class _SamplesMeet(Exception):
+    """Raised at an operation that is not shown to treat each sample by itself."""
+
     pass
 
 
@@ -48,23 +50,26 @@ def _check(few: Step, many: Step, rows: tuple[int, int]) -> None:
         raise _SamplesMeet
     if any(repr(few.settings[name]) != repr(many.settings[name]) for name in many.settings.keys() - _SIZES):
         raise _SamplesMeet  # such as a division by the size of the batch
-    inputs = [_batch_axis(*shapes, rows) for shapes in zip(few.inputs, many.inputs, strict=True)]
-    outputs = [_batch_axis(*shapes, rows) for shapes in zip(few.outputs, many.outputs, strict=True)]
-    if many.op.shape_only:  # it may be the result of a pretended kernel, whose batch comes first or after the time
-        is_apart = all(axis in (None, 0, 1) for axis in outputs)
-    elif all(axis is None for axis in inputs):
-        is_apart = True
-    else:
-        operands = zip(inputs[: many.operands], many.inputs, strict=False)
-        keeps_axis = bool(outputs) and outputs[0] is not None
-        is_apart = keeps_axis and not any(
-            axis is not None and _works_along(many, axis, shape) for axis, shape in operands
-        )
-    if not is_apart:
+    input_axes = [_batch_axis(*shapes, rows) for shapes in zip(few.inputs, many.inputs, strict=True)]
+    output_axes = [_batch_axis(*shapes, rows) for shapes in zip(few.outputs, many.outputs, strict=True)]
+    if not _keeps_apart(many, input_axes, output_axes):
         raise _SamplesMeet
 
 
+def _keeps_apart(step: Step, input_axes: list[int | None], output_axes: list[int | None]) -> bool:
+    """Tell whether an operation keeps the samples apart, given the axis that holds them in each of its tensors."""
+    if step.op.shape_only:  # it may be the result of a pretended kernel, whose batch comes first or after the time
+        return all(axis in (None, 0, 1) for axis in output_axes)
+    if all(axis is None for axis in input_axes):
+        return True
+    if not output_axes or output_axes[0] is None:
+        return False
+    operands = zip(input_axes[: step.operands], step.inputs, strict=False)
+    return not any(_works_along(step, axis, shape) for axis, shape in operands if axis is not None)
+
+
 def _batch_axis(few: Shape, many: Shape, rows: tuple[int, int]) -> int | None:
+    """Return the one axis that grows in step with the batch, or None if the shape does not change."""
     if len(few) != len(many):
         raise _SamplesMeet
     axes = [axis for axis in range(len(many)) if few[axis] != many[axis]]
@@ -75,16 +80,31 @@ def _batch_axis(few: Shape, many: Shape, rows: tuple[int, int]) -> int | None:
 
 def _works_along(step: Step, axis: int, shape: Shape) -> bool:
     """Tell whether the operation may combine or reorder the entries of its first argument along this axis."""
-    name, settings = step.op.name, step.settings
+    name = step.op.name
     if name in _REARRANGE or (name == "slice" and step.outputs[0] == shape):
         return False
-    if name.startswith("index") and "indices" in settings:
-        return any(settings["indices"][axis : axis + 1])
-    if name == "embedding" or ("batch_norm" in name and settings.get("training") and axis != 1):
+    if name.startswith("index") and "indices" in step.settings:
+        return any(step.settings["indices"][axis : axis + 1])
+    if name == "embedding":
         return True
-    for key in {"dim", "dims", "dimension"} & settings.keys():
-        dims = [settings[key]] if isinstance(settings[key], int) else settings[key]
-        return not dims or axis in [dim % len(shape) for dim in dims]
-    if step.op.pointwise or step.op.view or name in _ON_ANY_AXIS or "batch_norm" in name:
+    if "batch_norm" in name:  # in training it averages over all but the channels
+        return bool(step.settings.get("training")) and axis != 1
+    named_axes = _named_axes(step, len(shape))
+    if named_axes is not None:
+        return axis in named_axes
+    if step.op.pointwise or step.op.view or name in _ON_ANY_AXIS:
         return False
     return axis != 0  # any other kernel, such as a convolution, takes its batch first
+
+
+def _named_axes(step: Step, ndim: int) -> list[int] | None:
+    """Return the axes that the operation's arguments tell it to work along, or None if it has no such argument."""
+    key = next((key for key in ("dim", "dims", "dimension") if key in step.settings), None)
+    if key is None:
+        return None
+    dims = step.settings[key]
+    if isinstance(dims, int):
+        return [dims % ndim]
+    if not dims:  # as in a sum of everything
+        return list(range(ndim))
+    return [dim % ndim for dim in dims]

@@ -1,6 +1,6 @@
 """The kinds of place in which a program keeps state. Each can be read, compared with what was read, and written."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from types import CellType
 from typing import Any, Protocol
@@ -13,6 +13,8 @@ from oomkit.memory.records.operators import is_wrapper
 
 
 class Slot(Protocol):
+    """A place that holds state."""
+
     def read(self) -> Any: ...
 
     def differs(self, content: Any) -> bool: ...
@@ -20,12 +22,15 @@ class Slot(Protocol):
     def write(self, content: Any) -> None: ...
 
 
-def _same(present: Sequence[Any], earlier: Sequence[Any]) -> bool:
+def _same(present: Collection[object], earlier: Collection[object]) -> bool:
+    return len(present) == len(earlier) and all(map(_is_same_value, present, earlier))
+
+
+def _is_same_value(a: object, b: object) -> bool:
     """Compare by identity, but numbers and texts by value."""
-    return len(present) == len(earlier) and all(
-        a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
-        for a, b in zip(present, earlier, strict=True)
-    )
+    if a is b:
+        return True
+    return type(a) is type(b) and type(a) in (int, float, str) and a == b
 
 
 class Items:
@@ -58,46 +63,47 @@ class Items:
 
 
 def _is_sharded(value: Any) -> bool:
-    """FSDP swaps such weights for whole ones by itself, also around a second run."""
+    """Tell whether this is a weight of FSDP's, which swaps those for whole ones itself, also around a second run."""
     return issubclass(type(value), torch.Tensor) and is_wrapper(value)
 
 
-class Names:
-    """Some of the variables of a module, or of the attributes of a class."""
+class Attributes:
+    """Some attributes of an object, such as its `__slots__`."""
 
     def __init__(self, owner: Any, names: list[str]) -> None:
-        self._owner, self._names = owner, names
-        self._values = owner if isinstance(owner, dict) else vars(owner)
-
-    def read(self) -> dict[str, Any]:
-        return {name: self._values[name] for name in self._names if name in self._values}
-
-    def differs(self, content: dict[str, Any]) -> bool:
-        return not _same(list(self.read().values()), list(content.values()))
-
-    def write(self, content: dict[str, Any]) -> None:
-        for name, value in content.items() if self.differs(content) else ():
-            if isinstance(self._owner, type):
-                setattr(self._owner, name, value)
-            else:
-                self._values[name] = value
-
-
-class Fields:
-    """Attributes that an object keeps in no dict, such as its `__slots__`."""
-
-    def __init__(self, owner: Any, names: list[str]) -> None:
-        self._owner, self._names = owner, names
+        self._owner = owner
+        self._names = names
 
     def read(self) -> dict[str, Any]:
         return {name: getattr(self._owner, name) for name in self._names if hasattr(self._owner, name)}
 
     def differs(self, content: dict[str, Any]) -> bool:
-        return not _same(list(self.read().values()), list(content.values()))
+        return not _same(self.read().values(), content.values())
 
     def write(self, content: dict[str, Any]) -> None:
-        for name, value in content.items() if self.differs(content) else ():
+        if self.differs(content):
+            for name, value in content.items():
+                self._set(name, value)
+
+    def _set(self, name: str, value: object) -> None:
+        setattr(self._owner, name, value)
+
+
+class Variables(Attributes):
+    """Some variables of a module, of a class or of a dict of globals. They are read past any descriptor."""
+
+    def read(self) -> dict[str, Any]:
+        namespace = self._namespace()
+        return {name: namespace[name] for name in self._names if name in namespace}
+
+    def _set(self, name: str, value: object) -> None:
+        if isinstance(self._owner, type):  # whose namespace is read-only
             setattr(self._owner, name, value)
+        else:
+            self._namespace()[name] = value
+
+    def _namespace(self) -> dict[str, Any]:
+        return self._owner if isinstance(self._owner, dict) else vars(self._owner)
 
 
 class Cell:
@@ -116,20 +122,20 @@ class Cell:
 
     def write(self, content: list[Any]) -> None:
         if content:
-            [self._cell.cell_contents] = content
+            self._cell.cell_contents = content[0]
 
 
 class Values:
-    """What a small tensor or array holds. A plan does not know a tensor's, so one never counts as changed."""
+    """The values of a small tensor or array. A plan does not know a tensor's, so one never counts as changed."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: np.ndarray | torch.Tensor) -> None:
         self._array = array
 
-    def read(self) -> Any:
+    def read(self) -> np.ndarray | torch.Tensor:
         return self._array.copy() if isinstance(self._array, np.ndarray) else self._array.clone()
 
     def differs(self, content: Any) -> bool:
-        return isinstance(content, np.ndarray) and content.tobytes() != self._array.tobytes()
+        return isinstance(self._array, np.ndarray) and content.tobytes() != self._array.tobytes()
 
     def write(self, content: Any) -> None:
         self._array[...] = content

@@ -11,9 +11,11 @@ from oomkit.check.child.monitor import TraceController
 from oomkit.memory.tracing.batches import LARGER, Place, cost_of, sizes_of
 
 # How far the search goes where sizes vary. Where none has so far, it goes a quarter as far.
-_MAX_BATCHES, _MAX_OPERATIONS, _MAX_COST = 100_000, 400_000, 2**28
+_MAX_BATCHES = 100_000
+_MAX_OPERATIONS = 400_000
+_MAX_COST = 2**28  # floats made
 _MAX_PICKS = 4
-_TINY = 0.01
+_TINY = 0.01  # of a batch
 _MIN_DRAWN = 3  # fewer are a look at the data, and no training
 _TIMES_FOR_A_LIMIT = 3  # a largest size that comes up this often is where the data is truncated
 
@@ -26,6 +28,7 @@ class Batches:
         self.count = 0
 
     def measured(self, batch: Any) -> Any:
+        """Note a batch's sizes, and hand it on."""
         self.count += 1
         for place, size in sizes_of(batch):
             self.sizes.setdefault(place, Counter())[size] += 1
@@ -33,6 +36,7 @@ class Batches:
 
     @property
     def may_grow(self) -> bool:
+        """Tell whether a later batch may be longer, along some axis, than any so far."""
         return any(may_grow(sizes) for place, sizes in self.sizes.items() if place[-1] != "all")
 
     @property
@@ -43,27 +47,33 @@ class Batches:
         return 0 < varying < _TINY * sum(map(max, totals))
 
     def largest_in(self, items: Iterator[Any], monitor: TraceController) -> tuple[list[Any], int | None]:
-        """Return the batches that are larger in some way than any that has run, and the number left, if the end is
-        reached.
+        """Search the remaining batches for those that are larger in some way than any that has run.
+
+        Return them, and how many batches remained. That is None if the search ended before the data did.
         """
         if not self.sizes:
             return [], None
-        least = {place: LARGER * max(sizes) for place, sizes in self.sizes.items()}
+        to_beat = {place: LARGER * max(sizes) for place, sizes in self.sizes.items()}
         picks: dict[Place, Any] = {}
-        count, cost, operations, passes = 0, 0, monitor.operations, monitor.passes
+        count = cost = 0
+        operations_before = monitor.operations
+        passes_before = monitor.passes
         for batch in items:
-            count, cost = count + 1, cost + cost_of(batch)
+            count += 1
+            cost += cost_of(batch)
             for place, size in sizes_of(self.measured(batch)):
-                if size > least.get(place, 0):
-                    least[place], picks[place] = size, batch
-            share = 1 if any(len(sizes) > 1 for sizes in self.sizes.values()) else 0.25
-            used = count / _MAX_BATCHES, cost / _MAX_COST, (monitor.operations - operations) / _MAX_OPERATIONS
-            if max(used) > share or monitor.passes > passes:  # a batch that takes a model to make is not cheap
-                return _distinct(picks, least), None
-        return _distinct(picks, least), count
+                if size > to_beat.get(place, 0):
+                    to_beat[place] = size
+                    picks[place] = batch
+            operations = monitor.operations - operations_before
+            effort = max(count / _MAX_BATCHES, cost / _MAX_COST, operations / _MAX_OPERATIONS)
+            allowed = 1 if any(len(sizes) > 1 for sizes in self.sizes.values()) else 0.25
+            if effort > allowed or monitor.passes > passes_before:  # a batch that takes a model to make is not cheap
+                return _distinct(picks, to_beat), None
+        return _distinct(picks, to_beat), count
 
 
-class DrawnByHand:
+class ManualLoaders:
     """The DataLoaders that a program calls `next` on, where no loop runs over them."""
 
     def __init__(self) -> None:
@@ -75,24 +85,32 @@ class DrawnByHand:
         return any(batches.count >= _MIN_DRAWN and batches.sizes for batches in self._seen.values())
 
     def draw(self, loader: DataLoader[Any], fetch: Callable[[], Any]) -> Any:
+        """Return a loader's next batch: one of its largest if a search has found any, and otherwise its own next."""
         if self._largest.get(loader):
             return self._largest[loader].pop()
         return self._seen.setdefault(loader, Batches()).measured(fetch())
 
     def search(self, monitor: TraceController) -> tuple[int, bool]:
-        """Have each loader give its largest batches next. Returns how many, and whether larger ones may remain."""
-        most, unsure = 0, False
+        """Have each loader give its largest batches next. Return how many, and whether larger ones may remain."""
+        most = 0
+        unsure = False
         for loader, batches in list(self._seen.items()):
-            if loader not in self._largest and batches.count >= _MIN_DRAWN:
-                self._largest[loader], left = batches.largest_in(iter(loader), monitor)
-                most, unsure = max(most, len(self._largest[loader])), unsure or (left is None and batches.may_grow)
+            if loader in self._largest or batches.count < _MIN_DRAWN:
+                continue
+            largest, left = batches.largest_in(iter(loader), monitor)
+            self._largest[loader] = largest
+            most = max(most, len(largest))
+            if left is None and batches.may_grow:
+                unsure = True
         return most, unsure
 
 
 def may_grow(sizes: Counter[int]) -> bool:
+    """Tell whether these sizes vary, and show no sign of an upper limit."""
     return len(sizes) > 1 and sizes[max(sizes)] < _TIMES_FOR_A_LIMIT
 
 
 def _distinct(picks: dict[Place, Any], sizes: dict[Place, float]) -> list[Any]:
+    """Return the few largest picks. A batch that is the largest in several ways comes once."""
     by_size = sorted(picks, key=lambda place: -sizes[place])
     return list({id(picks[place]): picks[place] for place in by_size}.values())[:_MAX_PICKS]

@@ -18,6 +18,8 @@ _STEPS_WITH_STATE = 2  # with accumulation, the second is the first to begin wit
 
 @dataclass
 class _Built:
+    """An optimizer that the script has built."""
+
     optimizer: ref[Optimizer]
     site: Site
     weights: set[int]
@@ -45,13 +47,19 @@ class Optimizers:
         patches.set(Optimizer, "__init__", built)
         patches.enter_context(register_optimizer_step_post_hook(self._stepped))
 
-    def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for built in self._built:  # one that another has replaced, or wraps, is done as well
-            if built.stepped_in is None and (built.optimizer() is optimizer or built.weights <= _trained(optimizer)):
+    def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        for built in self._built:
+            if built.stepped_in is not None:
+                continue
+            # One that another has replaced, or wraps, is done as well.
+            if built.optimizer() is optimizer or built.weights <= _trained(optimizer):
                 built.stepped_in = self._monitor.progress().batches[STEP]
 
     def pending(self, now: Progress, training: bool) -> bool:
-        """A loop that is not `training` may only be filling a replay buffer, if no step has come before it."""
+        """Tell whether a loop should run on, for an optimizer to take its first steps.
+
+        A loop that is not `training` may only be filling a replay buffer, if no step has come before it.
+        """
         steps = [built.stepped_in for built in self._built if built.optimizer()]
         if not training:
             return None in steps and not now.batches[STEP] and not now.over_budget
@@ -59,6 +67,7 @@ class Optimizers:
 
     @property
     def unused(self) -> bool:
+        """Tell whether an optimizer that is still alive has never stepped."""
         return any(built.stepped_in is None and built.optimizer() for built in self._built)
 
     def not_seen(self) -> list[str]:

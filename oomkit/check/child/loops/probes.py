@@ -37,7 +37,14 @@ class Probes:
 
         patches.set(nn.Module, "__call__", measured)
 
-    def _before_call(self, module: nn.Module, inputs: Any) -> None:
+    def begin(self, loop: Site, larger: float) -> None:
+        """Try this loop's next iteration. It runs on only if its input is so many times `larger` than any before."""
+        self.loop = loop
+        self.larger = larger
+        self.failed = False
+
+    def _before_call(self, module: nn.Module, inputs: object) -> None:
+        """Note the size of a model's input, and raise `Skip` if it is being tried and is nothing new."""
         if self._monitor.inside_module or next(module.parameters(), None) is None:
             return
         sizes = dict(sizes_of(inputs, (id(module), module.training)))
@@ -48,8 +55,8 @@ class Probes:
         self.loop = None
         self._largest |= {place: size for place, size in sizes.items() if size > self._largest.get(place, 0)}
 
-    def ends_iteration(self, loop: Site, error: BaseException | None) -> bool:
-        """Tell whether this loop should go on after the error."""
+    def absorb(self, loop: Site, error: BaseException | None) -> bool:
+        """Return whether the error only ends an iteration that this loop is trying. Note it if it is a failure."""
         if loop != self.loop or not isinstance(error, Skip | Exception):
             return False
         self.failed = not isinstance(error, Skip)

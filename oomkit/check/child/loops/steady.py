@@ -3,6 +3,7 @@
 Iterations may be tiny and of many sizes, so memory is compared between windows of equally many of them.
 """
 
+import math
 from collections import deque
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from oomkit.memory.tracing.batches import LARGER
 from oomkit.memory.tracing.growth import Trend
 
-_WINDOWS, _OPERATIONS = 4, 4_000  # the first window ends after so many
+_WINDOWS = 4
+_OPERATIONS = 4_000  # the first window ends after so many
 _ALIKE = 1.1  # the most by which the rises of regular growth differ
 
 
@@ -31,12 +33,13 @@ class Windows:
         self._last: deque[_Window] = deque(maxlen=_WINDOWS)
 
     def iteration_ended(self, iterations: int, operations: int, level: int, moment: int) -> None:
-        """`iterations` and `operations` are the loop's so far."""
+        """Close the window if it is full. `iterations` and `operations` are the loop's so far."""
         if self.width is None and operations >= _OPERATIONS:
             self.width = iterations
         if self.width and iterations - self._ended_at >= self.width:
             self._last.append(_Window(level, self.peak, moment))
-            self._ended_at, self.peak = iterations, 0
+            self._ended_at = iterations
+            self.peak = 0
 
     def restart(self) -> None:
         self._last.clear()
@@ -44,11 +47,13 @@ class Windows:
     def align(self, period: int) -> None:
         """Give each window as many runs of a periodic branch, unless that is too rare to show in them."""
         if self.width and period <= _WINDOWS * self.width and not self.is_periodic:
-            self.width, self.is_periodic = -(-self.width // period) * period, True
+            self.width = math.ceil(self.width / period) * period
+            self.is_periodic = True
             self.restart()
 
     @property
     def last_began(self) -> int:
+        """Return the moment at which the last whole window began."""
         return self._last[-2].moment
 
     @property
@@ -64,7 +69,7 @@ class Windows:
         if min(rises) > 0 and max(rises) <= _ALIKE * min(rises):
             # The peak rises faster than the level if a tensor is rebuilt, as the old one is then held too.
             rise = max(levels[-1] - levels[1], peaks[-1] - peaks[1]) // (_WINDOWS - 2)
-            return Trend(peaks[-1], -(-rise // self.width), 0)
+            return Trend(peaks[-1], math.ceil(rise / self.width), 0)
         if max(rises) < 0:
             return None  # it is freeing something, and the program may count on that
         is_steady = levels[-1] <= max(levels[:-1]) and peaks[-1] <= max(peaks[:-1]) and peaks[-1] <= LARGER * peaks[0]

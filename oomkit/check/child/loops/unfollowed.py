@@ -11,7 +11,8 @@ from oomkit.check.child.monitor import TraceController
 from oomkit.memory.internals import in_backward
 
 # Starting again costs the imports, so a loop first gets this many operations, of which a plan runs 15,000 a second.
-_WITH_A_MODEL, _WITHOUT = 30_000, 150_000
+_WITH_A_MODEL = 30_000
+_WITHOUT_A_MODEL = 150_000
 _PASSES = 8  # through a model, which make a loop one of batches
 _NEXT_LOOK = 2_000
 # Their loops are torch's own plumbing, only pass items on, or are cut by an adapter.
@@ -31,24 +32,32 @@ class UnfollowedLoops:
     def __init__(self, monitor: TraceController) -> None:
         self._monitor = monitor
         self.modules: list[str] = []  # those to follow next time
-        self._passes = self._after_batch = self._after_iteration = self._next_look = 0
+        # The counts as a followed loop last ended an iteration, and one with a batch.
+        self._operations_at_iteration = 0
+        self._operations_at_batch = 0
+        self._passes_at_batch = 0
+        self._next_look = 0
 
     def iteration_ended(self, with_batch: bool) -> None:
-        self._after_iteration = self._monitor.operations
+        self._operations_at_iteration = self._monitor.operations
         if with_batch:
-            self._passes, self._after_batch = self._monitor.passes, self._monitor.operations
+            self._operations_at_batch = self._monitor.operations
+            self._passes_at_batch = self._monitor.passes
 
     def look(self) -> None:
-        """Call it after each operation."""
+        """Raise `StopPlan` if a library is in a long loop that has no hook. Call it after each operation."""
         operations = self._monitor.operations
         if operations < self._next_look:
             return
-        runs_batches = self._monitor.passes - self._passes >= _PASSES and operations - self._after_batch > _WITH_A_MODEL
-        if not self.modules and not runs_batches and operations - self._after_iteration <= _WITHOUT:
+        passes = self._monitor.passes - self._passes_at_batch
+        long_with_a_model = passes >= _PASSES and operations - self._operations_at_batch > _WITH_A_MODEL
+        long_without = operations - self._operations_at_iteration > _WITHOUT_A_MODEL
+        if not (self.modules or long_with_a_model or long_without):
             return
         if in_backward() or threading.current_thread() is not threading.main_thread():
             return
-        self.modules = self.modules or _modules_in_a_loop()
+        if not self.modules:
+            self.modules = _modules_in_a_loop()
         if self.modules:
             raise StopPlan
         self._next_look = operations + _NEXT_LOOK
@@ -76,5 +85,6 @@ def _may_follow(module: str) -> bool:
 
 @cache
 def _is_in_a_loop(code: CodeType, offset: int) -> bool:
+    """Tell whether a backward jump spans the instruction at this offset."""
     jumps = (step for step in dis.get_instructions(code) if step.opcode in dis.hasjrel)
     return any(jump.argval <= offset <= jump.offset for jump in jumps)
