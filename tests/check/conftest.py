@@ -5,9 +5,11 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from check.fork_server import ForkServer
 
 from oomkit.check import process
 from oomkit.check.child.run import run
+from oomkit.check.child.sandbox import seccomp
 from oomkit.check.child.sandbox.held import HeldBack
 from oomkit.check.child.sandbox.shadow import Shadow
 from oomkit.check.job import Job
@@ -59,3 +61,20 @@ def plans_in_process(tmp_path, monkeypatch):
 
     monkeypatch.setattr(process, "run_confined", run_unconfined)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _fork_server(tmp_path_factory):
+    if not seccomp.is_available():
+        yield None
+        return
+    server = ForkServer(tmp_path_factory.mktemp("fork server"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def plans_in_forks(_fork_server, monkeypatch):
+    """Has `oomkit check` fork its plans' processes from one that has imported torch, where the system allows that."""
+    if _fork_server:
+        monkeypatch.setattr(process, "_start", _fork_server.start)

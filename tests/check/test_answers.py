@@ -13,7 +13,7 @@ START = "import os, signal, time, torch\nprint('the script', 'speaks')\nx = torc
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch, capfd):
+def check(tmp_path, monkeypatch, capfd, plans_in_forks):
     def check(source, *options, budget="2GiB"):
         (tmp_path / "script.py").write_text(source)
         status = main(["check", "--budget", budget, "--json", "report.json", *options, "script.py"])

@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from helpers import matrix
 
-from oomkit.check.child.loops import steady, stopping
+from oomkit.check.child.loops import steady, stopping, unfollowed
 from oomkit.cli import main
 from oomkit.support.units import GiB, MiB
 
@@ -15,6 +16,11 @@ START = "import collections, torch\nx, kept = torch.ones(2**16, device='cuda'), 
 def _short_windows(monkeypatch):
     monkeypatch.setattr(steady, "_OPERATIONS", 40)
     monkeypatch.setattr(stopping, "_WHOLE_PLAIN_LOOP", 2000)
+
+
+@pytest.fixture
+def short_wait_for_buffers(monkeypatch):
+    monkeypatch.setitem(stopping._PATIENCE, "a buffer to fill", 2000)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +36,7 @@ def _short_windows(monkeypatch):
         ("for i in range(1, 10**6):\n    kept.append(x * 2)\n    if i % 4000 == 0:\n        kept = []", 4000),
         ("for i in range(10**5):\n    y = x * 2\n    if i >= 60_000:\n        kept.append(y)", 40_000),
         ("for i in range(10**6):\n    y = x * 2\n    if i % 25 == 0:\n        kept.append(y)", 40_000),
-        ("for i in range(10**8):\n    y = x.repeat(8)\n    if i % 10**4 == 0:\n        kept.append(y)", 80_000),
+        ("for i in range(10**7):\n    y = x.repeat(80)\n    if i % 10**4 == 0:\n        kept.append(y)", 80_000),
         ("kept = collections.deque(maxlen=5000)\nfor i in range(10**6):\n    kept.append(x * 2)", 5000),
     ],
 )
@@ -99,12 +105,14 @@ for step in range(20_000):
         ("[]", "kept.append(out.cpu().numpy())\nnp.concatenate(kept, axis=0)", "host", 40_000),
     ],
 )
-def test_what_training_keeps_late_rarely_or_for_a_while_is_projected(plan, kept, line, figure, mebibytes):
+def test_what_training_keeps_late_rarely_or_for_a_while_is_projected(
+    plan, short_wait_for_buffers, kept, line, figure, mebibytes
+):
     report = plan(STEPS % (kept, line))
     assert report["memory"][f"peak_{figure}_bytes"] == pytest.approx(mebibytes * MiB, rel=0.05), report["text"]
 
 
-def test_a_batch_that_grows_with_the_step_is_no_leak(plan):
+def test_a_batch_that_grows_with_the_step_is_no_leak(plan, short_wait_for_buffers):
     first = plan(STEPS % ("[]", "rows += 500"))["findings"][0]
     assert (first["kind"], first["smaller_batch_helps"]) == ("activations", True)
 
@@ -152,8 +160,22 @@ def encode(model, count):
 """
 
 
-@pytest.mark.parametrize(("count", "status"), [(2**19, 0), pytest.param(2**21, 3, marks=pytest.mark.slow)])
-def test_a_librarys_own_loop_is_found_and_cut_and_gives_all_its_results(tmp_path, monkeypatch, count, status):
+@pytest.fixture
+def plans_with_short_waits(plans_in_process, monkeypatch):
+    monkeypatch.setattr(unfollowed, "_WITH_A_MODEL", 3000)
+    monkeypatch.setattr(stopping, "_WHOLE_LOOP_BEFORE_TRAINING", 3000)
+    monkeypatch.setitem(stopping._PATIENCE, "a buffer to fill", 2000)
+
+
+@pytest.mark.parametrize(
+    ("count", "status", "short_waits"),
+    matrix([(2**19, 0, True), (2**19, 0, False), (2**21, 3, False)], (2**19, 0, True)),
+)
+def test_a_librarys_own_loop_is_found_and_cut_and_gives_all_its_results(
+    tmp_path, monkeypatch, request, count, status, short_waits
+):
+    if short_waits:
+        request.getfixturevalue("plans_with_short_waits")
     (installed := tmp_path / "site-packages").mkdir()
     (installed / "encoders.py").write_text(LIBRARY)
     (tmp_path / "script.py").write_text(

@@ -1,5 +1,6 @@
 """What a check blames, and what it advises."""
 
+import gc
 import linecache
 import re
 
@@ -7,7 +8,15 @@ import pytest
 from check.scripts import PRELUDE, SCRIPTS
 from helpers import matrix
 
+from oomkit.check.child.loops import stopping
 from oomkit.support.units import GiB, MiB
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """A plan that looks for discarded models would walk all that earlier tests have left, many times."""
+    gc.collect()
+    gc.freeze()
 
 
 def line_at(place):
@@ -23,7 +32,7 @@ def test_a_common_fault_is_found_at_its_line(plan, name):
     assert "# here" in line_at(first)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", matrix(SCRIPTS, *(name for name in SCRIPTS if "outputs collected" not in name)))
 def test_the_cure_of_a_common_fault_gets_no_finding(plan, name):
     script = SCRIPTS[name]
     report = plan(PRELUDE + script.body, script.full, "fixed")
@@ -265,7 +274,8 @@ for step in range(9):
     assert ("accumul" in findings[0]["fix"]) == accumulates and all(one["kind"] != "graph_growth" for one in findings)
 
 
-def test_a_cache_of_keys_is_no_leak_and_a_smaller_batch_helps(plan):
+def test_a_cache_of_keys_is_no_leak_and_a_smaller_batch_helps(plan, monkeypatch):
+    monkeypatch.setitem(stopping._PATIENCE, "a buffer to fill", 2000)
     script = """\
 import torch
 class Decoder(torch.nn.Linear):

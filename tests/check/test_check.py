@@ -52,7 +52,7 @@ def test_an_original_is_refused_for_its_cause_and_its_twin_fits(tmp_path, case):
         assert memory["peak_rss_bytes"] < 1.5 * GiB
 
 
-@pytest.mark.parametrize("name", matrix((*SCRIPTS, *FOREIGN), "hidden state never detached"))
+@pytest.mark.parametrize("name", matrix((*SCRIPTS, *FOREIGN), "one backward for a whole epoch"))
 def test_planned_and_measured_peaks_agree(tmp_path, name):
     if name in FOREIGN:
         pytest.importorskip("transformers")

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from helpers import matrix
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomkit.check.catalog import CHANGES
@@ -164,13 +165,17 @@ def trained(folder, parts, changes):
     return outcome
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(
-    st.fixed_dictionaries({name: st.sampled_from(choices) for name, choices in PARTS.items()}),
-    st.lists(st.sampled_from([*EXACT, *SECOND_RUNS]), min_size=1, max_size=3, unique=True),
-)
-def test_exact_changes_end_with_the_same_weights_and_logs_or_do_not_apply(tmp_path, parts, changes):
-    trained(tmp_path, parts, changes)
+@pytest.mark.parametrize("examples", matrix([10, 25], 10))
+def test_exact_changes_end_with_the_same_weights_and_logs_or_do_not_apply(tmp_path, examples):
+    @settings(max_examples=examples)
+    @given(
+        st.fixed_dictionaries({name: st.sampled_from(choices) for name, choices in PARTS.items()}),
+        st.lists(st.sampled_from([*EXACT, *SECOND_RUNS]), min_size=1, max_size=3, unique=True),
+    )
+    def check(parts, changes):
+        trained(tmp_path, parts, changes)
+
+    check()
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ import pytest
 from oomkit.check.child.sandbox import seccomp
 from oomkit.cli import main
 
+pytestmark = pytest.mark.usefixtures("plans_in_forks")
+
 
 class Recorder(BaseHTTPRequestHandler):
     def answer(self):

@@ -21,6 +21,7 @@ from oomkit.cli import main
 from oomkit.support.units import GiB
 
 needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this system has no Landlock")
+forked = pytest.mark.usefixtures("plans_in_forks")  # the other tests start a new process, as the command does
 WORK = "__import__('torch').ones(1)"
 
 
@@ -141,6 +142,7 @@ STOPPED = {
 
 @needs_landlock
 @pytest.mark.parametrize("name", matrix(STOPPED, "a child that ends the script"))
+@forked
 def test_a_stopped_write_is_neither_the_scripts_fault_nor_a_fit(folder, no_overlay, name, capfd):
     report = plan(folder, f"import os, subprocess, pyarrow\n{STOPPED[name]}", status=5)
     assert report["status"] == "incomplete" and report["not_seen"] and report["held_back"]["stopped"]
@@ -193,6 +195,7 @@ print(found, by_child.read_text(), weights)
 
 @needs_landlock
 @pytest.mark.parametrize("layers", matrix(["overlay", "no_overlay"], "no_overlay"))
+@forked
 def test_after_a_plan_the_real_run_ends_as_it_does_without_one_and_only_a_download_stays(
     folder, layers, request, monkeypatch
 ):
@@ -217,6 +220,7 @@ def test_after_a_plan_the_real_run_ends_as_it_does_without_one_and_only_a_downlo
     assert outputs[0] == outputs[1]
 
 
+@forked
 def test_trackers_are_switched_off(folder, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:1")
     script = """
@@ -247,6 +251,7 @@ for root in map(Path, (os.environ["XDG_CACHE_HOME"], os.environ["SHARED"])):
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="this system has no /dev/shm")
 @pytest.mark.parametrize("layers", matrix(["overlay", "no_overlay", "no_barrier"], "overlay"))
+@forked
 def test_what_a_cache_and_shared_memory_hold_stays_as_it_was(folder, layers, request, monkeypatch):
     request.getfixturevalue(layers)
     with TemporaryDirectory(dir="/dev/shm") as shared:
@@ -268,6 +273,7 @@ def test_what_a_cache_and_shared_memory_hold_stays_as_it_was(folder, layers, req
         assert {str(cache / "gone"), f"{shared}/gone"} <= set(report["held_back"]["deleted"])
 
 
+@forked
 def test_without_a_barrier_a_child_process_needs_the_flag(folder, no_barrier, capfd):
     script = "import subprocess\nsubprocess.run('echo child > log.txt', shell=True)"
     report = plan(folder, script, status=5)
