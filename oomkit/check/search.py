@@ -65,6 +65,7 @@ class _Search:
         self.useful = [name for name in in_order(first.survey.how) if self._is_useful(name)]
 
     def run(self) -> None:
+        """Plan each candidate that could fit. If none does, end with all changes together, for the nearest miss."""
         found = False
         for changes in sorted(self._candidates(), key=rank):
             plans = len(self.trials) - 1

@@ -76,6 +76,7 @@ class Summary:
 
     @property
     def lead(self) -> str:
+        """Return the first sentence, which says whether anything was found."""
         if self.first.within:
             return "Nothing to fix: all that the plan saw fits."
         if self.first.is_cut_short:

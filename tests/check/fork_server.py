@@ -1,8 +1,8 @@
 """Starts a plan's process as a fork of one that has imported torch, which saves most of a short plan's time.
 
-The fork enters the whole sandbox by itself, as a new process does. Only seccomp's filter is inherited, from the server,
-and its calls go to the guards of the plan that is running. But modules are imported ahead of the redirect, so a function
-that one of them holds as a default argument, as `tempfile` does `os.unlink`, stays the real one.
+The fork enters the whole sandbox by itself, as a new process does. Only seccomp's filter is inherited, from the
+server, and its calls go to the guards of the plan that is running. But modules are imported ahead of the redirect, so
+a function that one of them holds as a default argument, as `tempfile` does `os.unlink`, stays the real one.
 """
 
 import json

@@ -11,6 +11,7 @@ from time import perf_counter
 from types import FrameType
 
 from oomkit.check.outcome import Outcome
+from oomkit.support.files import write_text
 
 # The files in the scratch folder through which the two processes talk.
 REQUEST = "job.json"
@@ -25,14 +26,8 @@ _SHARE = 0.05
 
 
 def write_outcome(path: Path, outcome: Outcome) -> None:
-    """Write the file whole or not at all, as the process may be killed at any moment.
-
-    Unlike `support.files.write_text`, it does not wait for the disk. It runs between the script's operations and on
-    the script's clock, and its file is in the scratch folder, which need not outlast a crash.
-    """
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(outcome), default=str))
-    partial.replace(path)
+    """Write the file whole or not at all, as the process may be killed at any moment."""
+    write_text(path, json.dumps(asdict(outcome), default=str))
 
 
 class InterimReports:

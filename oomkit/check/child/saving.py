@@ -50,6 +50,7 @@ class HeldBackSaves:
             file.write(token)
 
     def load(self, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Return the object behind a token, or load a real file as torch does."""
         with self._open(f, "r") as file:
             start = file.tell()
             token = file.read(_TOKEN_BYTES)
@@ -112,6 +113,7 @@ class _Saved:
             self.values = None if _is_large(tensor) else tensor.detach().clone()
 
     def restored(self, map_location: Any) -> torch.Tensor:
+        """Make the tensor anew, where `torch.load` would put it. A large one is all zeros."""
         if isinstance(map_location, dict):
             device = map_location.get(str(self.device), self.device)
         elif callable(map_location):  # a function is nearly always there to keep the storage on the host

@@ -17,6 +17,7 @@ _PAGED = (
 
 
 def adapt(module: ModuleType, context: Context) -> None:
+    """Replace the native calls with functions that allocate what CUDA's would, and compute nothing."""
     if not context.loops.cut:
         return
     operators = torch.ops.bitsandbytes

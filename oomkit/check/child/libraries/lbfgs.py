@@ -9,6 +9,7 @@ from oomkit.check.child.libraries import Context
 
 
 def adapt(module: ModuleType, context: Context) -> None:
+    """Before each step of L-BFGS, allocate the entries that its history still lacks."""
     monitor = context.loops.monitor
 
     def fill_history(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -45,9 +45,8 @@ def adapt_trainer(module: ModuleType, context: Context) -> None:
             trainer.args.gradient_accumulation_steps = asked
 
     def taken(trainer: Any, epoch: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        [follower] = [
-            callback for callback in trainer.callback_handler.callbacks if isinstance(callback, EpochFollower)
-        ]
+        callbacks = trainer.callback_handler.callbacks
+        [follower] = [callback for callback in callbacks if isinstance(callback, EpochFollower)]
         samples, items = pass_on(take, trainer, follower.batches_of(epoch), *args, **kwargs)
         trainer.control.should_epoch_stop |= not samples
         return samples, items

@@ -34,6 +34,7 @@ class Optimizers:
         self._built: list[_Built] = []
 
     def install(self, patches: Patches) -> None:
+        """Note each optimizer as it is built, and as it first steps."""
         build = Optimizer.__init__
 
         @wraps(build)

@@ -27,6 +27,7 @@ class Probes:
         self.failed = False  # whether that iteration raised an error, as it may when those before it have not run
 
     def install(self, patches: Patches) -> None:
+        """Look at the input of each module's call before it runs."""
         call = nn.Module.__call__
 
         @wraps(call)

@@ -97,6 +97,7 @@ class _Rewriter(ast.NodeTransformer):
     # Loops
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        """Follow the loop. One that may be over a range also gets a handler, by which a probe leaves an iteration."""
         self._visit_within(node, node)
         if _contains(node.body, ast.Yield):  # a generator's loop is cut by the one that draws from it
             return node
@@ -140,6 +141,7 @@ class _Rewriter(ast.NodeTransformer):
     # Conditions
 
     def visit_If(self, node: ast.If) -> ast.AST:
+        """Hook a test whose branch may take memory, or ends its loop."""
         branches = [*node.body, *node.orelse]
         jumps = _contains(branches, ast.Break | ast.Return | ast.Raise | ast.Continue)
         worth_forcing = not jumps and _may_take_memory(branches)

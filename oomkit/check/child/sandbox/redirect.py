@@ -139,6 +139,7 @@ class _Files:
     def read(
         self, real: _Real, path: Any, *args: Any, follow: bool = True, dir_fd: int | None = None, **kwargs: Any
     ) -> Any:
+        """Call a function that only looks at a path, on the place where the view has it."""
         if isinstance(path, int) or not path or self.shadow.is_empty:
             if dir_fd is not None:
                 kwargs["dir_fd"] = dir_fd
@@ -148,6 +149,7 @@ class _Files:
 
     @passes_through
     def change(self, real: _Real, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        """Change a file's mode, owner or times, on its copy."""
         if not isinstance(path, int):
             original = self._resolve(path, dir_fd, kwargs.get("follow_symlinks", True))
             if os.path.isdir(original) or os.path.islink(original):
