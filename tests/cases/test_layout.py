@@ -52,4 +52,4 @@ def test_such_a_setting_is_refused_beside_a_class_that_cannot_take_it():
 
 def test_a_table_whose_gradient_is_factored_refuses_an_optimizer_that_would_never_see_it(tmp_path, capsys):
     train(tmp_path, "recipe=tuned", "optimizer.sparse._target_=recsys_dssm.RowwiseAdagrad", status=2)
-    assert "FactoredAdagrad" in capsys.readouterr().err
+    assert "this optimizer would pass over" in capsys.readouterr().err

@@ -94,4 +94,5 @@ def test_a_checkpoint_of_format_2_from_a_plain_trainer_predicts_as_it_did(case):
     task = CLASSES[case][1].load_from_checkpoint(folder / f"{case}.ckpt", **parts)
     assert type(task).__name__ == kind
     expected = json.loads((folder / "expected.json").read_text())[case]
-    assert task.predict(request, **options).to_pylist() == [pytest.approx(row, rel=1e-3) for row in expected]
+    found = task.predict(request, **options).to_pylist()
+    assert found == [row | {"score": pytest.approx(row["score"], rel=1e-3)} for row in expected]
