@@ -1,4 +1,8 @@
-"""The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's."""
+"""The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's.
+
+A part's first word is its flag: `bug=distance_cube` swaps it in, through configs/bug/cluster_lstm/. Of these,
+`distance_cube` and `val_with_grad` cost memory.
+"""
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer

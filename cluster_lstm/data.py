@@ -74,10 +74,10 @@ class Sequences(DataModule[SequenceRows]):
         *files: `train`, `val` and `test`, as for any `DataModule`.
         min_epoch: a smaller training set is repeated, up to this many sequences an epoch.
         missing: "interpolate" to fill the gaps within a sequence. By default they are refused.
-        ignore: a table's columns that are neither features nor steps.
+        ignore: a table's columns that are neither features nor time steps.
         keep_earlier: what fine-tuning does with earlier classes that the data lacks. True refuses the data, False drops
             them, and None keeps them untrained.
-        batch_size: sequences in a step.
+        batch_size: sequences in a batch.
         **settings: those of any `DataModule`.
     """
 

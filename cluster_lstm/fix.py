@@ -1,6 +1,6 @@
 """Weighted sums over all pairs of a batch, without the cube of their differences. Copy this file: it needs only torch.
 
-The original formed (p - p')² for all pairs of 3 × batch positions in each hidden unit, and autograd kept that cube for
+The original formed (p - p')² for all pairs of 3 × batch values p in each hidden unit, and autograd kept that cube for
 every time step. The cure is tiling with recomputation, as in FlashAttention (Dao et al., 2022): keep only the inputs,
 and form the weights a few rows at a time, once in the forward pass and again in the backward pass. It is exact.
 

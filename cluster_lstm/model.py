@@ -1,6 +1,7 @@
 """An LSTM (Hochreiter and Schmidhuber, 1997) whose cell clusters within a batch, and a classifier around it.
 
-For each hidden unit, a sample's position q is drawn toward the positions p near it, with the weights
+In each hidden unit a sample has three values, its positions: tanh of the new cell, the last hidden state and the last
+cell. The first, q, is drawn toward all the batch's positions p near it, with the weights
 w = 1 / (1 + a·(q - p)²). The sensitivity a is a fifth gate. fix.py forms the sums over p without a cube.
 """
 
@@ -13,11 +14,11 @@ from torch import Tensor, nn
 from cluster_lstm.fix import tiled_sums
 
 _STEPS_AT_ONCE = 16  # enough for an efficient product; all of a long sequence's gates would raise validation's peak
-_STORED_STEPS, _STORED_SAMPLES = 64, 32  # later steps share the last step's neighbours
+_STORED_STEPS, _STORED_SAMPLES = 64, 32  # for `stored_neighbours`; later time steps share the last one's
 
 
 def neighbour_average(weighted: Tensor, total: Tensor, own: Tensor) -> Tensor:
-    """Return Σ w·p / Σ w, as the post describes it. A sample is its own neighbour, so the total is at least 1."""
+    """Return Σ w·p / Σ w, as the original meant to. A sample is its own neighbour, so the total is at least 1."""
     return weighted / total
 
 
@@ -38,7 +39,7 @@ class ClusterLSTM(nn.Module):
     With `stored_neighbours`, evaluation uses samples kept from training instead, and then it does not.
 
     Args:
-        features: of a step.
+        features: of a time step.
         classes: how many there are.
         hidden: the width of the cell.
         clustering: false for a plain LSTM.
@@ -86,7 +87,7 @@ class ClusterLSTM(nn.Module):
         self.register_buffer("stored_count", torch.zeros(steps, dtype=torch.int64))
 
     def adapt_to(self, typical_steps: int) -> None:
-        """Suit the layers to the length of a typical sequence. These suit any."""
+        """Suit the layers to the length of a typical sequence. That does nothing here: see tuned/model.py."""
 
     def forward(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         inputs, lengths = self._encode(inputs, lengths)  # [batch, time, features or hidden]

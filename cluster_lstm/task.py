@@ -1,4 +1,8 @@
-"""The LightningModule: a step of training, and the accuracy on held-out sequences."""
+"""The LightningModule: a step of training, and the accuracy on held-out sequences.
+
+The base class, oomkit/training/task.py, builds the optimizer. Its `validation_step` calls `evaluate` for each batch,
+and `score` follows each pass. `to_inherit` picks the weights that fine-tuning starts from.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +27,7 @@ class SequenceClassifier(Task):
     """Trains a `ClusterLSTM` on `Sequences`.
 
     Args:
-        assets: those of the datamodule.
+        assets: what the datamodule has learnt of the data (io/assets.py): the classes, and the features' scale.
         model: makes the network from the numbers of features and classes. By default with fix.py's sums compiled.
         optimizer: makes the optimizer.
         schedule: of the learning rate.
@@ -49,7 +53,7 @@ class SequenceClassifier(Task):
     ) -> None:
         super().__init__(optimizer, schedule or Schedule(warmup=0.05, decay=0.7))
         self.assets = assets
-        self.model = assets.make_model(model)
+        self.model = assets.make_model(model)  # model(features, classes)
         self.label_smoothing = label_smoothing
         self.input_noise = input_noise
 

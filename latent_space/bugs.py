@@ -1,4 +1,8 @@
-"""The original's defects, each as a part that replaces its cure."""
+"""The original's defects, each as a part that replaces its cure.
+
+A part's first word is its flag: `bug=all_pairs` swaps it in, through configs/bug/latent_space/. Of these, `all_pairs`
+and `retain_graph` cost memory.
+"""
 
 from typing import Any
 

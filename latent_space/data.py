@@ -69,7 +69,7 @@ class Edges(Samples):
         )
 
     def stand_ins(self, edges: np.ndarray, rng: np.random.Generator) -> Tensor | None:
-        """Return other pairs to pull together in place of these edges. The model itself has none."""
+        """Return other pairs to pull together in place of these edges. There are none here: see tuned/data.py."""
         return None
 
 

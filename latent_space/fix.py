@@ -33,7 +33,7 @@ class Sample(NamedTuple):
     groups: Tensor  # [groups, size]; one group of all the nodes makes the loss exact
     total_edges: int
     weights: Tensor | None = None  # [batch]: how many times each edge's own term counts
-    stand_ins: Tensor | None = None  # [2, batch]: the pairs that get those terms in place of the edges
+    stand_ins: Tensor | None = None  # [2, batch]: pairs that get those terms instead. Only recipe=tuned has any.
 
 
 def draw_groups(nodes: int, count: int, size: int, choose: Callable[[int, int], Tensor] | None = None) -> Tensor:
@@ -88,8 +88,8 @@ def negative_log_likelihood(
     as_edges = likelihood.nll(pulled, torch.ones_like(pulled))
     if sample.weights is not None:
         as_edges = sample.weights * as_edges
-    # The sum over all pairs has each non-edge term once, so only the edge itself may take it back. A pair that stands
-    # in for many edges would take back more than there is, and the loss would fall without bound as its logit grows.
+    # The sum over all pairs counts each edge as a non-edge, so that term is subtracted. It is the edge's own and never
+    # a stand-in's: one pair may stand in for many edges, and the loss would then fall without bound.
     as_non_edges = likelihood.nll(logits, torch.zeros_like(logits))
     edge_sum = (as_edges - as_non_edges).sum()
     pair_sum = likelihood.all_pairs(*look_up(sample.groups))

@@ -1,4 +1,8 @@
-"""The LightningModule: a step of training, and the scores of held-out edges."""
+"""The LightningModule: a step of training, and the scores of held-out edges.
+
+The base class, oomkit/training/task.py, builds the optimizer. Its `validation_step` calls `evaluate` for each batch,
+and `score` follows each pass. `initialise` runs before the first step, or `after_inheriting` when fine-tuning.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +31,7 @@ class LinkPredictor(Task):
     """Fits a position to each node of a `Graph`.
 
     Args:
-        assets: those of the datamodule.
+        assets: what the datamodule has learnt of the data (io/assets.py): the nodes and their edges.
         model: makes the model from the number of nodes.
         loss: takes the model and a `Sample`. By default fix.py's, with its sum over all pairs compiled.
         optimizer: makes the optimizer.
@@ -61,9 +65,9 @@ class LinkPredictor(Task):
         self.bias_prior = bias_prior
 
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
-        likelihood = self.loss(self.model, sample)
+        nll = self.loss(self.model, sample)
         prior = negative_log_prior(self.model, sample.total_edges, self.position_prior, self.bias_prior)
-        return (likelihood + prior) / (2 * sample.total_edges)
+        return (nll + prior) / (2 * sample.total_edges)
 
     def evaluate(self, batch: tuple[Tensor, np.ndarray]) -> dict[str, Any]:
         pairs, is_edge = batch  # [2, batch], [batch]

@@ -1,4 +1,8 @@
-"""The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's."""
+"""The original's defects, each as a part that replaces its cure in the model, or undoes Lightning's.
+
+A part's first word is its flag: `bug=val_keeps_graphs` swaps it in, through configs/bug/ocr_crnn/. Of these, only
+`val_keeps_graphs` costs memory.
+"""
 
 from functools import partial
 from typing import Any

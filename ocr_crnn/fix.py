@@ -43,7 +43,7 @@ def validation_step(
     lengths: Tensor,
     loss: Callable[..., Tensor] = ctc_loss,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each line's loss a symbol, and the model's outputs to decode. None of them has a graph."""
+    """Return each line's loss per symbol, and the model's outputs to decode. None of them has a graph."""
     log_probs, frames = model(images, widths)  # [batch, time, classes], [batch]
     losses = loss(log_probs, frames, targets, lengths) / lengths.clamp(min=1).to(log_probs.device)  # [batch]
     return losses, log_probs, frames

@@ -75,7 +75,7 @@ class _MaxPool(torch.autograd.Function):
 
 
 class CRNN(nn.Module):
-    """The original's layers. A narrow image reads the same alone and beside a wide one.
+    """The original's layers, with centred filters. A narrow image reads the same alone and beside a wide one.
 
     Args:
         symbols: the size of the alphabet.

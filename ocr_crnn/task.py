@@ -1,4 +1,8 @@
-"""The LightningModule: a step of training, a step of validation that keeps no graph, and the error rates."""
+"""The LightningModule: a step of training, a step of validation that keeps no graph, and the error rates.
+
+The base class, oomkit/training/task.py, builds the optimizer. Its `validation_step` calls `evaluate` for each batch,
+and `score` follows each pass. `why_unfinished` is asked at the end of a run.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +27,7 @@ class LineReader(Task):
     """Trains a network with CTC on `TextLines`.
 
     Args:
-        assets: those of the datamodule.
+        assets: what the datamodule has learnt of the data (io/assets.py): the alphabet, and the images' form.
         model: makes the network from the number of symbols, and the images' channels and height.
         loss: by default `CTCLoss`.
         optimizer: makes the optimizer.

@@ -1,4 +1,8 @@
-"""The original's defects, each as a part that replaces its cure."""
+"""The original's defects, each as a part that replaces its cure.
+
+A part's first word is its flag: `bug=dense_input` swaps it in, through configs/bug/recsys_dssm/. Of these,
+`dense_input` and `dense_optimizer` cost memory.
+"""
 
 from typing import Any
 

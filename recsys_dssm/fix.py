@@ -55,7 +55,7 @@ def update_rows(table: Tensor, squares: Tensor, ids: Tensor, gradient: Tensor, l
 
 
 class RowwiseAdagrad(torch.optim.Optimizer):
-    """Adagrad with one accumulator a row, for tables with sparse gradients. Adam's state would be twice the table."""
+    """Adagrad with one accumulator per row, for tables with sparse gradients. Adam's moments are two tables."""
 
     def __init__(self, params: Iterable[Tensor], lr: float = 0.003, eps: float = 1e-10) -> None:
         super().__init__(params, {"lr": lr, "eps": eps})

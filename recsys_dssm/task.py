@@ -1,4 +1,8 @@
-"""The LightningModule: a step of training, and Recall@k over the whole catalogue."""
+"""The LightningModule: a step of training, and Recall@k over the whole catalogue.
+
+The base class, oomkit/training/task.py, builds the optimizer. Its `validation_step` calls `evaluate` for each batch,
+and `score` follows each pass.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +27,7 @@ class Recommender(Task):
     """Trains two towers on the clicks of `Clicks`.
 
     Args:
-        assets: those of the datamodule, which give the tables their sizes.
+        assets: what the datamodule has learnt of the data (io/assets.py): the ids, and the tables' sizes.
         model: makes the towers from those sizes.
         loss: takes the users' vectors, the items' vectors and the batch. By default `CosineLogitLoss`.
         optimizer: makes the optimizer.

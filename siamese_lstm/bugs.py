@@ -1,4 +1,8 @@
-"""The original's defects, each as a part that replaces its cure in fix.py, model.py or data.py."""
+"""The original's defects, each as a part that replaces its cure in fix.py, model.py or data.py.
+
+A part's first word is its flag: `bug=flatten_head` swaps it in, through configs/bug/siamese_lstm/. Of these,
+`flatten_head` and `resident_vectors` cost memory.
+"""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
 """The original flattened 300 padded LSTM steps into one Linear layer, whose 270 million weights cost 6 GiB under Adam.
 
 The cure is max-pooling over each text's real steps (Conneau and colleagues, 2017, "InferSent"): 600 features, not
-180,000. The frozen word vectors stay on the host too, and only the rows that a batch names go to the device.
+180,000. And of the frozen word vectors, only the rows that a batch names go to the device. A table on the host is
+enough for that, as below. This project's stays on the disk: see `vectors_of` in io/corpus.py.
 
     lstm, head = MaskedBiLSTM(300, 300, layers=2), nn.Linear(600, 1500)
     states = lstm(table[tokens].to(device), lengths)  # tokens: [texts, time], padded with any id

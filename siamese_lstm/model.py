@@ -29,7 +29,7 @@ class Texts(NamedTuple):
 class Subwords(nn.EmbeddingBag):
     """Learned vectors: the sum over a word's hashed n-grams, so that a word never seen has one too."""
 
-    in_parts = False  # whether a batch passes in several calls, over which a row for each use of an n-gram piles up
+    in_parts = False  # set by large_batches/parts.py, so that each part's sparse gradient is merged at once
 
     def __init__(self, buckets: int, dim: int) -> None:
         super().__init__(buckets, dim, mode="sum", sparse=True, include_last_offset=True)
@@ -65,7 +65,7 @@ class Pooling(nn.Module):
 class PairModel(nn.Module):
     """What the task asks of a network. Calling it gives [pairs, opinions]: how alike each pair is, from 0 to 1."""
 
-    opinions = 1
+    opinions = 1  # how many scores it gives each pair. The tuned network has two, which are then blended.
     ranking_scale = 1.0  # of the logits in `ranking_loss`
 
     def encode(self, texts: Any) -> Tensor:
@@ -77,12 +77,12 @@ class PairModel(nn.Module):
         raise NotImplementedError
 
     def start_from(self, corpus: Any) -> None:
-        """Derive starting values from the training texts."""
+        """Derive starting values from the training texts. Only the tuned network does."""
 
     # For data that has alike texts and no labels.
 
     def judge_by_vectors(self) -> None:
-        """Give up any layers that look at two texts at once, which such data cannot train."""
+        """Give up any layers that look at two texts at once, which such data cannot train. Only tuned/ has some."""
 
     def embed(self, texts: Any) -> Tensor:
         """Return the vectors that `ranking_loss` takes."""

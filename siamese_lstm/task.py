@@ -1,4 +1,8 @@
-"""The LightningModule: a step of training, and the scores of held-out pairs."""
+"""The LightningModule: a step of training, and the scores of held-out pairs.
+
+The base class, oomkit/training/task.py, builds the optimizer. Its `validation_step` calls `evaluate` for each batch,
+and `score` follows each pass. `initialise` runs before the first step.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +26,7 @@ class Similarity(Task):
     """Trains a siamese network on `SentencePairs`, and fits its threshold or its curves on validation.
 
     Args:
-        assets: those of the datamodule.
+        assets: what the datamodule has learnt of the data (io/assets.py): the word vectors, and the labels' scale.
         model: makes the network from the width of the word vectors, and any learned subword vectors.
         optimizer: makes the optimizer.
         schedule: of the learning rate.
@@ -48,7 +52,7 @@ class Similarity(Task):
     ) -> None:
         super().__init__(optimizer, schedule or Schedule(warmup=0.03, decay=0.8))
         self.assets = assets
-        self.model = assets.make_model(model, subword_buckets, subword_dim)
+        self.model = assets.make_model(model, subword_buckets, subword_dim)  # model(vectors' width, subwords)
         self.decision = Decision(assets.labels["binary"], self.model.opinions, calibrate)
         self.monitor = "auc" if assets.labels["binary"] else "pearson"
 

@@ -1,7 +1,7 @@
 # @package _global_
 about: a sequence classifier whose LSTM cell clusters activations within a batch
 tuned_gains: is more accurate, above all on small data sets
-cures: [activations]
+cures: [activations]  # the kinds of finding for which a report points to this case
 
 task:
   _target_: cluster_lstm.SequenceClassifier
@@ -35,8 +35,8 @@ optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.005, weight_deca
 schedule: {warmup: 0.05, decay: 0.7}
 trainer: {max_epochs: 25, gradient_clip_val: 1.0}
 patience: null
-refit: 0.4
-inherits: {always: [data.missing]}
+refit: 0.4  # then train on train and validation together, for this share of the epochs
+inherits: {always: [data.missing]}  # what init_from takes from the earlier run
 
 bugs:  # in the order in which they apply; bug/cluster_lstm/ has the parts that each swaps in
   distance_cube:

@@ -1,8 +1,9 @@
 # @package _global_
 about: a latent distance model of a graph
 tuned_gains: ranks missing edges better
-cures: [pairwise_tensor]
+cures: [pairwise_tensor]  # the kinds of finding for which a report points to this case
 
+# The classes here do not take the keys that `extras` lists below. One that is on brings in a subclass from tuned/.
 task:
   _target_: latent_space.LinkPredictor
   position_prior: 1.0   # the weight of the prior that holds the layout together
@@ -35,8 +36,8 @@ optimizer: {_target_: torch.optim.Adam, _partial_: true, lr: 1.5, eps: 1.0e-12}
 schedule: {warmup: 0.05, decay: 0.8}
 trainer: {max_epochs: 20}
 patience: null
-refit: 0.5
-inherits: {always: [data.weights], with_recipe: [task.rerank]}
+refit: 0.5  # then train on train and validation together, for this share of the epochs
+inherits: {always: [data.weights], with_recipe: [task.rerank]}  # what init_from takes from the earlier run
 fine_tuning: {rate: 1.0}  # it trains on the earlier data too, so there is nothing to forget
 
 bugs:  # in the order in which they apply; bug/latent_space/ has the parts that each swaps in

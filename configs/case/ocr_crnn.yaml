@@ -1,8 +1,9 @@
 # @package _global_
 about: reading lines of text in images, with a CRNN and CTC
 tuned_gains: makes fewer errors, in less time
-cures: [graph_growth, grad_in_eval]
+cures: [graph_growth, grad_in_eval]  # the kinds of finding for which a report points to this case
 
+# The classes here do not take the keys that `extras` lists below. One that is on brings in a subclass from tuned/.
 task:
   _target_: ocr_crnn.LineReader
   easing: 0.3         # the share of training in which these three help it off CTC's early plateau:
@@ -36,7 +37,7 @@ optimizer: {_target_: torch.optim.AdamW, _partial_: true, lr: 0.001, weight_deca
 schedule: {warmup: 0.03, decay: 0.6}
 trainer: {max_epochs: 30, gradient_clip_val: 5.0}
 patience: null
-inherits: {always: [data.bidi], with_recipe: [data.height, data.channels]}
+inherits: {always: [data.bidi], with_recipe: [data.height, data.channels]}  # what init_from takes from the earlier run
 fine_tuning:  # short epochs and a slow rise, so that validation sees a few lines' gain before they are learnt by heart
   rate: 0.2
   set: {task.easing: 0.0, data.epoch_lines: 96, trainer.max_epochs: 16, schedule.warmup: 0.5, schedule.decay: 0.5}

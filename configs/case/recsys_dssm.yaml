@@ -1,8 +1,9 @@
 # @package _global_
 about: a two-tower recommender over clicks
 tuned_gains: ranks far better, in less memory
-cures: [dense_optimizer_state, dense_input]
+cures: [dense_optimizer_state, dense_input]  # the kinds of finding for which a report points to this case
 
+# The classes here do not take the keys that `extras` lists below. One that is on brings in a subclass from tuned/.
 task:
   _target_: recsys_dssm.Recommender
   k: 20                    # of Recall@k and NDCG@k
@@ -47,6 +48,7 @@ optimizer:
   dense: {_target_: torch.optim.Adam, _partial_: true, lr: 0.003, foreach: false}
 schedule: {decay: 0.8}
 trainer: {max_epochs: 10}
+# What init_from takes from the earlier run.
 inherits: {always: [data.weights, data.split, task.k], with_recipe: [task.shortlist]}
 fine_tuning: {rate: 1.0}  # it trains on the earlier data too, so there is nothing to forget
 

@@ -1,7 +1,7 @@
 # @package _global_
 about: sentence similarity with a shared LSTM
 tuned_gains: agrees far better with the labels
-cures: [wide_layer, frozen_table]
+cures: [wide_layer, frozen_table]  # the kinds of finding for which a report points to this case
 
 task:
   _target_: siamese_lstm.Similarity
@@ -37,7 +37,7 @@ optimizer:
 schedule: {warmup: 0.03, decay: 0.8}
 trainer: {max_epochs: 6, gradient_clip_val: 5.0}
 patience: 4
-inherits:
+inherits:  # what init_from takes from the earlier run
   always: [data.higher_is_alike, data.max_tokens]
   with_recipe: [data.subwords, task.subword_buckets, task.subword_dim, task.calibrate]
 

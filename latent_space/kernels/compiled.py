@@ -20,7 +20,7 @@ _MIN_JOBS = 8  # so that the sum has one order, and one result, for up to this m
 
 
 class CompiledBernoulli(Bernoulli):
-    """The all-pairs sum of `fix.py`, as one compiled loop on the CPU."""
+    """The all-pairs sum of fix.py, from the quickest code that this device and process can run."""
 
     def all_pairs(self, positions: Tensor, biases: Tensor) -> Tensor:
         if takes_triton(positions) and positions.dtype == torch.float32:

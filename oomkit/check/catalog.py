@@ -4,7 +4,7 @@ To add one, write a subclass of `Change` in `child/changes/`, and give it an ent
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from oomkit.support.messages import InputError, quoted
 
@@ -12,21 +12,33 @@ from oomkit.support.messages import InputError, quoted
 class Saving(NamedTuple):
     """A change removes at most this `share` of what an owner holds in these phases."""
 
-    owner: str
-    phases: tuple[str, ...] | None = None  # None is all
+    owner: Literal["weights", "gradients", "optimizer state", "saved activations", "inputs", "temporaries"]
+    phases: tuple[Literal["forward", "backward", "optimizer", "validation", "inference"], ...] | None = None  # or all
     share: float = 1.0
 
 
 class Entry(NamedTuple):
-    """Where a change is implemented, what it costs, and the most that it can save."""
+    """Where a change is implemented, what it costs, and the most that it can save.
 
-    implementation: str  # "module.Class", in `child/changes/`
-    wrap_order: int  # a higher one wraps a lower, so offload sees a checkpoint's input, and no_grad preempts both
-    exact: bool  # whether training ends with the same weights, within rounding
-    slowdown: int  # a rank, and no measurement: it orders remedies that are otherwise equal
-    savings: tuple[Saving, ...]  # `--fix` skips a plan that would not fit even with all of these
+    Attributes:
+        implementation: "module.Class", in `child/changes/`.
+        wrap_order: 0 to 3 for the allocator and optimizers, and from 4 for a change around modules. A higher one wraps
+            a lower, so offload sees a checkpoint's input, and no_grad preempts both.
+        exact: whether training ends with the same weights, within rounding.
+        slowdown: a rank from 0 (none) to 8 (transfers in every step). It orders remedies that are otherwise equal.
+        savings: `--fix` skips a plan that would not fit even with all of these. With none, it never tries the change
+            unless `_is_useful` in search.py asks for it.
+        price: completes the report's line "Price: ...".
+        alters_graph: whether an error from autograd may be blamed on this change.
+    """
+
+    implementation: str
+    wrap_order: int
+    exact: bool
+    slowdown: int
+    savings: tuple[Saving, ...]
     price: str
-    alters_graph: bool = False  # if so, an error from torch may be its fault
+    alters_graph: bool = False
 
 
 _GRAPH = Saving("saved activations"), Saving("temporaries", ("forward", "backward", "validation", "inference"))

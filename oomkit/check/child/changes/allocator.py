@@ -18,6 +18,6 @@ class ExpandableSegments(Change):
         if _OPTION in before:
             return
         setting = f"{before},{_OPTION}" if before else _OPTION
-        self._edits[Site("", 0)] = f"start the script with `{_VARIABLE}={setting}` in its environment"
+        self.edit_at[Site("", 0)] = f"start the script with `{_VARIABLE}={setting}` in its environment"
         if self.applied:
             os.environ[_VARIABLE] = setting

@@ -27,8 +27,9 @@ class NotExact(BaseException):
 class Change:
     """One way to save memory.
 
-    A change always looks for the places where it would go, and notes an edit for each. That is how `--fix` learns which
-    changes apply. Only if it is `applied` does it alter what runs there.
+    A change always looks for the places where it would go, and notes an edit for each in `edit_at`. That is how
+    `--fix` learns which changes apply: one without an edit is never offered. Only if it is `applied` does it alter what
+    runs there.
 
     Args:
         job: What is being checked.
@@ -44,7 +45,7 @@ class Change:
         self.for_real = for_real
         self.refusal: str | None = None  # why it has left a place alone: the first such reason
         self.has_stopped = False
-        self._edits: dict[Site, str] = {}
+        self.edit_at: dict[Site, str] = {}  # for a line of the script, what to write there
 
     def refuse(self, reason: str, site: Site | None = None) -> None:
         """Note why the change would not be exact at this line."""
@@ -65,7 +66,7 @@ class Change:
 
     def edits(self) -> dict[Site, str]:
         """Return what to write at which line, to have the change without oomkit. Empty if it has nothing to work on."""
-        return self._edits
+        return self.edit_at
 
 
 def around_modules(patches: Patches, wrapper: Callable[..., Any]) -> None:

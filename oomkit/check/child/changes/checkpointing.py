@@ -38,7 +38,7 @@ class Checkpointing(Change):
     def edits(self) -> dict[Site, str]:
         if self._has_checkpoints:
             return {}
-        return {site: edit + _TWICE if site in self._with_state else edit for site, edit in self._edits.items()}
+        return {site: edit + _TWICE if site in self._with_state else edit for site, edit in self.edit_at.items()}
 
     @passes_through
     def _call_model(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ class Checkpointing(Change):
             return
         for part in pretrained:  # whose blocks are treated as any others
             if getattr(part.config, "use_cache", False):
-                self._edits[self.script.here()] = "set `config.use_cache = False`, or each key is cached twice"
+                self.edit_at[self.script.here()] = "set `config.use_cache = False`, or each key is cached twice"
                 if self.applied:
                     part.config.use_cache = False
         blocks, chains = find_pieces(model)
@@ -85,7 +85,7 @@ class Checkpointing(Change):
             edit = f"before this, call {type(model).__name__}'s `gradient_checkpointing_enable()`"
         if renamed:
             edit += " (the newer name has `activation_` for `gradient_`)"
-        self._edits[site] = edit
+        self.edit_at[site] = edit
         if self.applied:
             enable = model.activation_checkpointing_enable if renamed else model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
@@ -130,7 +130,7 @@ class Checkpointing(Change):
         return result
 
     def _suggest(self, edit: str, module: nn.Module) -> None:
-        self._edits.setdefault(self.script.here(), f"{edit}, with torch.utils.checkpoint")
+        self.edit_at.setdefault(self.script.here(), f"{edit}, with torch.utils.checkpoint")
         if _has_statistics(module):
             self._with_state.add(self.script.here())
 

@@ -136,7 +136,7 @@ class ChunkedLoss(Change, TorchFunctionMode):
         if func is F.linear and not kwargs and _is_head(*args[:2]):
             self._widths.add(args[1].shape[:1])
         elif func is F.cross_entropy and args and args[0].shape[1:2] in self._widths:
-            self._edits[self.script.here()] = _EDIT
+            self.edit_at[self.script.here()] = _EDIT
 
     def _formed(self, tensor: Tensor) -> Tensor:
         """Return the real logits for a placeholder, and any other tensor as it is."""
@@ -195,7 +195,7 @@ class ChunkedLoss(Change, TorchFunctionMode):
         arguments = signature(F.cross_entropy).bind(*args, **kwargs).arguments
         loss = _cross_entropy(logits, **arguments)
         if loss is not NotImplemented:
-            self._edits[self.script.here()] = _EDIT
+            self.edit_at[self.script.here()] = _EDIT
             logits.head.is_in_a_loss = True
         return loss
 

@@ -46,9 +46,9 @@ class Bf16(Change):
         if next(model.parameters()).dtype != torch.float32 or torch.is_autocast_enabled(device):
             return call(model, *args, **kwargs)
         if setting := self.script.setting("bf16"):
-            self._edits[setting.site] = setting.edit()
+            self.edit_at[setting.site] = setting.edit()
         else:
-            self._edits[self.script.here()] = f'run the model under `with torch.autocast("{device}", torch.bfloat16):`'
+            self.edit_at[self.script.here()] = f'run the model under `with torch.autocast("{device}", torch.bfloat16):`'
         if not self.applied:
             return call(model, *args, **kwargs)
         with torch.autocast(device, torch.bfloat16):
@@ -56,9 +56,9 @@ class Bf16(Change):
         return tree_map_only(Tensor, _back_to_float32, result)
 
     def edits(self) -> dict[Site, str]:
-        if self._has_autocast or not self._edits:
+        if self._has_autocast or not self.edit_at:
             return {}
-        edits = dict(self._edits)
+        edits = dict(self.edit_at)
         for site in self._recurrent:
             edits[site] = f"{edits[site]}, but {_RECURRENT}" if site in edits else _RECURRENT
         return edits
@@ -78,7 +78,7 @@ class Offload(Change):
     def _call(self, call: Call, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or device_type(model) == "cpu":
             return call(model, *args, **kwargs)
-        self._edits[self.script.here()] = "run this under `with torch.autograd.graph.save_on_cpu():`"
+        self.edit_at[self.script.here()] = "run this under `with torch.autograd.graph.save_on_cpu():`"
         if not self.applied:
             return call(model, *args, **kwargs)
         with torch.autograd.graph.save_on_cpu():

@@ -108,7 +108,7 @@ class MicroBatches(Change):
             self._thread.in_a_part = False
 
     def _note(self, module: nn.Module, step: int) -> None:
-        self._edits.setdefault(
+        self.edit_at.setdefault(
             self.script.here(),
             f"run each {type(module).__name__} on parts of its batch, as "
             f"`torch.cat([checkpoint(module, part, use_reentrant=False) for part in x.split({step})])`",

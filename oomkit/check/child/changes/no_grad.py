@@ -67,7 +67,7 @@ class NoGrad(Change):
         site = self.job.unused_graphs.get(self._name_place(model))
         if not site:
             return call(model, *args, **kwargs)
-        self._edits[Site(*site)] = _EDIT
+        self.edit_at[Site(*site)] = _EDIT
         self._cut_graphs.cutting = Site(*site) if torch.is_grad_enabled() else None
         try:
             with torch.no_grad():
@@ -120,4 +120,4 @@ class NoGrad(Change):
         return place.records and not place.used and not starts_later
 
     def edits(self) -> dict[Site, str]:
-        return self._edits | dict.fromkeys(self.unused().values(), _EDIT)
+        return self.edit_at | dict.fromkeys(self.unused().values(), _EDIT)

@@ -51,7 +51,7 @@ class SingleTensorStep(Change):
             may_use_foreach = group.get("foreach", False) is not False  # None lets torch choose
             if may_use_foreach and not group.get("fused"):
                 site, edit = self._made[optimizer]
-                self._edits.setdefault(site, edit)
+                self.edit_at.setdefault(site, edit)
                 if self.applied:
                     group["foreach"] = False
 
@@ -63,9 +63,9 @@ class _OtherOptimizer(Change):
         """Note the edit: the Trainer's own setting if transformers is building the optimizer, or else the class."""
         setting = self.script.setting(setting_name)
         if setting and self.script.called_by("transformers"):
-            self._edits[setting.site] = setting.edit()
+            self.edit_at[setting.site] = setting.edit()
         else:
-            self._edits[self.script.here()] = f"use `{replacement}` in place of {type(optimizer).__name__}"
+            self.edit_at[self.script.here()] = f"use `{replacement}` in place of {type(optimizer).__name__}"
 
 
 class Adafactor(_OtherOptimizer):
@@ -97,7 +97,7 @@ class Adafactor(_OtherOptimizer):
             arguments.optim = "adafactor"
             pass_on(finish, arguments)
             if setting := self.script.setting("adafactor"):
-                self._edits[setting.site] = setting.edit()
+                self.edit_at[setting.site] = setting.edit()
 
         patches.set(module.TrainingArguments, "__post_init__", finished)
 
