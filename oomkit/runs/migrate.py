@@ -7,6 +7,7 @@ its steps fill in only what is missing.
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -201,45 +202,48 @@ def keep_split(data: Any) -> None:
             return np.zeros(len(keys), dtype=bool)
 
     earlier = data.earlier_keys
-    hold_out = data.hold_out
-
-    def pairs(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
-        return hold_out(rows, keys[:, :1], None)  # a triplet was known by its positive alone
-
-    def clicks(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
-        if data.keep_earlier:
-            new = hold_out(rows, keys, ~earlier.were_trained_on(keys))
-            if len(new):
-                return new
-        return hold_out(rows, keys, None)
-
-    def edges(rows: Any, keys: np.ndarray, _: object) -> np.ndarray:
-        if not data.prevent_leaks:
-            return hold_out(rows, keys, None)
-        is_new = ~earlier.were_trained_on(keys)
-        fraction = data.val_fraction
-        data.val_fraction = 1.0
-        spare = hold_out(rows, keys, is_new)
-        data.val_fraction = fraction
-        data.rng = np.random.default_rng(data.seed)
-        if len(spare) >= _FEWEST_NEW_EDGES:
-            return hold_out(rows, keys, is_new)
-        hold_out(rows, keys, np.zeros_like(is_new))  # for the numbers that it draws
-        return hold_out(rows, keys, None)
-
     packages = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
     if "siamese_lstm" in packages:
-        data.hold_out = pairs
+        data.hold_out = partial(_hold_out_pairs, data.hold_out)
     if data.earlier is None:
         return
     data.earlier_keys = Unheeded(earlier.known)
     if "recsys_dssm" in packages:
-        data.hold_out = clicks
+        data.hold_out = partial(_hold_out_clicks, data.hold_out, data, earlier)
         data.repeats_earlier_log = lambda parts: False  # its weights added up even then
     elif "latent_space" in packages:
-        data.hold_out = edges
+        data.hold_out = partial(_hold_out_edges, data.hold_out, data, earlier)
         if data.keep_earlier:  # `data.val` lost the earlier edges
             data.earlier_keys = SampleKeys(earlier.known)
+
+
+def _hold_out_pairs(hold_out: Any, rows: Any, keys: Any, _: object) -> Any:
+    return hold_out(rows, keys[:, :1], None)  # a triplet was known by its positive alone
+
+
+def _hold_out_clicks(hold_out: Any, data: Any, earlier: "SampleKeys", rows: Any, keys: Any, _: object) -> Any:
+    if data.keep_earlier:
+        new = hold_out(rows, keys, ~earlier.were_trained_on(keys))
+        if len(new):
+            return new
+    return hold_out(rows, keys, None)
+
+
+def _hold_out_edges(hold_out: Any, data: Any, earlier: "SampleKeys", rows: Any, keys: Any, _: object) -> Any:
+    import numpy as np
+
+    if not data.prevent_leaks:
+        return hold_out(rows, keys, None)
+    is_new = ~earlier.were_trained_on(keys)
+    fraction = data.val_fraction
+    data.val_fraction = 1.0
+    spare = hold_out(rows, keys, is_new)
+    data.val_fraction = fraction
+    data.rng = np.random.default_rng(data.seed)
+    if len(spare) >= _FEWEST_NEW_EDGES:
+        return hold_out(rows, keys, is_new)
+    hold_out(rows, keys, np.zeros_like(is_new))  # for the numbers that it draws
+    return hold_out(rows, keys, None)
 
 
 def weights(state: Mapping[str, Any]) -> Mapping[str, Any]:
