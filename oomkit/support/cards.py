@@ -64,12 +64,17 @@ def find_card(name: str, size: int | None = None) -> Card:
 
 
 def _is_called(card: Card, name: str) -> bool:
-    """A size that the name states must be the card's, as on its box."""
-    model, own = _BRAND_OR_FORM.sub("", card.name.partition("-")[0]), _BRAND_OR_FORM.sub("", name)
-    stated = re.fullmatch(rf"{model}(?:(\d+)(?:gi?b?)?)?", own)
-    return bool(stated and (not stated[1] or 0.9 * int(stated[1]) <= card.bytes / GiB <= int(stated[1])))
+    """Tell whether a name means this card. Any size that it states must be the card's, as on its box."""
+    model = _BRAND_OR_FORM.sub("", card.name.partition("-")[0])
+    match = re.fullmatch(rf"{model}(?:(\d+)(?:gi?b?)?)?", _BRAND_OR_FORM.sub("", name))
+    if not match:
+        return False
+    if not match[1]:
+        return True
+    stated_gibibytes = int(match[1])
+    return 0.9 * stated_gibibytes <= card.bytes / GiB <= stated_gibibytes
 
 
 def unnamed_card(size: int | None) -> Card:
-    """Return what a program is told of its GPU, where no more than a budget is known."""
+    """Return a card of this size with no model's name, for a plan that knows no more than a budget."""
     return Card("GPU", size or CARDS["a100-80"].bytes, CARDS["a100-80"].capability)

@@ -20,9 +20,12 @@ class Choice:
     """Whether CUDA tensors go to the Triton kernels and not to their twins. `train` sets it from `triton=`."""
 
     triton = False
+    was_consulted = False  # by the running model, which therefore has such a kernel
 
 
 def takes_triton(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor is to go to a Triton kernel. Call it wherever there is one, on any device."""
+    Choice.was_consulted = True
     return Choice.triton and tensor.is_cuda
 
 
@@ -65,7 +68,8 @@ def decay(x: Any) -> Any:
 @numba.njit(inline="always")
 def keep_best(scores: np.ndarray, numbers: np.ndarray, score: float, number: int) -> None:
     """Put an entry into a heap in place of its worst, which is the first. In a tie, the higher number is worse."""
-    at, child = 0, 1
+    at = 0
+    child = 1
     while child < len(scores):
         other = min(child + 1, len(scores) - 1)
         if scores[other] < scores[child] or (scores[other] == scores[child] and numbers[other] > numbers[child]):
@@ -73,7 +77,8 @@ def keep_best(scores: np.ndarray, numbers: np.ndarray, score: float, number: int
         if scores[child] > score or (scores[child] == score and numbers[child] < number):
             break
         scores[at], numbers[at] = scores[child], numbers[child]
-        at, child = child, 2 * child + 1
+        at = child
+        child = 2 * at + 1
     scores[at], numbers[at] = score, number
 
 
@@ -82,10 +87,13 @@ def prefetch(typing_context: Any, address: Any) -> Any:
     """Start loading a cache line. The rows lie at random in a huge table, so the hardware cannot guess the next."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, integer = ir.IntType(8).as_pointer(), ir.IntType(32)
+        pointer = ir.IntType(8).as_pointer()
+        integer = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, integer, integer, integer])
         prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        for_writing, all_cache_levels, data = integer(1), integer(3), integer(1)
+        for_writing = integer(1)
+        all_cache_levels = integer(3)
+        data = integer(1)  # and not instructions
         builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), for_writing, all_cache_levels, data])
 
     return numba.void(numba.int64), generate

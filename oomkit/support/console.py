@@ -29,8 +29,10 @@ def is_first_process() -> bool:
 
 
 def show_notes() -> None:
+    """Send oomkit's log to the terminal, in the first process alone."""
     reconfigure(**CONSOLE_OPTIONS, quiet=not is_first_process())
-    log.handlers, log.propagate = [_Handler()], False
+    log.handlers = [_Handler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     # Lightning's tips are about choices that oomkit has made on purpose.
     warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")

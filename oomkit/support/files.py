@@ -13,7 +13,8 @@ from typing import IO, Any
 
 # Windows will not replace or delete a file that any process has open or mapped.
 LOCKS_FILES_IN_USE = sys.platform == "win32"
-_RETRIES, _PAUSE = 100, 0.1  # seconds: enough in all for a virus scanner, or a predict that is loading the weights
+_RETRIES = 100
+_PAUSE = 0.1  # seconds: enough in all for a virus scanner, or a predict that is loading the weights
 
 
 @contextmanager
@@ -24,9 +25,15 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
-    mode = stat.S_IMODE(path.stat().st_mode) if path.is_file() and not path.is_symlink() else None
+    mode = None
+    if path.is_file() and not path.is_symlink():
+        mode = stat.S_IMODE(path.stat().st_mode)
+
+    def open_with_mode(name: str, flags: int) -> int:
+        return os.open(name, flags, mode or 0o666)
+
     try:
-        with naming(path), open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as file:
+        with naming(path), open(partial, "xb", opener=open_with_mode) as file:
             if mode is not None:
                 partial.chmod(mode)  # the umask may have narrowed it
             yield file
@@ -44,10 +51,12 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def _replace(source: Path, target: Path) -> Path:
-    for _ in range(_RETRIES if LOCKS_FILES_IN_USE else 0):
-        with suppress(PermissionError):
-            return source.replace(target)
-        time.sleep(_PAUSE)
+    """Rename a file over another, and on Windows wait for any process that has that one open."""
+    if LOCKS_FILES_IN_USE:
+        for _ in range(_RETRIES):
+            with suppress(PermissionError):
+                return source.replace(target)
+            time.sleep(_PAUSE)
     return source.replace(target)
 
 
@@ -68,5 +77,6 @@ def write_text(path: Path, text: str) -> None:
 
 
 def strict_json(content: Any, **options: Any) -> str:
-    """JSON that any parser takes: NaN and the infinities become null."""
-    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), **options)
+    """Return JSON that any parser takes: NaN and the infinities become null."""
+    finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    return json.dumps(finite, **options)

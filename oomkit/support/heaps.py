@@ -15,12 +15,15 @@ _STRIDE = 64  # scores that are tested at once for one that is good enough
 def top_k_with_heaps(
     queries: Tensor, keys: Tensor, k: int, excluded: csr_array, allowed: np.ndarray
 ) -> tuple[Tensor, Tensor]:
-    """Return scores and numbers in no order. After the first tiles, nearly every score is below its heap's least."""
+    """Return each query's k best scores and their keys' numbers, in no order.
+
+    Heaps are quick here, since after the first tiles nearly every score is below its heap's least.
+    """
     values = queries.new_full((len(queries), k), -torch.inf)
     numbers = torch.full((len(queries), k), -1)
-    starts, seen, may = (
-        torch.from_numpy(np.array(part, dtype=np.int64)) for part in (excluded.indptr, excluded.indices, allowed)
-    )
+    starts = torch.from_numpy(excluded.indptr.astype(np.int64))  # [queries + 1], into `seen`
+    seen = torch.from_numpy(excluded.indices.astype(np.int64))  # the keys that each query must not get
+    may = torch.from_numpy(np.array(allowed, dtype=np.int64))  # [keys]
     height = min(len(queries), _QUERIES)
     width = _QUERIES * _KEYS // height
     room = queries.new_empty(height * min(width, len(keys)))
@@ -29,7 +32,8 @@ def top_k_with_heaps(
         own = queries[rows]
         for left in range(0, len(keys), width):
             tile = keys[left : left + width]
-            scores = torch.mm(own, tile.T, out=room[: len(own) * len(tile)].view(len(own), len(tile)))
+            scores = room[: len(own) * len(tile)].view(len(own), len(tile))
+            torch.mm(own, tile.T, out=scores)
             _sift(scores, left, values[rows], numbers[rows], starts[top:], seen, may)
     return values, numbers
 
@@ -52,9 +56,11 @@ def _sift_loop(
     seen: np.ndarray,
     may: np.ndarray,
 ) -> None:
+    """Put the scores of a tile, whose first key is number `left`, into their queries' heaps."""
     for query in range(len(scores)):
         row = scores[query]
-        heap, ids = values[query], numbers[query]
+        heap = values[query]
+        ids = numbers[query]
         own = seen[starts[query] : starts[query + 1]]
         for key in own[np.searchsorted(own, left) : np.searchsorted(own, left + len(row))]:
             row[key - left] = -np.inf

@@ -34,10 +34,13 @@ def quoted(value: object) -> str:
     text = str(value)
     if len(text) > 60:
         text = text[:57] + "..."
-    return '"' + "".join(char if char.isprintable() else repr(char)[1:-1] for char in text) + '"'
+    printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return f'"{printable}"'
 
 
 def examples(values: Iterable[object], limit: int = 5) -> str:
     """Return the first few of a user's values, for a message."""
     first = [quoted(value) for value in islice(values, limit + 1)]
-    return ", ".join(first[:limit]) + (", ..." if len(first) > limit else "")
+    if len(first) > limit:
+        first[limit] = "..."
+    return ", ".join(first)

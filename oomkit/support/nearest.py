@@ -18,8 +18,11 @@ def top_k(
     """
     from oomkit.support.heaps import top_k_with_heaps  # which loads Numba
 
-    excluded = csr_array((len(queries), len(keys)), dtype=bool) if excluded is None else excluded.sorted_indices()
-    allowed = np.ones(len(keys), dtype=bool) if allowed is None else allowed
+    if excluded is None:
+        excluded = csr_array((len(queries), len(keys)), dtype=bool)
+    excluded = excluded.sorted_indices()
+    if allowed is None:
+        allowed = np.ones(len(keys), dtype=bool)
     search = top_k_with_heaps if queries.is_cpu else top_k_in_torch
     with torch.autocast(queries.device.type, enabled=False):
         scores, found = (part.cpu().numpy() for part in search(queries, keys, k, excluded, allowed))
@@ -46,7 +49,8 @@ def _search(queries: Tensor, keys: Tensor, k: int, excluded: csr_array, barred: 
     numbers = queries.new_empty(len(queries), 0, dtype=torch.int64)
     width = max(_SCORES_PER_TILE // len(queries), 1)
     for left in range(0, len(keys), width):
-        scores = (queries @ keys[left : left + width].T).masked_fill_(barred[left : left + width], -torch.inf)
+        scores = queries @ keys[left : left + width].T  # [queries, width]
+        scores.masked_fill_(barred[left : left + width], -torch.inf)
         inside = (left <= columns) & (columns < left + width)
         places = torch.as_tensor(np.stack([rows[inside], columns[inside] - left]), device=scores.device)
         scores[places[0], places[1]] = -torch.inf

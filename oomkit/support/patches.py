@@ -51,7 +51,8 @@ class Patches(ExitStack):
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Replace an attribute. A function that does not yet wrap the real one is given that one's attributes."""
         real = getattr(owner, name)
-        if callable(real) and type(value) in (FunctionType, MethodType, partial) and not hasattr(value, "__wrapped__"):
+        is_function = type(value) in (FunctionType, MethodType, partial)
+        if callable(real) and is_function and not hasattr(value, "__wrapped__"):
             value = disguised(value, real)
         self.callback(setattr, owner, name, real)
         setattr(owner, name, value)
@@ -81,16 +82,20 @@ def after_import(
 
 
 class _Finder:
+    """An import finder that lets the others find a module, and calls its hook once it has run."""
+
     def __init__(
         self, hooks: Mapping[str, Callable[[ModuleType], None]], meanwhile: Callable[[Patches], None] | None
     ) -> None:
-        self.hooks, self.meanwhile = hooks, meanwhile
+        self.hooks = hooks
+        self.meanwhile = meanwhile
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name not in self.hooks:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # one of them may have a hook for this module too
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        specs = (finder.find_spec(name, path, target) for finder in later)
+        spec = next(filter(None, specs), None)
         if not spec or not spec.loader:
             return None
         run = spec.loader.exec_module

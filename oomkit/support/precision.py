@@ -24,11 +24,7 @@ def recurrence_in_float32() -> Iterator[None]:
             return None
         weight = next(layer.parameters())
         device = weight.device.type
-        if (
-            device == "cpu"
-            or not torch.is_autocast_enabled(device)
-            or torch.get_autocast_dtype(device) != torch.bfloat16
-        ):
+        if device == "cpu" or not _autocasts_to_bfloat16(device):
             return None
         left[layer] = device
         torch.set_autocast_enabled(device, False)
@@ -40,6 +36,10 @@ def recurrence_in_float32() -> Iterator[None]:
 
     with register_module_forward_pre_hook(leave), register_module_forward_hook(return_to_autocast, always_call=True):
         yield
+
+
+def _autocasts_to_bfloat16(device: str) -> bool:
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

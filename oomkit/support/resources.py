@@ -14,7 +14,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs and the manual inside the package, and a checkout beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 CONFIGS = _HOME / "configs"
-_MAX_DEPTH, _MAX_CHARACTERS = 50, 1_000_000
+_MAX_DEPTH = 50
+_MAX_CHARACTERS = 1_000_000
 
 
 class _BoundedLoader(yaml.SafeLoader):
@@ -61,7 +62,9 @@ def shipped_cases() -> dict[str, Path]:
 def manual_page(name: str) -> str:
     """Return the path of a page of the manual, as it can be opened from the current folder."""
     path = _HOME / "docs" / f"{name}.md"
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return str(path)
 
 
 def pages_by_kind() -> dict[str, str]:

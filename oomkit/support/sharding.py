@@ -25,7 +25,10 @@ class Peers:
         return -(-size // self.count)
 
     def own(self, size: int) -> range:
-        return range(size)[self.rank * self.share(size) :][: self.share(size)]
+        """Return which of `size` rows this process holds."""
+        share = self.share(size)
+        first = self.rank * share
+        return range(size)[first : first + share]
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send the next `sent[p]` rows to process p, and return those that all send here. gloo and NCCL can both."""
@@ -63,7 +66,8 @@ class RowSource(Protocol):
 
 def pieces(rows: range, like: Tensor) -> Iterator[slice]:
     """Cut a range of rows at places that depend on a row's bytes alone, and so not on the number of processes."""
-    step = max(PIECE_BYTES // (like.shape[1:].numel() * like.element_size()), 1)
+    row_bytes = like.shape[1:].numel() * like.element_size()
+    step = max(PIECE_BYTES // row_bytes, 1)
     if not rows:
         return
     for start in range(rows.start - rows.start % step, rows.stop, step):
@@ -73,7 +77,8 @@ def pieces(rows: range, like: Tensor) -> Iterator[slice]:
 @torch.no_grad()
 def copy_rows(target: Tensor, source: RowSource, first: int = 0) -> Tensor:
     """Fill `target` with the source's rows from `first` on, as far as there are any."""
-    for piece in pieces(range(first, min(first + len(target), source.shape[0])), target):
+    stop = min(first + len(target), source.shape[0])
+    for piece in pieces(range(first, stop), target):
         target[piece.start - first : piece.stop - first] = source[piece]
     return target
 
@@ -106,7 +111,8 @@ class ShardedTable(FactoredTable):
         self.peers = peers
         self.rows = peers.own(self.shape[0])
         self.stored = None
-        values = self.first_values(self.rows, 0 if source is None else source.shape[0])
+        known = 0 if source is None else source.shape[0]
+        values = self.first_values(self.rows, known)
         if source is not None:
             copy_rows(values, source, self.rows.start)
         self.weight = nn.Parameter(values)

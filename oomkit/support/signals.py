@@ -22,8 +22,9 @@ class Interrupted(BaseException):
 @contextmanager
 def on_signals(handler: Any) -> Iterator[None]:
     """Handle Ctrl-C and SIGTERM inside the block."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        previous = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:

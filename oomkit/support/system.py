@@ -13,7 +13,8 @@ def _field(path: str, name: str) -> int:
     match = re.search(rf"(?m)^{name}:?\s+(\d+)( kB)?", Path(path).read_text())
     if not match:
         raise OSError(f"{path} has no {name}")
-    return int(match[1]) * (1024 if match[2] else 1)
+    unit = 1024 if match[2] else 1
+    return int(match[1]) * unit
 
 
 def peak_rss() -> int:
@@ -38,8 +39,10 @@ def free_memory() -> int:
 
         return psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
-        free = min(free, limit - used + _field("/sys/fs/cgroup/memory.stat", "inactive_file"))
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        used = int(Path("/sys/fs/cgroup/memory.current").read_text())
+        reclaimable = _field("/sys/fs/cgroup/memory.stat", "inactive_file")
+        free = min(free, limit - used + reclaimable)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

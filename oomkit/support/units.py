@@ -9,13 +9,15 @@ _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": Ki
 
 
 def parse_bytes(size: str | int) -> int:
-    """`11GiB`, `8 GB` or `500MiB` as bytes. An int is taken as bytes already."""
+    """Return `11GiB`, `8 GB` or `500MiB` as bytes. An int is taken as bytes already."""
     if type(size) is int and size > 0:
         return size
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", str(size).lower())
-    if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
-        raise InputError(f"{quoted(size)} is no memory budget. Give a number and a unit, such as 11GiB, 8GB or 500MiB.")
-    return int(float(match[1]) * _UNITS[match[2]])
+    if match and match[2] in _UNITS:
+        count = int(float(match[1]) * _UNITS[match[2]])
+        if count >= 1:
+            return count
+    raise InputError(f"{quoted(size)} is no memory budget. Give a number and a unit, such as 11GiB, 8GB or 500MiB.")
 
 
 def format_bytes(count: float) -> str:
