@@ -1,5 +1,6 @@
 """Batches as a pure function of seed, epoch and position, so that a resumed run sees what an unbroken one would."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -15,16 +16,24 @@ from torch.utils.data import DataLoader, Dataset
 
 _BATCHES_PER_POOL = 16  # sorted by length together: more gives less padding, fewer gives more varied batches
 # A sample is long from 4 times the length that 9 in 10 stay within. Of the real data sets tried, none passes 3 times.
-_USUAL_SHARE, _USUAL_FACTOR = 0.9, 4
+_USUAL_SHARE = 0.9
+_USUAL_FACTOR = 4
 
 
 class Samples(ABC):
-    """One split of a case's data, held in arrays."""
+    """One split of a case's data, held in arrays. A subclass implements `__len__` and `collate`.
 
-    lengths: np.ndarray | None = None  # set it to get batches of similar length, and small ones for long samples
-    by_length = True  # False leaves the lengths mixed, for a model in which the samples of a batch meet
-    fewest = 2  # in the training batch of a long sample: batch normalisation needs two
-    are_batches = False  # whether each sample is a whole batch, so that they are served one at a time
+    Attributes:
+        lengths: of each sample. Set it to get batches of similar length, and small ones for long samples.
+        by_length: False leaves the lengths mixed, for a model in which the samples of a batch meet.
+        fewest: the least number of samples in the training batch of a long one. Batch normalisation needs two.
+        are_batches: whether each sample is a whole batch, so that they are served one at a time.
+    """
+
+    lengths: np.ndarray | None = None
+    by_length = True
+    fewest = 2
+    are_batches = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,10 +65,13 @@ class Batches(Sequence[np.ndarray]):
 
     def measure(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each batch's number of samples, its longest length, and the sum of its lengths."""
-        starts, lengths = np.sort(self.starts), lengths[self.order].astype(float)
-        own = np.searchsorted(starts, self.starts)
+        lengths = lengths[self.order].astype(float)
+        starts = np.sort(self.starts)  # as `reduceat` needs them
         counts = np.diff(starts, append=len(lengths))
-        return counts[own], np.maximum.reduceat(lengths, starts)[own], np.add.reduceat(lengths, starts)[own]
+        longest = np.maximum.reduceat(lengths, starts)
+        totals = np.add.reduceat(lengths, starts)
+        as_served = np.searchsorted(starts, self.starts)
+        return counts[as_served], longest[as_served], totals[as_served]
 
 
 def long_first(
@@ -75,17 +87,21 @@ def long_first(
     if lengths is not None and len(order):
         usual = usual or _USUAL_FACTOR * max(float(np.quantile(lengths, _USUAL_SHARE, method="lower")), 1)
         is_long = lengths[order] > usual
-        long = order[is_long][np.argsort(-lengths[order[is_long]], kind="stable")]
+        long = order[is_long]
+        long = long[np.argsort(-lengths[long], kind="stable")]
         order = np.concatenate([long, order[~is_long]])
         while taken < len(long):
             size = max(int(batch_size * (usual / lengths[long[taken]]) ** 2), fewest)
-            if taken + size >= len(long) and (left := (len(order) - taken - size) % batch_size) < fewest:
-                size += left  # too few for a last batch of their own
+            is_last = taken + size >= len(long)
+            left_over = (len(order) - taken - size) % batch_size
+            if is_last and left_over < fewest:
+                size += left_over  # too few for a last batch of their own
             size = min(size, batch_size, len(order) - taken)
             cuts[taken] = size
             taken += size
-    starts = np.concatenate([np.array(list(cuts), dtype=np.int64), np.arange(taken, len(order), batch_size)])
-    return Batches(order, starts, batch_size, cuts)
+    long_starts = np.array(list(cuts), dtype=np.int64)
+    other_starts = np.arange(taken, len(order), batch_size)
+    return Batches(order, np.concatenate([long_starts, other_starts]), batch_size, cuts)
 
 
 def in_order(
@@ -111,7 +127,8 @@ def shuffled(
         return batches
     if by_length:
         rest = batches.order[sum(batches.cuts.values()) :]
-        rest[:] = rest[np.lexsort((-lengths[rest], np.arange(len(rest)) // (batch_size * _BATCHES_PER_POOL)))]
+        pools = np.arange(len(rest)) // (batch_size * _BATCHES_PER_POOL)
+        rest[:] = rest[np.lexsort((-lengths[rest], pools))]
     rng.shuffle(batches.starts)
     # If memory runs out, it does so at once. The costliest is second, since that step has optimizer state.
     counts, longest, _ = batches.measure(lengths)
@@ -121,8 +138,9 @@ def shuffled(
 
 
 def within_budget(costs: np.ndarray, most_rows: int, budget: int) -> Iterator[slice]:
-    """Consecutive rows in blocks whose costs sum to at most `budget`. A row that passes it is a block of its own."""
-    totals, start = np.concatenate([[0], np.cumsum(costs, dtype=np.int64)]), 0
+    """Yield blocks of consecutive rows whose costs sum to at most `budget`. A costlier row is a block of its own."""
+    totals = np.concatenate([[0], np.cumsum(costs, dtype=np.int64)])
+    start = 0
     while start < len(costs):
         fitting = int(np.searchsorted(totals, totals[start] + budget, side="right")) - 1
         stop = min(max(fitting, start + 1), start + most_rows)
@@ -148,26 +166,35 @@ class Loader:
 
     def batches(self, epoch: int) -> Batches:
         """Return the batches of all processes, in turn."""
-        samples, usual = self.samples, self.usual_length
-        count, lengths = len(samples), samples.lengths
+        samples = self.samples
+        count = len(samples)
+        lengths = samples.lengths
+        usual = self.usual_length
         if self.position:
             rng = np.random.default_rng([self.seed, epoch])
             batches = shuffled(count, self.batch_size, lengths, rng, usual, samples.by_length, samples.fewest)
         else:
             batches = in_order(count, self.batch_size, lengths, usual, samples.by_length)
-        if lengths is not None and self.world_size > 1:  # the first process reports, so it takes each step's costliest
-            counts, longest, _ = batches.measure(lengths)
-            whole = len(batches) - len(batches) % self.world_size
-            costs, steps = (counts * longest**2)[:whole], np.arange(whole) // self.world_size
-            batches.starts[:whole] = batches.starts[np.lexsort((-costs, steps))]
+        if lengths is not None and self.world_size > 1:
+            self._give_costliest_to_first_process(batches, lengths)
         return batches
+
+    def _give_costliest_to_first_process(self, batches: Batches, lengths: np.ndarray) -> None:
+        """Sort the batches of each step by cost, since it is the first process that reports the memory."""
+        counts, longest, _ = batches.measure(lengths)
+        whole = len(batches) - len(batches) % self.world_size  # the batches of steps in which every process has one
+        costs = (counts * longest**2)[:whole]
+        steps = np.arange(whole) // self.world_size
+        batches.starts[:whole] = batches.starts[np.lexsort((-costs, steps))]
 
     @property
     def total_batches(self) -> int:
-        return -(-len(self.samples) // self.batch_size) if self.samples.lengths is None else len(self.batches(0))
+        if self.samples.lengths is None:
+            return math.ceil(len(self.samples) / self.batch_size)
+        return len(self.batches(0))
 
     def __len__(self) -> int:
-        return -(-self.total_batches // self.world_size)
+        return math.ceil(self.total_batches / self.world_size)
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the position is read at the first batch: Lightning asks for the iterator earlier.
@@ -175,7 +202,8 @@ class Loader:
         batches = self.batches(epoch)
         # Every process takes as many steps, so the last round may wrap around. Evaluation drops those repeats.
         numbers = range(self.rank, len(self) * self.world_size, self.world_size)[done:]
-        shares = {start: min(size / min(self.batch_size, len(self.samples)), 1) for start, size in batches.cuts.items()}
+        full_size = min(self.batch_size, len(self.samples))
+        shares = {start: min(size / full_size, 1) for start, size in batches.cuts.items()}
         made = self._collate(epoch, batches, numbers)
         for number in numbers:
             self.weight = shares.get(batches.starts[number % len(batches)], 1.0)
@@ -185,15 +213,16 @@ class Loader:
     def _collate(self, epoch: int, batches: Batches, numbers: Sequence[int]) -> Iterator[Any]:
         draws = (
             _Draw(
-                batches[number % len(batches)],
-                (self.seed, epoch, number + 1),
-                epoch * len(self.samples) + number * self.batch_size,
+                indices=batches[number % len(batches)],
+                seed=(self.seed, epoch, number + 1),
+                seen=epoch * len(self.samples) + number * self.batch_size,
             )
             for number in numbers
         )
         if not self.workers:
             return map(_Collator(self.samples).__getitem__, draws)
-        self._pool = self._pool or _Workers(self.samples, self.workers)
+        if self._pool is None:
+            self._pool = _Workers(self.samples, self.workers)
         return self._pool.collate(draws)
 
     def state_dict(self) -> dict[str, Any]:
@@ -230,7 +259,10 @@ class _Draws:
 
 
 class _Workers:
-    """Forked workers last for one pass. Spawned ones, as on Windows and macOS, stay: each has to import torch."""
+    """Processes that collate batches.
+
+    Forked ones last for one pass. Spawned ones, as on Windows and macOS, stay: each has to import torch.
+    """
 
     def __init__(self, samples: Samples, count: int) -> None:
         self._draws = _Draws()
@@ -255,7 +287,10 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def _outlive_signals(worker: int) -> None:
-    """A signal to the whole group, or to each process as Slurm sends it, must leave the run time to save its state."""
+    """Have a worker ignore all signals to stop but its parent's, so that the run has time to save its state.
+
+    A terminal signals the whole group, and Slurm each process.
+    """
     if hasattr(os, "setpgrp"):
         os.setpgrp()
     else:  # Windows sends Ctrl-C to every process of the console

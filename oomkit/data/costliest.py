@@ -28,7 +28,8 @@ class Picked:
     """A loader over chosen batches."""
 
     def __init__(self, picks: list[Pick]) -> None:
-        self.picks, self.samples = picks, picks[0].samples
+        self.picks = picks
+        self.samples = picks[0].samples
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -43,20 +44,29 @@ def with_costliest(reached: Sequence[Reach], first: int, warm_up: int = 0) -> li
     How a model's cost rises is not known, so each of these gets its costliest: the padded size, the same with the
     length squared, the size without padding, and the length.
     """
-    places, costs = [], []
+    places = []
+    costs = []
     for part in reached:
-        if not isinstance(part.loader, Loader) or (lengths := part.loader.samples.lengths) is None:
+        if not isinstance(part.loader, Loader) or part.loader.samples.lengths is None:
             return []
-        counts, longest, total = part.loader.batches(part.epoch).measure(lengths)
-        costs.append(np.stack([counts * longest, counts * longest**2, total, longest], axis=1)[: part.batches])
-        places += [(part, number) for number in range(len(costs[-1]))]
-    table, chosen = np.concatenate(costs), list(range(min(first, len(places))))  # [batches, measures]
+        counts, longest, total = part.loader.batches(part.epoch).measure(part.loader.samples.lengths)
+        own_costs = np.stack([counts * longest, counts * longest**2, total, longest], axis=1)[: part.batches]
+        costs.append(own_costs)
+        places += [(part, number) for number in range(len(own_costs))]
+
+    table = np.concatenate(costs)  # [batches, measures]
+    chosen = list(range(min(first, len(places))))
     for measure in table.T:
-        if measure[warm_up:].max(initial=0) > measure[chosen[warm_up:]].max(initial=0):
+        highest = measure[warm_up:].max(initial=0)
+        highest_chosen = measure[chosen[warm_up:]].max(initial=0)
+        if highest > highest_chosen:
             chosen.append(warm_up + int(measure[warm_up:].argmax()))
-    return [_pick(*places[index]) for index in chosen] if len(chosen) > first else []
+    if len(chosen) <= first:
+        return []
+    return [_pick(*places[index]) for index in chosen]
 
 
 def _pick(part: Reach, number: int) -> Pick:
     loader = part.loader
-    return Pick(loader.samples, loader.batches(part.epoch)[number].copy(), (loader.seed, part.epoch, number + 1))
+    indices = loader.batches(part.epoch)[number].copy()
+    return Pick(loader.samples, indices, key=(loader.seed, part.epoch, number + 1))

@@ -12,7 +12,7 @@ _TEXTS_PER_BLOCK = 65_536
 
 
 class Fingerprint:
-    """Takes arrays and texts a block at a time. Stored runs depend on its exact value."""
+    """A SHA-256 of arrays and texts, taken a block at a time. Stored runs depend on its exact value."""
 
     def __init__(self) -> None:
         self._digest = hashlib.sha256()
@@ -23,7 +23,9 @@ class Fingerprint:
             return
         for start in range(0, len(content), _TEXTS_PER_BLOCK):
             texts = content[start : start + _TEXTS_PER_BLOCK]
-            self._digest.update("\0".join(texts.to_pylist() if isinstance(texts, pa.Array) else texts).encode())
+            if isinstance(texts, pa.Array):
+                texts = texts.to_pylist()
+            self._digest.update("\0".join(texts).encode())
 
     def __str__(self) -> str:
         return self._digest.hexdigest()

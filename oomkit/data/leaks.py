@@ -29,9 +29,14 @@ class SampleKeys:
 
 
 def digests(contents: Iterable[str | bytes | memoryview]) -> np.ndarray:
-    """Return a key for each content. Stored runs depend on these exact values."""
+    """Return a 64-bit hash of each content, as keys for `row_keys`. Stored runs depend on these exact values.
+
+    Args:
+        contents: texts or bytes. A text has the key of its UTF-8.
+    """
     encoded = (content.encode(errors="surrogatepass") if isinstance(content, str) else content for content in contents)
-    return np.frombuffer(b"".join(hashlib.blake2b(content, digest_size=8).digest() for content in encoded), "<u8")
+    hashes = b"".join(hashlib.blake2b(content, digest_size=8).digest() for content in encoded)
+    return np.frombuffer(hashes, "<u8")
 
 
 def keys_of_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -66,8 +71,12 @@ def copy_groups(keys: np.ndarray) -> np.ndarray:
     """Number the samples of [samples, keys] in order of appearance, with one number for all that share a key."""
     count, width = keys.shape
     _, first, inverse = np.unique(keys.ravel(), return_index=True, return_inverse=True)
-    links = np.ones(keys.size, dtype=bool), (np.arange(count).repeat(width), first[inverse] // width)
-    return csgraph.connected_components(csr_array(links, shape=(count, count)), directed=False)[1]
+    # Each key links its sample to the first sample that has it.
+    samples = np.arange(count).repeat(width)
+    first_owners = first[inverse] // width
+    links = csr_array((np.ones(keys.size, dtype=bool), (samples, first_owners)), shape=(count, count))
+    _, groups = csgraph.connected_components(links, directed=False)
+    return groups
 
 
 def with_copies(marked: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic
 
 import numpy as np
-from pytorch_lightning import LightningDataModule
 
-from oomkit.data.batching import Loader, Samples
+from oomkit.data.batching import Samples
 from oomkit.data.columns import Columns, Role
 from oomkit.data.fingerprint import Content, Fingerprint
 from oomkit.data.frames import is_frame, saved
 from oomkit.data.leaks import SampleKeys, among, copy_groups, distinct, shares_a_key, with_copies
+from oomkit.data.loaders import SplitLoaders
 from oomkit.data.reader import ReadOptions
 from oomkit.data.split import TOO_FEW_TO_SPLIT, Parts, R, all_but, draw_groups
 from oomkit.data.table import Table
@@ -26,7 +26,7 @@ PathArgument = str | PathLike[str] | None
 _MOST_HELD_OUT = 0.25  # the share of a small set that `min_val` may take
 
 
-class DataModule(LightningDataModule, Generic[R]):
+class DataModule(SplitLoaders, Generic[R]):
     """Holds the `data.*` settings, takes a case's rows from their files to their splits, and serves batches.
 
     `read` is that life cycle, and is the same for every case. A case supplies `load_rows`, `row_keys`, `make_assets`,
@@ -86,21 +86,15 @@ class DataModule(LightningDataModule, Generic[R]):
         time_format: str | None = None,
         sanity_checks: bool = True,
     ) -> None:
-        super().__init__()
+        super().__init__(batch_size, val_batch_size, workers, seed, usual_length)
         if train is None and (val is not None or test is not None):
             raise InputError("data.val and data.test go with data.train. Set it too, or unset them for generated data.")
         self.train, self.val, self.test = map(self.path_of, (train, val, test))
         self.reading = ReadOptions(columns, encoding, header, "data.", skip_bad, layout, time_format, sanity_checks)
-        self.batch_size = batch_size
-        self.val_batch_size = val_batch_size
         self.val_fraction = val_fraction or self.usual_val_fraction
         self.min_val = 0 if val_fraction else self.usual_min_val
-        self.workers = workers
-        self.seed = seed
         self.generated = dict(generated or {})
-        self.usual_length = usual_length
         self.prevent_leaks = prevent_leaks
-        self.splits: dict[str, Samples] = {}
         self.assets: Any = {}
         self.earlier: Any = None
         self.earlier_keys = SampleKeys()
@@ -112,7 +106,6 @@ class DataModule(LightningDataModule, Generic[R]):
         self.examples: list[str] = []  # a few samples as the model gets them, for the user to check
         self.found: set[Path] = set()  # files that were read though no setting names them, such as a folder's labels
         self.overlaps: dict[str, int] = {}  # of the given held-out samples that were left out, as training has them
-        self.training_split = "train"
         self._fingerprint = Fingerprint()
 
     def inherit(self, assets: Any, keys: SampleKeys) -> None:
@@ -172,7 +165,7 @@ class DataModule(LightningDataModule, Generic[R]):
         keys = self.row_keys(rows)
         source = self.val or "The validation data"
         overlaps = shares_a_key(keys, distinct(self.row_keys(train))) | self.earlier_keys.were_trained_on(keys)
-        if not (self.prevent_leaks and overlaps.all()):
+        if not self.prevent_leaks or not overlaps.all():
             return self._without(overlaps, rows, source, "val")
         if self.earlier is None:
             raise InputError(
@@ -183,19 +176,21 @@ class DataModule(LightningDataModule, Generic[R]):
         return None
 
     def _less_validation(self, rows: R, keys: np.ndarray, val: R) -> R:
-        """Take out the rows that came with the earlier run, which validated on them as this one does."""
+        """Take the validation rows out of training. They can have come in with the earlier run's rows."""
         if self.earlier is None or not self.prevent_leaks:
             return rows
-        return rows.take(np.flatnonzero(~shares_a_key(keys, distinct(self.row_keys(val)))))
+        is_validated = shares_a_key(keys, distinct(self.row_keys(val)))
+        return rows.take(np.flatnonzero(~is_validated))
 
     def _unseen_test(self, path: Path) -> R:
         rows = self.load_rows(path, "test")
-        return self._without(shares_a_key(self.row_keys(rows), self.sample_keys.known), rows, path, "test")
+        overlaps = shares_a_key(self.row_keys(rows), self.sample_keys.known)
+        return self._without(overlaps, rows, path, "test")
 
     def _without(self, overlaps: np.ndarray, rows: R, source: object, split: str) -> R:
         """Leave out the held-out rows that the mask finds in training too, and count them."""
         count = int(overlaps.sum())
-        if not (self.prevent_leaks and count):
+        if not self.prevent_leaks or not count:
             return rows
         self.overlaps[f"{split}_overlap"] = count
         text = "%s: %s of its %s samples are in the training data too, and are left out of the scores."
@@ -203,6 +198,7 @@ class DataModule(LightningDataModule, Generic[R]):
         return rows.take(np.flatnonzero(~overlaps))
 
     def _keys_so_far(self, parts: Parts[R], merged_keys: np.ndarray) -> SampleKeys:
+        """Return the keys of all that this run and its ancestors have had, and of what none has trained on."""
         every = [self.earlier_keys.known, merged_keys.ravel()]
         if parts.given_val is not None:
             every.append(self.row_keys(parts.given_val).ravel())
@@ -212,7 +208,8 @@ class DataModule(LightningDataModule, Generic[R]):
             keys = self.row_keys(parts.val)
             held_out = np.union1d(held_out, keys[~self.earlier_keys.were_trained_on(keys)])
         is_trained = among(held_out, distinct(self.row_keys(parts.train)))
-        return SampleKeys(known, held_out[~is_trained], self.earlier is None or self.earlier_keys.are_complete)
+        are_complete = self.earlier is None or self.earlier_keys.are_complete
+        return SampleKeys(known, held_out[~is_trained], are_complete)
 
     def _compare_with_earlier(self, parts: Parts[R]) -> None:
         """Say how much of `data.train` the earlier run knew. Few known ids may mean that they are spelled otherwise."""
@@ -258,7 +255,8 @@ class DataModule(LightningDataModule, Generic[R]):
         if not self.train:
             return self.generate()
         train = self.load_rows(self.train, "train")
-        return train, self.load_rows(self.val, "val") if self.val else None
+        val = self.load_rows(self.val, "val") if self.val else None
+        return train, val
 
     def generate(self) -> tuple[R, R | None]:
         """Return what `load_training` does, for a run without files."""
@@ -271,12 +269,14 @@ class DataModule(LightningDataModule, Generic[R]):
     def hold_out(self, rows: R, keys: np.ndarray, is_new: np.ndarray | None) -> np.ndarray:
         """Return the sorted indices of the rows to validate on. Given `is_new`, only those rows may be chosen."""
         groups = copy_groups(keys) if self.prevent_leaks else np.arange(len(keys))
-        if copies := len(groups) - groups.max() - 1:
+        copies = len(groups) - groups.max() - 1
+        if copies:
             log.info("%s samples are copies of others, and stay on their side of the split.", f"{copies:,}")
         if self.earlier is None and not groups.any():
             raise InputError(TOO_FEW_TO_SPLIT)
         candidates = np.arange(len(keys)) if is_new is None else np.flatnonzero(is_new)
-        return candidates[draw_groups(groups[candidates], self.val_count(len(candidates)), self.seed)]
+        drawn = draw_groups(groups[candidates], self.val_count(len(candidates)), self.seed)
+        return candidates[drawn]
 
     def complete_splits(self, parts: Parts[R]) -> None:
         """Add to `splits` what depends on several of them, such as a `refit`."""
@@ -307,9 +307,9 @@ class DataModule(LightningDataModule, Generic[R]):
 
     def path_of(self, source: Any) -> Path | None:
         """Return the path of a file, or that of a temporary copy of a frame."""
-        if not is_frame(source):
-            return Path(source) if source else None
-        return saved(source, self.scratch_folder())
+        if is_frame(source):
+            return saved(source, self.scratch_folder())
+        return Path(source) if source else None
 
     def scratch_folder(self) -> Path:
         """Return a new temporary folder, which lasts as long as the datamodule."""
@@ -325,32 +325,3 @@ class DataModule(LightningDataModule, Generic[R]):
     @property
     def fingerprint(self) -> str:
         return str(self._fingerprint)
-
-    def train_dataloader(self) -> Loader:
-        loader = self._loader(self.training_split, self.batch_size)
-        loader.position = self._position
-        return loader
-
-    def val_dataloader(self) -> Any:
-        return self._held_out_loader("val")
-
-    def test_dataloader(self) -> Any:
-        return self._held_out_loader("test")
-
-    def predict_dataloader(self) -> Any:
-        return self._held_out_loader("test" if "test" in self.splits else "val")
-
-    def _held_out_loader(self, split: str) -> Loader | list[Loader]:
-        """Return no loaders for a split that the data lacks, which Lightning then skips."""
-        return self._loader(split, self.val_batch_size or self.batch_size) if split in self.splits else []
-
-    def _loader(self, split: str, batch_size: int) -> Loader:
-        rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        samples = self.splits[split]
-        batch_size = 1 if samples.are_batches else batch_size
-        return Loader(samples, batch_size, self.seed, None, rank, world_size, self.workers, self.usual_length)
-
-    def _position(self) -> tuple[int, int]:
-        if self.trainer is None:
-            return 0, 0
-        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.batch_progress.current.completed

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -19,23 +20,8 @@ def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool)
 
     None stands for all the cells. `explicit` says that the user has chosen the columns.
     """
-    width, sound = len(cells.columns), {}
-    rows = {line: _split(text, cells) for line, text in cells.ragged}
-    if needed and len({len(row) for row in rows.values()}) <= _MAX_OTHER_WIDTHS:
-        if cells.separator == "\t":  # no value holds a tab
-            sound = {
-                line: row
-                for line, row in rows.items()
-                if len(row) >= needed and (explicit or needed < width < len(row))
-            }
-        elif cells.separator == " " and explicit:  # a name with a space would move the cells after it
-            sound = {
-                line: row for line, row in rows.items() if len(row) >= needed and all(map(_has_digit, row[:needed]))
-            }
-        elif needed < width and _only_last_is_prose(cells):
-            sound = {
-                line: row for line, row in rows.items() if len(row) > width and " " not in "".join(row[: width - 1])
-            }
+    width = len(cells.columns)
+    sound = _sound_rows(cells, needed, explicit)
     cure = f"Complete the row, or put quotes around a cell that holds {quoted(cells.separator)}."
     damaged = cells.damaged + [
         (line, f"{quoted(text)} does not have the {width} cells of the other rows. {cure}")
@@ -46,11 +32,41 @@ def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool)
     if not sound:
         return cells
     log.info("%s: %s row(s) have another number of cells, past those that are used.", name, f"{len(sound):,}")
-    lines = np.concatenate([cells.lines, list(sound)])
-    order, added = np.argsort(lines), zip(*((row + [""] * width)[:width] for row in sound.values()), strict=True)
+    return _with_rows(cells, sound)
+
+
+def _sound_rows(cells: Cells, needed: int | None, explicit: bool) -> dict[int, list[str]]:
+    """Return the cells of the ragged rows that can be trusted, by their line."""
+    rows = {line: _split(text, cells) for line, text in cells.ragged}
+    widths = set(map(len, rows.values()))
+    if not needed or len(widths) > _MAX_OTHER_WIDTHS:
+        return {}
+    is_sound = _test_of_soundness(cells, needed, explicit)
+    return {line: row for line, row in rows.items() if len(row) >= needed and is_sound(row)}
+
+
+def _test_of_soundness(cells: Cells, needed: int, explicit: bool) -> Callable[[list[str]], bool]:
+    """Return the test by which a row's first `needed` cells are known not to have moved."""
+    width = len(cells.columns)
+    if cells.separator == "\t":  # no value holds a tab
+        return lambda row: explicit or needed < width < len(row)
+    if cells.separator == " " and explicit:  # a name with a space would move the cells after it
+        return lambda row: all(map(_has_digit, row[:needed]))
+    if needed < width and _only_last_is_prose(cells):
+        return lambda row: len(row) > width and " " not in "".join(row[: width - 1])
+    return lambda row: False
+
+
+def _with_rows(cells: Cells, rows: dict[int, list[str]]) -> Cells:
+    """Insert rows at their lines, each cut or padded to the table's width."""
+    width = len(cells.columns)
+    fitted = [(row + [""] * width)[:width] for row in rows.values()]
+    added_columns = zip(*fitted, strict=True)
+    lines = np.concatenate([cells.lines, list(rows)])
+    order = np.argsort(lines)
     columns = [
-        pa.chunked_array([*column.chunks, pa.array(more, column.type)]).take(order)
-        for column, more in zip(cells.columns, added, strict=True)
+        pa.chunked_array([*column.chunks, pa.array(added, column.type)]).take(order)
+        for column, added in zip(cells.columns, added_columns, strict=True)
     ]
     return replace(cells, columns=columns, lines=lines[order])
 
@@ -68,5 +84,6 @@ def _has_digit(cell: str) -> bool:
 
 
 def _only_last_is_prose(cells: Cells) -> bool:
+    """Tell whether most cells of the last column have a space, and none of the others'."""
     *others, last = (pc.mean(pc.match_substring(column[:1000], " ")).as_py() or 0 for column in cells.columns)
     return last > 0.5 and not any(others)

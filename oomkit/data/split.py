@@ -21,13 +21,21 @@ R = TypeVar("R", bound=Rows)
 
 @dataclass(frozen=True)
 class Parts(Generic[R]):
-    """A run's rows at each step from its files to its splits."""
+    """A run's rows at each step from its files to its splits.
 
-    given_train: R  # as `data.train` has them
-    given_val: R | None  # as `data.val` has them
-    merged: R  # `given_train`, with the earlier run's rows in a case that keeps them
+    Attributes:
+        given_train: as `data.train` has them.
+        given_val: as `data.val` has them.
+        merged: `given_train`, with the earlier run's rows in a case that keeps them.
+        train: those to train on.
+        val: those to validate on, or None if there are none.
+    """
+
+    given_train: R
+    given_val: R | None
+    merged: R
     train: R
-    val: R | None  # None if there is nothing to validate on
+    val: R | None
 
     @property
     def given(self) -> list[R]:
@@ -51,7 +59,13 @@ def all_but(indices: np.ndarray, count: int) -> np.ndarray:
 
 
 def split_indices(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return training and validation indices, with at least one sample in each."""
+    """Return sorted training and validation indices, with at least one sample in each.
+
+    Args:
+        count: the number of samples.
+        fraction: the share of them to validate on.
+        seed: of the draw.
+    """
     if count < 2:
         raise InputError(TOO_FEW_TO_SPLIT)
     held_out = draw_groups(np.arange(count), round(count * fraction), seed)

@@ -19,7 +19,7 @@ from oomkit.support.units import MiB
 
 
 def vector_column(vectors: np.ndarray) -> pa.Array:
-    """[rows, dim] as a column of lists."""
+    """Return [rows, dim] as a column of lists."""
     return pa.FixedSizeListArray.from_arrays(np.ascontiguousarray(vectors).ravel(), vectors.shape[1])
 
 
@@ -28,7 +28,8 @@ def ranked_table(
 ) -> pa.Table:
     """Return a row of query, rank, name and score for each entry of `found` [queries, k]. -1 marks an empty place."""
     rows, ranks = np.nonzero(found >= 0)
-    return pa.table([queries.take(rows), ranks + 1, names.take(found[rows, ranks]), scores[rows, ranks]], columns)
+    found_names = names.take(found[rows, ranks])
+    return pa.table([queries.take(rows), ranks + 1, found_names, scores[rows, ranks]], columns)
 
 
 def write_blocks(blocks: Iterable[pa.Table], path: Path) -> int:
@@ -52,7 +53,9 @@ def written_columns(path: Path) -> list[str]:
         if path.suffix.lower() == ".parquet":
             return pq.read_schema(file).names
         line = file.readline(MiB).decode().removesuffix("\n")
-        return list(json.loads(line)) if path.suffix.lower() == ".jsonl" else line.split(",")
+        if path.suffix.lower() == ".jsonl":
+            return list(json.loads(line))
+        return line.split(",")
     return []
 
 
