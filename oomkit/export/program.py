@@ -27,20 +27,31 @@ class Trial(NamedTuple):
 
 @dataclass
 class Portable:
-    """What a case hands to `oomkit export`."""
+    """What a case hands to `oomkit export`.
 
-    network: nn.Module | None  # None for a model that is its `arrays`
-    free: Sequence[Sequence[int]]  # for each input, the axes that may have any size
-    trials: Sequence[Trial]  # the first is traced, so none of its free sizes is 1. All are checked.
+    Args:
+        network: the module to trace, or None for a model that is its `arrays`.
+        free: for each input, the axes that may have any size.
+        trials: inputs with their outputs, which are all checked. The first is traced, so none of its free sizes is 1.
+        script: the module that becomes run_model.py, together with what it imports from oomkit and its own package.
+        documents: file names, and what each holds as JSON.
+        copies: file names, and the file that each is copied from.
+        arrays: each becomes NAME.npy.
+        save: fills a folder in another library's format.
+    """
+
+    network: nn.Module | None
+    free: Sequence[Sequence[int]]
+    trials: Sequence[Trial]
     script: ModuleType
-    documents: Mapping[str, Any]  # file names, and what each holds as JSON
+    documents: Mapping[str, Any]
     copies: Mapping[str, Path] = field(default_factory=dict)
-    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)  # each becomes NAME.npy
-    save: Callable[[Path], None] | None = None  # fills a folder in another library's format
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    save: Callable[[Path], None] | None = None
 
 
 def refuse_flagged(model: nn.Module) -> None:
-    """A flag's part is a layer or a function from the case's module of defects."""
+    """Refuse a model that has a bug flag's part: a layer or a function from the case's module of defects."""
     for layer in model.modules():
         for part in (layer, *vars(layer).values()):
             part = getattr(part, "func", part)
@@ -52,13 +63,7 @@ def refuse_flagged(model: nn.Module) -> None:
 def serialised(portable: Portable) -> bytes:
     """Return the program, once it has been loaded again and has passed every trial."""
     assert portable.network is not None
-    network = copy.deepcopy(portable.network).eval().requires_grad_(False)
-    for weight in network.parameters():
-        weight.data = weight.data.contiguous()  # torch.export.save takes a channels-last one for a part of another
-    for layer in list(network.modules()):
-        for name, child in layer.named_children():
-            if isinstance(child, nn.LSTM | nn.GRU):
-                setattr(layer, name, _AnyLength(child))
+    network = _traceable_copy(portable.network)
     shapes = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in portable.free)
     try:
         program = torch.export.export(network, portable.trials[0].inputs, dynamic_shapes=shapes)
@@ -66,10 +71,22 @@ def serialised(portable: Portable) -> bytes:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"torch.export cannot follow this model with free sizes: {reason}") from error
     _finish(program)
-    torch.export.save(program, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.export.save(program, file)
     file.seek(0)
     _check(torch.export.load(file).module(), portable.trials)
     return file.getvalue()
+
+
+def _traceable_copy(network: nn.Module) -> nn.Module:
+    network = copy.deepcopy(network).eval().requires_grad_(False)
+    for weight in network.parameters():
+        weight.data = weight.data.contiguous()  # torch.export.save takes a channels-last one for a part of another
+    for layer in list(network.modules()):
+        for name, child in layer.named_children():
+            if isinstance(child, nn.LSTM | nn.GRU):
+                setattr(layer, name, _AnyLength(child))
+    return network
 
 
 def _finish(program: ExportedProgram) -> None:
@@ -88,7 +105,8 @@ def _check(program: nn.Module, trials: Sequence[Trial]) -> None:
         try:
             torch.testing.assert_close(program(*inputs), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
         except (AssertionError, RuntimeError) as error:
-            shape, reason = list(inputs[0].shape), " ".join(str(error).split())
+            shape = list(inputs[0].shape)
+            reason = " ".join(str(error).split())
             raise InputError(f"The program differs from the model on {shape}, and is not written: {reason}") from None
 
 
@@ -106,7 +124,9 @@ _STOOD_FOR = {
 @torch.library.register_fake("oomkit::gru")
 def _gru_shapes(inputs: Tensor, hidden: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     *_, bidirectional, _ = settings
-    return inputs.new_empty(*inputs.shape[:2], (1 + bidirectional) * hidden.size(2)), torch.empty_like(hidden)
+    directions = 2 if bidirectional else 1
+    states = inputs.new_empty(*inputs.shape[:2], directions * hidden.size(2))  # [time, batch, features]
+    return states, torch.empty_like(hidden)
 
 
 @torch.library.register_fake("oomkit::lstm")
@@ -126,10 +146,14 @@ class _AnyLength(nn.Module):
         rnn = self.rnn
         if rnn.batch_first:  # here and not in the operator, whose output would have other strides than the stand-in's
             inputs = inputs.transpose(0, 1)
-        zeros = inputs.new_zeros((1 + rnn.bidirectional) * rnn.num_layers, inputs.size(1), rnn.hidden_size)
+        directions = 2 if rnn.bidirectional else 1
+        zeros = inputs.new_zeros(directions * rnn.num_layers, inputs.size(1), rnn.hidden_size)
+        # In the order of `_SETTINGS`: with no dropout, not training, and not batch first.
         settings = list(rnn.parameters()), rnn.bias, rnn.num_layers, 0.0, False, rnn.bidirectional, False
         if isinstance(rnn, nn.LSTM):
             states, *last = torch.ops.oomkit.lstm(inputs, [zeros, zeros], *settings)
         else:
             states, last = torch.ops.oomkit.gru(inputs, zeros, *settings)
-        return states.transpose(0, 1) if rnn.batch_first else states, last
+        if rnn.batch_first:
+            states = states.transpose(0, 1)
+        return states, last

@@ -12,40 +12,62 @@ from types import ModuleType
 
 
 def self_contained(script: ModuleType) -> str:
-    ours = {"oomkit", script.__name__.partition(".")[0]}
-    imports: set[str] = set()
-    seen: set[tuple[str, int]] = set()  # statements, by their module and line
-    borrowed: list[str] = []  # each after those that it uses
+    """Return the script's source, with the definitions that it imports from our packages written out in it."""
+    source = inspect.getsource(script)
+    tree = ast.parse(source)
+    bundle = _Bundle(script.__name__)
+    bundle.take(script.__name__, _names(tree))
 
-    def take(module: str, names: set[str]) -> None:
+    docstring, *body = tree.body
+    last_import_line = max(node.end_lineno or 0 for node in body if isinstance(node, ast.Import | ast.ImportFrom))
+    own_code = "\n".join(source.split("\n")[last_import_line:]).lstrip()
+    standard = {line for line in bundle.imports if _is_from_standard_library(line)}
+    head = "\n\n".join([_text(docstring, source), _import_block(standard), _import_block(bundle.imports - standard)])
+    return "\n\n\n".join([head, *bundle.borrowed, own_code])
+
+
+class _Bundle:
+    """Collects what a script needs: imports of other packages, and the source of our own definitions."""
+
+    def __init__(self, script: str) -> None:
+        self.script = script
+        self.ours = {"oomkit", script.partition(".")[0]}
+        self.imports: set[str] = set()
+        self.borrowed: list[str] = []  # each after those that it uses
+        self._seen: set[tuple[str, int]] = set()  # statements, by their module and line
+
+    def take(self, module: str, names: set[str]) -> None:
+        """Collect whatever binds these names in a module, and all that it uses in turn."""
         source = inspect.getsource(import_module(module))
         for statement in ast.parse(source).body:
-            if isinstance(statement, ast.Import):
-                wanted = [alias for alias in statement.names if (alias.asname or alias.name) in names]
-                imports.update(f"import {ast.unparse(alias)}" for alias in wanted)
-            elif isinstance(statement, ast.ImportFrom):
-                origin = statement.module or ""
-                wanted = [alias for alias in statement.names if (alias.asname or alias.name) in names]
-                if origin.partition(".")[0] not in ours:
-                    imports.update(f"from {origin} import {ast.unparse(alias)}" for alias in wanted)
-                elif wanted:
-                    take(origin, {alias.name for alias in wanted})
-            elif _defined(statement) & names and (module, statement.lineno) not in seen:
-                seen.add((module, statement.lineno))
-                take(module, _names(statement))
-                if module != script.__name__:  # its own statements come last, and whole
-                    borrowed.append(_text(statement, source))
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                self._take_import(statement, names)
+            elif _defined(statement) & names and (module, statement.lineno) not in self._seen:
+                self._seen.add((module, statement.lineno))
+                self.take(module, _names(statement))
+                if module != self.script:  # its own statements come last, and whole
+                    self.borrowed.append(_text(statement, source))
 
-    source = inspect.getsource(script)
-    docstring, *body = (tree := ast.parse(source)).body
-    take(script.__name__, _names(tree))
-    start = max(node.end_lineno or 0 for node in body if isinstance(node, ast.Import | ast.ImportFrom))
-    standard = {line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names}
-    blocks = [
-        sorted(lines, key=lambda line: (line.startswith("from"), line)) for lines in (standard, imports - standard)
-    ]
-    head = "\n\n".join([_text(docstring, source), *map("\n".join, blocks)])
-    return "\n\n\n".join([head, *borrowed, "\n".join(source.split("\n")[start:]).lstrip()])
+    def _take_import(self, statement: ast.Import | ast.ImportFrom, names: set[str]) -> None:
+        wanted = [alias for alias in statement.names if (alias.asname or alias.name) in names]
+        if isinstance(statement, ast.Import):
+            self.imports.update(f"import {ast.unparse(alias)}" for alias in wanted)
+            return
+        origin = statement.module or ""
+        if origin.partition(".")[0] not in self.ours:
+            self.imports.update(f"from {origin} import {ast.unparse(alias)}" for alias in wanted)
+        elif wanted:
+            self.take(origin, {alias.name for alias in wanted})
+
+
+def _is_from_standard_library(import_line: str) -> bool:
+    module = import_line.split()[1]
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _import_block(lines: set[str]) -> str:
+    """Sort import lines as isort does, with `import` before `from`."""
+    return "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line)))
 
 
 def _names(node: ast.AST) -> set[str]:

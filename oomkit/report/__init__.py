@@ -24,18 +24,21 @@ def write_page(
     draw_results: Callable[[Figure], None] | None = None,
     results_html: str = "",
 ) -> None:
-    pictures = {
-        "memory": partial(draw_memory, report=report) if report.timeline else None,
-        "curves": partial(draw_curves, history=history) if history else None,
-        "results": draw_results,
-    }
+    """Write the page. `history` has the rows of metrics.jsonl, and `results_html` is taken as it is, unescaped."""
+    pictures = {}
+    if report.timeline:
+        pictures["memory"] = embedded(partial(draw_memory, report=report))
+    if history:
+        pictures["curves"] = embedded(partial(draw_curves, history=history))
+    if draw_results:
+        pictures["results"] = embedded(draw_results)
     page = render(
         "report.html",
         results_html=results_html,
         title=title,
         report=report,
         result=result,
-        pictures={name: embedded(draw) for name, draw in pictures.items() if draw},
+        pictures=pictures,
         size=format_bytes,
         shape=shape_text,
         where=where,

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -27,6 +28,7 @@ _STYLE: Any = {
 _EVALUATING = "validation", "inference"
 COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
 _MAX_LABELLED = 30
+_MAX_EVALUATING_BARS = 16  # for one pass
 
 
 def embedded(draw: Callable[[Figure], None]) -> str | None:
@@ -37,16 +39,18 @@ def embedded(draw: Callable[[Figure], None]) -> str | None:
         draw(figure)
         if not figure.axes:
             return None
-        FigureCanvasAgg(figure).print_png(image := io.BytesIO())  # `savefig` would draw it twice
+        image = io.BytesIO()
+        FigureCanvasAgg(figure).print_png(image)  # `savefig` would draw it twice
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
 def draw_memory(figure: Figure, report: Report) -> None:
-    """A bar for the peak of each phase, in the order they ran."""
+    """Draw a bar for the peak of each phase, in the order they ran."""
     points = _fewer_validation_batches(report.timeline)
     top = max(sum(point.by_owner.values()) for point in points)
     unit, name = (GiB, "GiB") if top >= GiB else (MiB, "MiB")
-    axes, stacked = figure.subplots(), np.zeros(len(points))
+    axes = figure.subplots()
+    stacked = np.zeros(len(points))
     for owner, colour in zip(OWNERS, COLOURS, strict=True):
         heights = stacked + [point.by_owner[owner] / unit for point in points]
         axes.stairs(heights, np.arange(len(points) + 1) - 0.5, baseline=stacked, fill=True, color=colour, label=owner)
@@ -67,41 +71,50 @@ def _set_margins(figure: Figure, **margins: float) -> None:
 
 
 def _fewer_validation_batches(points: list[Point]) -> list[Point]:
-    """A long validation pass would squeeze the training steps into a corner."""
+    """Thin out long validation passes, keeping their peaks. They would squeeze the training steps into a corner."""
     kept = []
     for phase, group in groupby(points, key=lambda point: point.phase):
         run = list(group)
-        stride = -(-len(run) // 16) if phase in _EVALUATING else 1
+        stride = math.ceil(len(run) / _MAX_EVALUATING_BARS) if phase in _EVALUATING else 1
         for start in range(0, len(run), stride):
             kept.append(max(run[start : start + stride], key=lambda point: sum(point.by_owner.values())))
     return kept
 
 
 def _label(point: Point) -> str:
+    """Name a bar by its phase, with the iteration's number if that counts this kind of phase."""
     if point.iteration is None or point.phase == "data":
         return point.phase
-    return (
-        f"{point.phase} {point.iteration.number}"
-        if (point.iteration.loop == STEP) != (point.phase in _EVALUATING)
-        else point.phase
-    )
+    counts_steps = point.iteration.loop == STEP
+    is_training = point.phase not in _EVALUATING
+    if counts_steps == is_training:
+        return f"{point.phase} {point.iteration.number}"
+    return point.phase
 
 
 def draw_curves(figure: Figure, history: Sequence[dict[str, Any]]) -> None:
+    """Draw the losses and the validation scores by epoch, side by side."""
     loss, scores = figure.subplots(1, 2)
     style: dict[str, Any] = {"marker": "o", "markersize": 3 if len(history) < 60 else 0}
     trained = [row for row in history if row["stage"] == "train"]
-    loss.plot([row["epoch"] for row in trained], [row["train_loss"] for row in trained], label="training", **style)
-    if refit := history[len(trained) :]:
-        epochs = [trained[-1]["epoch"] + row["epoch"] for row in refit]
-        loss.plot(epochs, [row["train_loss"] for row in refit], label="refit, with the validation data", **style)
+    loss.plot(*_curve(trained, "train_loss"), label="training", **style)
+    refit = history[len(trained) :]
+    if refit:
+        epochs, losses = _curve(refit, "train_loss", epochs_before=trained[-1]["epoch"])
+        loss.plot(epochs, losses, label="refit, with the validation data", **style)
     for name in dict.fromkeys(name for row in trained for name in row if name.startswith("val_")):
-        rows = [row for row in trained if name in row]
         axes = loss if name == "val_loss" else scores
-        axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], label=name, **style)
+        axes.plot(*_curve(trained, name), label=name, **style)
+
     _set_margins(figure, left=0.08, right=0.99, bottom=0.13, top=0.97, wspace=0.22)
     for axes, label in ((loss, "loss"), (scores, "validation score")):
         axes.set(xlabel="epoch", ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if axes.lines:
             axes.legend()
+
+
+def _curve(rows: Sequence[dict[str, Any]], name: str, epochs_before: int = 0) -> tuple[list[int], list[float]]:
+    """Return the epochs that have a value of this name, and those values."""
+    rows = [row for row in rows if name in row]
+    return [epochs_before + row["epoch"] for row in rows], [row[name] for row in rows]

@@ -23,7 +23,9 @@ _INDEX = "index.json"
 
 def by_name(assets: Any) -> dict[str, Any]:
     """Return the entries of a case's assets, which are a dataclass or a dict."""
-    return {field.name: getattr(assets, field.name) for field in fields(assets)} if is_dataclass(assets) else assets
+    if not is_dataclass(assets):
+        return assets
+    return {field.name: getattr(assets, field.name) for field in fields(assets)}
 
 
 def as_type(kind: type, entries: dict[str, Any]) -> Any:
@@ -39,7 +41,8 @@ def as_type(kind: type, entries: dict[str, Any]) -> Any:
 def save_assets(assets: Any, folder: Path) -> None:
     """Store Arrow arrays, NumPy arrays, SciPy sparse arrays and folders as files, and anything else as JSON."""
     folder.mkdir(parents=True, exist_ok=True)
-    files, values = [], {}
+    files = []
+    values = {}
     for name, asset in by_name(assets).items():
         if path := _save(asset, name, folder):
             files.append(path.name)
@@ -49,18 +52,23 @@ def save_assets(assets: Any, folder: Path) -> None:
 
 
 def _save(asset: Any, name: str, folder: Path) -> Path | None:
+    """Write an asset that takes a file or a folder of its own, and return its path."""
     if isinstance(asset, pa.Array):
-        with atomic_write(path := folder / f"{name}.parquet") as file:
+        path = folder / f"{name}.parquet"
+        with atomic_write(path) as file:
             pq.write_table(pa.table({name: asset}), file)
     elif isinstance(asset, np.ndarray):
-        with atomic_write(path := folder / f"{name}.npy") as file:
+        path = folder / f"{name}.npy"
+        with atomic_write(path) as file:
             # Given a real file, NumPy writes past Python, and its error would not say that the disk is full.
             np.save(SimpleNamespace(write=file.write), asset, allow_pickle=False)
     elif sparse.issparse(asset):
-        with atomic_write(path := folder / f"{name}.npz") as file:
+        path = folder / f"{name}.npz"
+        with atomic_write(path) as file:
             sparse.save_npz(file, asset, compressed=False)
     elif isinstance(asset, Path):
-        shutil.copytree(asset, path := folder / name, copy_function=_link_or_copy, dirs_exist_ok=True)
+        path = folder / name
+        shutil.copytree(asset, path, copy_function=_link_or_copy, dirs_exist_ok=True)
     else:
         return None
     return path
@@ -75,6 +83,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def load_assets(folder: Path, kind: type = dict) -> Any:
+    """Read what `save_assets` has stored, as the type `kind`."""
     readers = {
         ".parquet": lambda path: pq.ParquetFile(path).read().column(0).combine_chunks(),
         ".npy": lambda path: np.load(path, allow_pickle=False),

@@ -45,23 +45,35 @@ def saving_shards(module: nn.Module, path: Path, optimizers: Sequence[Optimizer]
         return
     from oomkit.runs import shards  # torch's distributed modules take a second to import
 
-    own = {name: (table.weight, table.shape[0]) for name, table in tables.items()}
-    states: dict[str, list[Any]] = {}  # where each of the optimizers' sharded tensors belongs
+    own, states = _own_shards(tables, optimizers)
+    first = next(iter(tables.values()))
+    peers = first.hold()
+    device = first.weight.device
+    token = peers.numbers(secrets.randbits(32), device)[0]  # the first process's, so that all take the same folder
+    folder = path.with_name(f"{path.name}.{token:08x}.shards")
+    shards.write(own, folder, peers)
+    yield {"shards": {"folder": folder.name, "tables": list(tables), "states": states}}
+    if peers.rank == 0:
+        _remove_shards(path, but=folder)
+    peers.numbers(0, device)  # so that no process reads the file before it is there
+
+
+def _own_shards(
+    tables: dict[str, ShardedTable], optimizers: Sequence[Optimizer]
+) -> tuple[dict[str, tuple[Tensor, int]], dict[str, list[Any]]]:
+    """Return this process's rows of the tables and of their optimizers' state, each with the number of all its rows.
+
+    The second result says where each tensor of that state belongs: its table, optimizer, weight and key.
+    """
+    own: dict[str, tuple[Tensor, int]] = {name: (table.weight, table.shape[0]) for name, table in tables.items()}
+    states = {}
     for place, optimizer in enumerate(optimizers):
         weights = [id(weight) for group in optimizer.param_groups for weight in group["params"]]
         for name, table in tables.items():
             for key, value in optimizer.state.get(table.weight, {}).items():
                 own[f"{name}.{key}"] = value, table.shape[0]
                 states[f"{name}.{key}"] = [name, place, weights.index(id(table.weight)), key]
-    first = next(iter(tables.values()))
-    peers = first.hold()
-    device = first.weight.device
-    folder = path.with_name(f"{path.name}.{peers.numbers(secrets.randbits(32), device)[0]:08x}.shards")
-    shards.write(dict(own), folder, peers)
-    yield {"shards": {"folder": folder.name, "tables": list(tables), "states": states}}
-    if peers.rank == 0:
-        _remove_shards(path, but=folder)
-    peers.numbers(0, device)  # so that no process reads the file before it is there
+    return own, states
 
 
 def save_weights(module: nn.Module, more: dict[str, Any], path: Path, is_first: bool) -> None:
@@ -154,7 +166,7 @@ def inherit_weights(module: nn.Module, state: dict[str, Any]) -> None:
         old = state.get(name)
         if old is None:
             continue
-        has_grown = old.shape and old.shape[1:] == tensor.shape[1:] and old.shape <= tensor.shape
+        has_grown = len(old.shape) > 0 and old.shape[1:] == tensor.shape[1:] and old.shape <= tensor.shape
         if old.shape != tensor.shape and not has_grown:
             raise InputError(
                 f"init_from does not fit: {name} is {list(old.shape)} there and {list(tensor.shape)} here. "

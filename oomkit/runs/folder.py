@@ -36,19 +36,25 @@ def new_folder(given: str | None, name: str) -> Iterator[Path]:
     """Yield the folder that was asked for, or else runs/NAME-TIME, claimed at once so that no other run chooses it."""
     if os.environ.get("LOCAL_RANK", "0") != "0":  # Lightning starts this with the first process's command line
         given = os.environ.get("OOMKIT_OUT", given)
-    while True:
-        path = Path(given or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
-        with suppress(FileExistsError):
-            if not given and is_first_process():
-                path.mkdir(parents=True)
-            break
-        time.sleep(0.2)
+    path = Path(given).absolute() if given else _claim_dated_folder(name)
     os.environ["OOMKIT_OUT"] = str(path)
     try:
         yield path
     finally:
         if not given and is_first_process() and not any(path.iterdir()):
             path.rmdir()
+
+
+def _claim_dated_folder(name: str) -> Path:
+    """Make runs/NAME-TIME, and wait for the next second if another run has it. Other processes only name it."""
+    while True:
+        path = Path(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+        try:
+            if is_first_process():
+                path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            time.sleep(0.2)
 
 
 class RunFolder:
@@ -80,7 +86,8 @@ class RunFolder:
         """Be the folder's only writer. The system holds the lock for the process, so a killed run leaves none."""
         if self.path.is_file():
             raise InputError(f"out={self.path} cannot be a folder, as a file is in the way. Choose another.")
-        is_new, file = not self.path.exists(), self.path / ".lock"
+        is_new = not self.path.exists()
+        file = self.path / ".lock"
         self.path.mkdir(parents=True, exist_ok=True)
         if file.is_symlink():
             file.unlink()
@@ -116,8 +123,9 @@ class RunFolder:
         raise InputError(f"{self.path} holds no trained weights. Its result.json says how the run ended.")
 
     def check_unused(self) -> None:
+        """Refuse a folder in which a new run would write over anything."""
         if self.holds_a_run() and self.fingerprint() is not None and not self.is_set_up():
-            return
+            return  # it was stopped while storing its assets, and starts afresh
         if self._config.exists():
             raise InputError(f"{self.path} already holds a run. Choose another out=, or use resume={self.path}.")
         for path in (*self.files, self.assets):
@@ -131,9 +139,9 @@ class RunFolder:
 
     def remove_leftovers(self) -> None:
         """Delete the half-written files of a run that was killed. Only the holder of the lock may."""
-        for folder in (self.path, self.last.parent):
-            if not folder.is_symlink() or folder == self.path:
-                remove_partial_files(folder)
+        remove_partial_files(self.path)
+        if not self.last.parent.is_symlink():
+            remove_partial_files(self.last.parent)
 
     def check_resumable(self) -> None:
         if self.fingerprint() is None:
@@ -141,7 +149,8 @@ class RunFolder:
         # A kill or a full disk can come between the first epoch's two saves. Starting again then loses nothing.
         is_early = all(row.get("epoch", 0) <= 1 for row in self.rows())
         barely_began = is_early and self.result().get("status") != "ok"
-        if not self.last.exists() and (self.refit.exists() or (self.best.exists() and not barely_began)):
+        has_progress = self.refit.exists() or (self.best.exists() and not barely_began)
+        if has_progress and not self.last.exists():
             raise InputError(
                 f"{self.last} is gone, so the run cannot be resumed. "
                 f"To train on from its weights, use init_from={self.path}."
@@ -178,11 +187,11 @@ class RunFolder:
     def rows(self) -> list[dict[str, Any]]:
         """Read metrics.jsonl. It is only a record, so a run goes on without one that is missing or damaged."""
         with suppress(OSError, ValueError):
-            rows = map(json.loads, self._metrics.read_bytes().splitlines())
-            return [{name: math.nan if v is None else v for name, v in row.items() if name != "format"} for row in rows]
+            return [_parse_row(line) for line in self._metrics.read_bytes().splitlines()]
         return []
 
     def result(self) -> dict[str, Any]:
+        """Read result.json, or return nothing if it is missing or damaged."""
         with suppress(OSError, ValueError):
             return json.loads(self._result.read_bytes())
         return {}
@@ -197,3 +206,8 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         write_text(self._result, strict_json({"format": FORMAT} | result, indent=2) + "\n")
+
+
+def _parse_row(line: bytes) -> dict[str, Any]:
+    """Read a line of metrics.jsonl, in which null stands for NaN."""
+    return {name: math.nan if value is None else value for name, value in json.loads(line).items() if name != "format"}

@@ -22,7 +22,8 @@ def store(data: DataModule, folder: RunFolder) -> None:
     if data.earlier is not None:
         # A folder that both runs have, such as one of word vectors, is kept once.
         own = _folders(by_name(data.assets))
-        save_assets({n: asset for n, asset in by_name(data.earlier).items() if n not in own}, folder.assets / _EARLIER)
+        inherited = {name: asset for name, asset in by_name(data.earlier).items() if name not in own}
+        save_assets(inherited, folder.assets / _EARLIER)
         save_assets(data.earlier_keys, folder.assets / _EARLIER / _SAMPLES)
     save_assets(data.assets, folder.assets)
 

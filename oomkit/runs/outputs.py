@@ -26,19 +26,35 @@ def checked_output(
     """
     target = Path(os.path.realpath(path))
     exists = target.exists()
-    for source in (Path(source) for source in inputs if source and exists and Path(source).exists()):
-        if target.samefile(source):
-            raise InputError(f"{setting} is an input of this command or of its run. Choose another name.")
-        if source.is_dir() and any(map(source.samefile, target.parents)) and not is_earlier_output(target):
-            raise InputError(f"{setting} is one of the files of the input {source}. Choose a name outside it.")
+    if exists:
+        _check_is_no_input(setting, target, inputs, is_earlier_output)
     check_place(setting, target)
     if exists and not target.is_file():
         raise InputError(f"{setting} is a folder or a device. Name a file.")
     if not {path.suffix.lower(), target.suffix.lower()} <= set(endings):
         raise InputError(f"{setting} must end in {' or '.join(endings)}.")
-    if exists and not (target.stat().st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
+    if exists and not _is_writable(target):
         raise InputError(f"{setting} is write-protected. Choose another name, or make it writable.")
     return target
+
+
+def _check_is_no_input(
+    setting: str, target: Path, inputs: Iterable[str | Path | None], is_earlier_output: Callable[[Path], bool]
+) -> None:
+    for name in inputs:
+        if not name or not Path(name).exists():
+            continue
+        source = Path(name)
+        if target.samefile(source):
+            raise InputError(f"{setting} is an input of this command or of its run. Choose another name.")
+        is_inside = source.is_dir() and any(map(source.samefile, target.parents))
+        if is_inside and not is_earlier_output(target):
+            raise InputError(f"{setting} is one of the files of the input {source}. Choose a name outside it.")
+
+
+def _is_writable(file: Path) -> bool:
+    has_permission = bool(file.stat().st_mode & stat.S_IWUSR)  # `os.access` lets root write anything
+    return has_permission and os.access(file, os.W_OK)
 
 
 def check_place(setting: str, path: Path) -> None:

@@ -33,10 +33,8 @@ _INDEX_CLASSES = {
 def write(shards: dict[str, tuple[Tensor, int]], folder: Path, peers: Peers) -> None:
     """Save this process's rows of each tensor, which comes with the number of all its rows. All processes call this."""
     tensors = {name: own.detach() for name, (own, _) in shards.items()}
-    world: Any = torch.distributed.group.WORLD
-    for name, (own, size) in shards.items() if peers.count > 1 else ():
-        mesh, shape = DeviceMesh.from_group(world, own.device.type), (size, *own.shape[1:])
-        tensors[name] = DTensor.from_local(own.detach(), mesh, [Shard(0)], shape=torch.Size(shape), stride=own.stride())
+    if peers.count > 1:
+        tensors = {name: _as_distributed(own, size) for name, (own, size) in shards.items()}
     try:
         with warnings.catch_warnings(action="ignore"):  # of saving in one process
             dcp.save(
@@ -45,7 +43,17 @@ def write(shards: dict[str, tuple[Tensor, int]], folder: Path, peers: Peers) -> 
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         with naming(folder):
-            raise (cause.__context__ if isinstance(cause.__context__, OSError) else cause) from None
+            if isinstance(cause.__context__, OSError):  # such as a full disk, behind the writer's own error
+                raise cause.__context__ from None
+            raise cause from None
+
+
+def _as_distributed(own: Tensor, size: int) -> DTensor:
+    """Declare these rows to be this process's shard of a tensor of `size` rows."""
+    world: Any = torch.distributed.group.WORLD
+    mesh = DeviceMesh.from_group(world, own.device.type)
+    shape = torch.Size((size, *own.shape[1:]))
+    return DTensor.from_local(own.detach(), mesh, [Shard(0)], shape=shape, stride=own.stride())
 
 
 class _InPieces(dcp.DefaultSavePlanner):
@@ -57,12 +65,16 @@ class _InPieces(dcp.DefaultSavePlanner):
         return replace(plan, items=[piece for item in plan.items for piece in self._cut(item)])
 
     def _cut(self, item: Any) -> Iterator[dcp.WriteItem]:
-        own, name, first = self.state_dict[item.index.fqn], item.index.fqn, item.tensor_data.chunk.offsets[0]
-        own = own.to_local() if isinstance(own, DTensor) else own
+        name = item.index.fqn
+        first = item.tensor_data.chunk.offsets[0]
+        own = self.state_dict[name]
+        if isinstance(own, DTensor):
+            own = own.to_local()
         for piece in pieces(range(first, first + len(own)), own):
             self._rows[name, piece.start] = own[piece.start - first : piece.stop - first]
             chunk = _chunk(piece, own.shape)
-            index, data = MetadataIndex(name, chunk.offsets), replace(item.tensor_data, chunk=chunk)
+            index = MetadataIndex(name, chunk.offsets)
+            data = replace(item.tensor_data, chunk=chunk)
             yield replace(item, index=index, type=dcp.planner.WriteItemType.SHARD, tensor_data=data)
 
     def lookup_object(self, index: Any) -> Tensor:
@@ -71,7 +83,9 @@ class _InPieces(dcp.DefaultSavePlanner):
 
 
 def _chunk(rows: slice, shape: torch.Size) -> ChunkStorageMetadata:
-    offsets, sizes = (rows.start, *[0] * len(shape[1:])), (rows.stop - rows.start, *shape[1:])
+    row_shape = shape[1:]
+    offsets = [rows.start] + [0] * len(row_shape)
+    sizes = [rows.stop - rows.start, *row_shape]
     return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
 
@@ -92,7 +106,8 @@ class StoredRows:
         return self.index.state_dict_metadata[self.name].properties.dtype
 
     def __getitem__(self, rows: slice) -> Tensor:
-        reader, chunk = dcp.FileSystemReader(self.folder), _chunk(rows, self.shape)
+        reader = dcp.FileSystemReader(self.folder)
+        chunk = _chunk(rows, self.shape)
         into = _Into(torch.empty(chunk.sizes, dtype=self.dtype))
         with _reading(self.folder):
             items = create_read_items_for_chunk_list(self.name, self.index.state_dict_metadata[self.name], [chunk])
@@ -104,6 +119,8 @@ class StoredRows:
 
 
 class _Into(dcp.DefaultLoadPlanner):
+    """Directs all that is read into one tensor."""
+
     def __init__(self, rows: Tensor) -> None:
         super().__init__()
         self.rows = rows
@@ -113,6 +130,7 @@ class _Into(dcp.DefaultLoadPlanner):
 
 
 def read(folder: Path) -> dict[str, StoredRows]:
+    """Open the tensors of a folder by their names. Only its index is read now."""
     with _reading(folder), (folder / ".metadata").open("rb") as file:
         index = _IndexReader(file).load()
         if any(PurePath(piece.relative_path).name != piece.relative_path for piece in index.storage_data.values()):

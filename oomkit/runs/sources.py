@@ -24,11 +24,14 @@ class Definition(NamedTuple):
         found: dict[str, Definition] = {}
         waiting = [self]
         while waiting:
-            module, node = definition = waiting.pop(0)
-            if isinstance(node, ast.ClassDef) and definition.name not in found:
-                found[definition.name] = definition
-                bases = (ast.unparse(base).partition("[")[0] for base in node.bases)
-                waiting += filter(None, (_look_up(module, base.split("."), set()) for base in bases))
+            definition = waiting.pop(0)
+            if not isinstance(definition.node, ast.ClassDef) or definition.name in found:
+                continue
+            found[definition.name] = definition
+            for expression in definition.node.bases:
+                name = ast.unparse(expression).partition("[")[0]  # without any type arguments
+                if base := _look_up(definition.module, name.split("."), set()):
+                    waiting.append(base)
         return found
 
     def member(self, name: str) -> "Definition | None":
@@ -42,8 +45,11 @@ class Definition(NamedTuple):
 
 def define(name: str, seen: set[str] | None = None) -> Definition | None:
     """Return the class or function of this name, through any re-exports. None if no source file shows one."""
-    seen = set() if seen is None else seen
-    modules = [] if name in seen else modules_of(name)
+    if seen is None:
+        seen = set()
+    if name in seen:  # imports that go round in a circle
+        return None
+    modules = modules_of(name)
     if not modules:
         return None
     seen.add(name)
@@ -75,29 +81,58 @@ def _look_up(module: ModuleSpec, parts: list[str], seen: set[str]) -> Definition
     first, *attributes = parts
     for node in reversed(_statements(module.origin)):  # the last binding of a name is the one that holds
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == first:
-            found: Definition | None = Definition(module, node)
-            for attribute in attributes:
-                found = found and found.member(attribute)
-            return found
+            return _nested_member(Definition(module, node), attributes)
         for origin in _origins(node, first, module):
             if found := define(".".join([origin, *attributes]), seen):
                 return found
     return None
 
 
+def _nested_member(owner: Definition, names: list[str]) -> Definition | None:
+    for name in names:
+        member = owner.member(name)
+        if member is None:
+            return None
+        owner = member
+    return owner
+
+
 def _origins(node: ast.AST, name: str, module: ModuleSpec) -> Iterator[str]:
     """Yield where an import or an alias takes this name from, if it may bind it."""
     match node:
-        case ast.Import(aliases):
-            yield from (alias.name for alias in aliases if alias.asname == name)
-            yield from (name for alias in aliases if not alias.asname and alias.name.partition(".")[0] == name)
-        case ast.ImportFrom(source, aliases, level):
-            parents = (module.parent or "").split(".")
-            source = ".".join(filter(None, [*parents[: len(parents) + 1 - level if level else 0], source]))
-            yield from (f"{source}.{alias.name}" for alias in aliases if (alias.asname or alias.name) == name)
-            yield from (f"{source}.{name}" for alias in aliases if alias.name == "*")
+        case ast.Import():
+            yield from _origins_in_import(node, name)
+        case ast.ImportFrom():
+            yield from _origins_in_from_import(node, name, module)
         case ast.Assign([ast.Name(target)], ast.Name() | ast.Attribute() as value) if target == name:
             yield f"{module.name}.{ast.unparse(value)}"
+
+
+def _origins_in_import(node: ast.Import, name: str) -> Iterator[str]:
+    for alias in node.names:
+        if alias.asname == name:
+            yield alias.name
+    for alias in node.names:
+        if not alias.asname and alias.name.partition(".")[0] == name:  # `import a.b` binds a
+            yield name
+
+
+def _origins_in_from_import(node: ast.ImportFrom, name: str, module: ModuleSpec) -> Iterator[str]:
+    source = _absolute_source(node, module)
+    for alias in node.names:
+        if alias.name == "*":
+            yield f"{source}.{name}"
+        elif (alias.asname or alias.name) == name:
+            yield f"{source}.{alias.name}"
+
+
+def _absolute_source(node: ast.ImportFrom, module: ModuleSpec) -> str:
+    """Return the full name of the module after `from`, which may be written relative to `module`."""
+    packages = []
+    if node.level:
+        packages = (module.parent or "").split(".")
+        packages = packages[: len(packages) + 1 - node.level]
+    return ".".join(part for part in (*packages, node.module) if part)
 
 
 def _statements(file: str | None) -> list[ast.AST]:

@@ -32,24 +32,37 @@ def add_trusted_dir(folder: Path) -> None:
 
 
 def check_targets(config: dict[str, Any], folder: Path) -> None:
-    """Each `_target_`, at any depth, must be the case's own code, a layer, an optimizer, or a Trainer's plug-in."""
+    """Refuse a `_target_`, at any depth, that is not the case's code, a layer, an optimizer or a Trainer's plug-in."""
     case = str(config["task"].get("_target_")).partition(".")[0]
     for key, node in _nodes_with_a_target(config):
-        name = node["_target_"]
-        if isinstance(name, str) and all(part.isidentifier() for part in name.split(".")):
-            package = name.partition(".")[0]
-            if package not in sys.modules and not find_package(package):
-                continue  # it cannot run, and predicting does not need a logger's package
-            if not _is_inside_run_dir(name, folder) and (found := define(name)) and _allowed(found, key, node, case):
-                continue
-        raise InputError(f"{folder}: {key}_target_ is {quoted(name)}, which is no part of a case. Refusing to run it.")
+        if not _is_safe(node, key, case, folder):
+            name = quoted(node["_target_"])
+            raise InputError(f"{folder}: {key}_target_ is {name}, which is no part of a case. Refusing to run it.")
+
+
+def _is_safe(node: dict[str, Any], key: str, case: str, folder: Path) -> bool:
+    name = node["_target_"]
+    if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+        return False
+    package = name.partition(".")[0]
+    if package not in sys.modules and not find_package(package):
+        return True  # it cannot run, and predicting does not need a logger's package
+    if _is_inside_run_dir(name, folder):
+        return False
+    found = define(name)
+    return found is not None and _allowed(found, key, node, case)
 
 
 def _nodes_with_a_target(value: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(value, dict) and "_target_" in value:
-        yield key, value
-    for name, child in value.items() if isinstance(value, dict) else enumerate(value) if type(value) is list else ():
-        yield from _nodes_with_a_target(child, f"{key}{name}.")
+    """Yield each node that has a `_target_`, with its dotted key, which ends in a dot."""
+    if isinstance(value, dict):
+        if "_target_" in value:
+            yield key, value
+        for name, child in value.items():
+            yield from _nodes_with_a_target(child, f"{key}{name}.")
+    elif isinstance(value, list):
+        for number, child in enumerate(value):
+            yield from _nodes_with_a_target(child, f"{key}{number}.")
 
 
 def _is_inside_run_dir(name: str, folder: Path) -> bool:
@@ -64,13 +77,26 @@ def _is_inside_run_dir(name: str, folder: Path) -> bool:
 
 
 def _allowed(found: Definition, key: str, node: dict[str, Any], case: str) -> bool:
+    """Tell whether this class or function may stand at `key`, in a run whose task is in the package `case`."""
     ancestry = set(found.lineage())
-    package, _, module = found.module.name.partition(".")
     if key == "task.":
         return _TASK in ancestry
-    if not ancestry:  # a function
-        harmless = module.partition(".")[0] in _ARITHMETIC and bool(node.get("_partial_"))
-        return package == case and (harmless or case not in (*shipped_cases(), "oomkit"))
-    if package == case != "oomkit" or ancestry & _PARTS or found.name.startswith(_PART_MODULES):
+    if not ancestry:
+        return _is_allowed_function(found, node, case)
+    package = found.module.name.partition(".")[0]
+    if package == case and case != "oomkit":
         return True
-    return key.startswith(_PLUGIN_KEYS) and bool(ancestry & _PLUGINS or found.name.startswith(_PLUGIN_MODULES))
+    if ancestry & _PARTS or found.name.startswith(_PART_MODULES):
+        return True
+    is_plugin = bool(ancestry & _PLUGINS) or found.name.startswith(_PLUGIN_MODULES)
+    return is_plugin and key.startswith(_PLUGIN_KEYS)
+
+
+def _is_allowed_function(found: Definition, node: dict[str, Any], case: str) -> bool:
+    """Allow any function of a user's own case. Of our cases, only arithmetic that the config does not itself call."""
+    package, _, module = found.module.name.partition(".")
+    if package != case:
+        return False
+    if case not in (*shipped_cases(), "oomkit"):
+        return True
+    return module.partition(".")[0] in _ARITHMETIC and bool(node.get("_partial_"))
