@@ -28,8 +28,9 @@ def pack_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpack_arguments(packed: dict[str, Any], given: dict[str, Any], assets_type: type) -> dict[str, Any]:
-    """Return the stored arguments, under those that are `given` again."""
-    if missing := [name for name in packed.get("code", ()) if name not in given]:
+    """Return the stored arguments. Those that are `given` again overrule them."""
+    missing = [name for name in packed.get("code", ()) if name not in given]
+    if missing:
         raise InputError(f"A checkpoint stores no code. Pass {' and '.join(missing)} again, as in training.")
     arguments = packed.get("plain", {}) | given
     if "files" in packed and "assets" not in given:

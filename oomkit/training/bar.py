@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import RichProgressBar
 
 from oomkit.support.console import CONSOLE_OPTIONS
@@ -16,10 +16,12 @@ class ProgressBar(RichProgressBar):
         super().__init__(refresh_rate=4, console_kwargs=CONSOLE_OPTIONS)
         self._shown: dict[str, Any] = {}
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if time_to_read(trainer, batch_idx):
             self._shown = {"loss": float(outputs["loss"]) * trainer.accumulate_grad_batches}
         super().on_train_batch_end(trainer, task, outputs, batch, batch_idx)
 
-    def get_metrics(self, trainer: Trainer, task: Any) -> dict[str, Any]:
+    def get_metrics(self, trainer: Trainer, task: LightningModule) -> dict[str, Any]:
         return self._shown

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.accelerators import CUDAAccelerator
 
 from oomkit.memory.cuda.machine import cuda_fault
@@ -23,8 +24,10 @@ def working_device(options: dict[str, Any], planning: bool) -> Iterator[dict[str
     Lightning makes torch count cards through NVML, which also sees those whose driver is too old. Even an optimizer on
     the CPU would then ask such a card for its stream.
     """
-    accelerator, cards = options["accelerator"], _cards(options)
-    if not cards or not (fault := cuda_fault(cards[int(os.environ.get("LOCAL_RANK", 0)) % len(cards)])):
+    accelerator = options["accelerator"]
+    cards = _cards(options)
+    fault = cuda_fault(_own_card(cards)) if cards else None
+    if not fault:
         yield {}
         return
     reason = f"torch {torch.__version__} cannot drive the GPU: {fault}"
@@ -40,11 +43,34 @@ def working_device(options: dict[str, Any], planning: bool) -> Iterator[dict[str
 
 @contextmanager
 def chosen_kernels(triton: bool) -> Iterator[None]:
+    """Send CUDA tensors to the Triton kernels within the block, or to their twins in plain torch."""
     if triton and not find_spec("triton"):
         raise InputError("triton=true needs Triton, which comes with torch's CUDA builds for Linux.")
     with Patches() as patches:
         patches.set(Choice, "triton", triton)
+        patches.set(Choice, "was_consulted", False)
         yield
+
+
+class WarnWithoutTritonKernel(Callback):
+    """Warns once if a whole epoch has not reached a Triton kernel. Code that has one calls `takes_triton`."""
+
+    def __init__(self) -> None:
+        self._has_trained = False  # a resumed epoch may have no batch left
+        self._warned = False
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._has_trained = True
+
+    def on_train_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
+        if self._has_trained and not Choice.was_consulted and not self._warned:
+            self._warned = True
+            log.warning("triton=true has no effect: this model has no Triton kernel.")
+
+
+def _own_card(cards: list[int]) -> int:
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    return cards[rank % len(cards)]
 
 
 def _cards(options: dict[str, Any]) -> list[int]:
@@ -53,5 +79,6 @@ def _cards(options: dict[str, Any]) -> list[int]:
         return []
     if options["accelerator"] in ("auto", "gpu", "cuda"):
         with suppress(MisconfigurationException, ValueError, TypeError):  # `make_trainer` explains these
-            return CUDAAccelerator.parse_devices(-1 if options["devices"] == "auto" else options["devices"]) or [0]
+            devices = -1 if options["devices"] == "auto" else options["devices"]
+            return CUDAAccelerator.parse_devices(devices) or [0]
     return [0]

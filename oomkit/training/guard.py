@@ -1,4 +1,4 @@
-"""What each training step is held to: it can be repeated, its gradients do not underflow, and its loss is finite."""
+"""Callbacks that guard each step: it can be repeated, its gradients do not underflow, and its loss is finite."""
 
 import math
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ from oomkit.training.loss_sync import drain, time_to_read
 
 
 class SeedEachStep(Callback):
-    """Dropout then depends on the position alone, and a checkpoint needs no generator's state."""
+    """Seeds torch at each step, so that dropout depends on the position alone, and no generator's state is saved."""
 
     def __init__(self, seed: int | None) -> None:
         self.seed = seed
@@ -51,7 +51,10 @@ class Diverged(Exception):
 
 
 class StopOnDivergence(Callback):
-    """On a GPU it may notice some steps late, but always before the weights are validated or saved."""
+    """Raises `Diverged` when a loss is not finite.
+
+    On a GPU it may notice some steps late, but always before the weights are validated or saved.
+    """
 
     def __init__(self) -> None:
         self._steps: list[int] = []
@@ -75,10 +78,12 @@ class StopOnDivergence(Callback):
         self._check(trainer)
 
     def _check(self, trainer: Trainer) -> None:
-        steps, self._steps = self._steps, []
+        steps = self._steps
         if not steps:
             return
-        diverged = [step for step, loss in zip(steps, drain(self._unread), strict=True) if not math.isfinite(loss)]
+        self._steps = []
+        losses = drain(self._unread)
+        diverged = [step for step, loss in zip(steps, losses, strict=True) if not math.isfinite(loss)]
         if trainer.strategy.reduce_boolean_decision(bool(diverged), all=False):
             step = diverged[0] if diverged else steps[-1]  # it may have been another process's loss
             raise Diverged(

@@ -1,5 +1,8 @@
 """The record of a run's epochs."""
 
+# mypy: disable-error-code="override"
+# (These hooks take a `Task`, where Lightning's take any LightningModule.)
+
 import math
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from oomkit.runs.folder import RunFolder
 from oomkit.training.loss_sync import drain, time_to_read
+from oomkit.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Row:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Row":
         scores = {name.removeprefix("val_"): score for name, score in values.items() if name.startswith("val_")}
-        return cls(**{name: value for name, value in values.items() if not name.startswith("val_")}, scores=scores)
+        others = {name: value for name, value in values.items() if not name.startswith("val_")}
+        return cls(**others, scores=scores)
 
 
 class History(Callback):
@@ -50,24 +55,32 @@ class History(Callback):
     @property
     def start(self) -> Row | None:
         """Return the row of the trained weights that the run began with, which counts as epoch 0."""
-        return self.rows[0] if self.rows and not self.rows[0].epoch else None
+        if self.rows and self.rows[0].epoch == 0:
+            return self.rows[0]
+        return None
+
+    @property
+    def training_rows(self) -> list[Row]:
+        """Return the rows without those of a refit."""
+        return [row for row in self.rows if row.stage == "train"]
 
     def _start_epoch(self) -> None:
         self._losses: list[float] = []
         self._unread: list[Tensor] = []
-        self._seconds = self._waiting = 0.0
+        self._seconds = 0.0
+        self._waiting = 0.0  # the part of those spent on making batches
         self._scores: dict[str, float] = {}
 
-    def on_train_epoch_start(self, trainer: Trainer, task: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, task: Task) -> None:
         self._clock = perf_counter()
 
-    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+    def on_train_start(self, trainer: Trainer, task: Task) -> None:
         self._clock = perf_counter()  # an epoch that is resumed has no start of its own
 
-    def on_train_batch_start(self, trainer: Trainer, task: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, task: Task, batch: Any, batch_idx: int) -> None:
         self._waiting += perf_counter() - self._clock
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Task, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._unread.append(outputs["loss"])
         if trainer.loggers:
             task.log("train_loss", outputs["loss"] * trainer.accumulate_grad_batches, batch_size=1)
@@ -77,25 +90,28 @@ class History(Callback):
         self._seconds += perf_counter() - self._clock
         self._clock = perf_counter()
 
-    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, task: Task) -> None:
         self._scores = dict(task.scores)
 
-    def on_sanity_check_end(self, trainer: Trainer, task: Any) -> None:
+    def on_sanity_check_end(self, trainer: Trainer, task: Task) -> None:
         if task.starts_trained and self.stage == "train":
             self._add(Row(self.stage, 0, 0, math.nan, math.nan, math.nan, self._scores), trainer)
         self._scores = {}
 
-    def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
-        self.new, self.seconds = None, self._seconds
+    def on_train_epoch_end(self, trainer: Trainer, task: Task) -> None:
+        self.new = None
+        self.seconds = self._seconds
         self._losses += drain(self._unread)
         if not self._losses:
             return
+        batches_run = len(self._losses)
+        batches_in_all = len(trainer.train_dataloader or ())
         row = Row(
-            self.stage,
-            trainer.current_epoch + 1,
-            trainer.global_step,
-            train_loss=trainer.accumulate_grad_batches * sum(self._losses) / len(self._losses),
-            epoch_seconds=self._seconds * len(trainer.train_dataloader or ()) / len(self._losses),
+            stage=self.stage,
+            epoch=trainer.current_epoch + 1,
+            step=trainer.global_step,
+            train_loss=trainer.accumulate_grad_batches * sum(self._losses) / batches_run,
+            epoch_seconds=self._seconds * batches_in_all / batches_run,
             data_share=self._waiting / self._seconds,
             scores=self._scores,
         )
@@ -114,7 +130,7 @@ class History(Callback):
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.to_dicts()}
 
-    def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, task: Task, checkpoint: dict[str, Any]) -> None:
         self.rows = list(map(Row.from_dict, checkpoint["callbacks"][self.state_key]["rows"]))
         # A run that a limit ends within an epoch saves first, and validates after. That row is in the file alone.
         later = map(Row.from_dict, self.folder.rows()[len(self.rows) :])

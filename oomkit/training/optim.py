@@ -48,7 +48,8 @@ def make_scheduler(schedule: Any, optimizer: Optimizer, steps: int, higher_is_be
     if getattr(schedule, "func", schedule) is ReduceLROnPlateau:
         known["mode"] = "max" if higher_is_better else "min"
     known["cycle_momentum"] = bool({"momentum", "betas"} & optimizer.defaults.keys())
-    open_arguments = inspect.signature(schedule).parameters.keys() - getattr(schedule, "keywords", {}).keys()
+    set_by_user = getattr(schedule, "keywords", {})
+    open_arguments = inspect.signature(schedule).parameters.keys() - set_by_user.keys()
     try:
         return schedule(optimizer, **{name: known[name] for name in known.keys() & open_arguments})
     except (TypeError, ValueError) as error:
@@ -66,12 +67,18 @@ class SplitOptimizer(Optimizer):
 
     def __init__(self, model: nn.Module, sparse: OptimizerFactory, dense: OptimizerFactory) -> None:
         tables = [module.weight for module in model.modules() if getattr(module, "sparse", False)]
-        rest = [p for p in model.parameters() if p.requires_grad and not any(p is table for table in tables)]
-        self.parts = [make(weights) for make, weights in ((sparse, tables), (dense, rest)) if weights]
+        table_ids = set(map(id, tables))
+        rest = [weight for weight in model.parameters() if weight.requires_grad and id(weight) not in table_ids]
+        self.parts: list[Optimizer] = []
+        if tables:
+            self.parts.append(sparse(tables))
+        if rest:
+            self.parts.append(dense(rest))
         super().__init__([group for part in self.parts for group in part.param_groups], {})
         self._bind()
 
     def _bind(self) -> None:
+        """Have the parts share this optimizer's groups and state, which the scheduler and checkpoints see."""
         groups = iter(self.param_groups)
         for part in self.parts:
             part.param_groups = [next(groups) for _ in part.param_groups]
@@ -96,7 +103,7 @@ class SplitOptimizer(Optimizer):
 
 
 def restore_precision(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Take the float32 state of bfloat16 weights again, which torch has rounded to their type in loading it."""
+    """Restore the float32 state of bfloat16 weights, which torch rounds to the weights' type when it loads it."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for number, state in state_dict["state"].items():
         weight = weights[number]

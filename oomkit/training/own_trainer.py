@@ -1,4 +1,4 @@
-"""What the commands do for a task, done in a Trainer of the user's own, so that both train the same way."""
+"""A callback that makes a Trainer of the user's own train a task just as `oomkit train` does."""
 
 from typing import Any
 

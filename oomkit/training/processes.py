@@ -14,7 +14,7 @@ from oomkit.training.trainer import CommandTrainer
 
 
 def check_backend(trainer: Trainer, task: LightningModule) -> None:
-    """NCCL cannot all-reduce sparse gradients, so a model that has them uses gloo."""
+    """Switch to gloo for a model with sparse gradients, which NCCL cannot all-reduce."""
     tables = [module for module in task.modules() if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)]
     if trainer.world_size > 1 and any(table.sparse for table in tables):
         if getattr(trainer.strategy, "process_group_backend", None) == "nccl":
@@ -36,7 +36,8 @@ def check_sharding(trainer: Trainer) -> None:
 
 def rescale_position(checkpoint: dict[str, Any], trainer: Trainer) -> None:
     """Keep the schedule's and the data's place when another number of processes changes an epoch's steps."""
-    before, now = checkpoint["processes"], trainer.world_size
+    before = checkpoint["processes"]
+    now = trainer.world_size
     if before == now:
         return
     if trainer.max_steps < 0:

@@ -36,7 +36,9 @@ class Saver(Callback):
     """Saves after each epoch, every `every` seconds within one, and wherever training is stopped short."""
 
     def __init__(self, path: Path, every: float | None, stop: StopRequest) -> None:
-        self.path, self.every, self.stop = path, every, stop
+        self.path = path
+        self.every = every
+        self.stop = stop
         self._saved_at = monotonic()
         self._step = 0  # the optimizer's, when this batch began
         self._epoch_complete = False
@@ -48,14 +50,17 @@ class Saver(Callback):
         self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._epoch_complete = batch_idx + 1 == trainer.num_training_batches
-        trainer.should_stop |= trainer.global_step == trainer.max_steps
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True
         if trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
             trainer.check_val_every_n_epoch = 1  # the last weights get their validation too
         # A checkpoint holds no gradients, so it waits until those accumulated have been used.
         if self._epoch_complete or trainer.global_step == self._step:
             return
         overdue = self.every is not None and monotonic() - self._saved_at >= self.every
-        if _largest(trainer, int(overdue or self.stop.signal)) or trainer.should_stop:
+        wants_to_save = overdue or bool(self.stop.signal)
+        any_process_wants_to = _largest(trainer, int(wants_to_save))
+        if any_process_wants_to or trainer.should_stop:
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
@@ -72,7 +77,7 @@ class Saver(Callback):
 
 
 def _largest(trainer: Trainer, value: int) -> int:
-    """Over all processes, so that they act at the same step, whichever of them had the reason."""
+    """Return the largest value of all processes, so that they act at the same step, whichever had the reason."""
     if trainer.world_size == 1:
         return value
     shared = torch.tensor(value, device=trainer.strategy.root_device)
