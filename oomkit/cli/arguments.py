@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from oomkit.cli.check_arguments import check_command
 from oomkit.config.catalog import describe_cases
-from oomkit.config.tree import Config
 from oomkit.runs.trust import add_trusted_dir
 from oomkit.support.console import show_notes
 from oomkit.support.messages import InputError, unprefixed_keys
@@ -21,6 +21,7 @@ from oomkit.support.resources import CONFIGS, read_yaml
 from oomkit.support.signals import Interrupted, interrupt_now, on_signals
 
 _EXIT_HELP = "Exit status: 0 done, 2 bad input, 3 over the memory budget, 4 loss not finite, 130 or 143 interrupted."
+_SETTING = re.compile(r"~[\w.]+$|[+~]*[\w.@]+(/\w+)?=")
 _ON_A_RUN = {
     "predict": "Predict with a trained run.",
     "evaluate": "Score a trained run on labelled data.",
@@ -53,8 +54,11 @@ def _parse(name: str, parser: argparse.ArgumentParser, argv: list[str]) -> argpa
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     options = parser.parse_intermixed_args(argv)
     if options.help:
-        cases = [describe_cases(options.config_dir), ""] if name == "train" else []
-        print(parser.format_help(), read_yaml(CONFIGS / f"{name}.yaml")["help"], *cases, _EXIT_HELP, sep="\n")
+        print(parser.format_help())
+        print(read_yaml(CONFIGS / f"{name}.yaml")["help"])
+        if name == "train":
+            print(describe_cases(options.config_dir), end="\n\n")
+        print(_EXIT_HELP)
         return None
     if options.config_dir:
         add_trusted_dir(options.config_dir)
@@ -62,7 +66,8 @@ def _parse(name: str, parser: argparse.ArgumentParser, argv: list[str]) -> argpa
     return options
 
 
-def _execute(name: str, config: Config) -> int:
+def _execute(name: str, config: Any) -> int:
+    """Import the command of this name, and with it torch, and run it on what was composed."""
     # Each large tensor comes fresh from the kernel. In huge pages that costs 1/512 of the page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with _importing():
@@ -93,8 +98,9 @@ def _train(argv: list[str]) -> int:
     parser.add_argument("--resolve", action="store_true", help="with --cfg hydra, fill in each ${...} too")
     parser.add_argument("--info", "-i", nargs="?", const="all", help="show how Hydra composes the config, and stop")
     # Settings go first, as one after a bare --cfg or --info would be taken for its value.
-    argv = sorted(argv, key=lambda word: not re.match(r"~[\w.]+$|[+~]*[\w.@]+(/\w+)?=", word))
-    if not (options := _parse("train", parser, argv)):
+    argv = sorted(argv, key=lambda word: not _SETTING.match(word))
+    options = _parse("train", parser, argv)
+    if not options:
         return 0
 
     from oomkit.config.launch import launch
@@ -103,7 +109,9 @@ def _train(argv: list[str]) -> int:
 
 
 def _use_run(name: str, argv: list[str]) -> int:
-    if not (options := _parse(name, argparse.ArgumentParser(description=_ON_A_RUN[name], add_help=False), argv)):
+    parser = argparse.ArgumentParser(description=_ON_A_RUN[name], add_help=False)
+    options = _parse(name, parser, argv)
+    if not options:
         return 0
 
     from oomkit.config.compose import command_config

@@ -19,6 +19,7 @@ from oomkit.runs.outputs import checked_output
 from oomkit.support.console import console
 from oomkit.support.files import strict_json, write_text
 from oomkit.support.messages import InputError, log
+from oomkit.training import Task
 from oomkit.training.trainer import make_trainer, quiet_lightning
 
 _READING = "columns", "encoding", "header", "skip_bad", "layout", "sanity_checks"
@@ -31,7 +32,7 @@ def evaluate(config: Config) -> int:
     for name, score in result["metrics"].items():
         table.add_row(name, "-" if score is None else f"{score:.4f}")
     counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in result["data"].items())
-    console.print(counts and f"{counts}.", table)
+    console.print(f"{counts}." if counts else "", table)
     return 0
 
 
@@ -42,16 +43,14 @@ def scores_of(config: Config) -> dict[str, Any]:
     task = load_task(folder.path)
     data = _read_input(config, folder)
     target = None
-    if output := config["output"]:
+    output = config["output"]
+    if output:
         inputs = [config["input"], *map(config.get, _FILES), *data.found, *folder.inputs()]
         target = checked_output(f"output={output}", Path(output), [".json"], inputs, _holds_scores)
 
     move(task, config["device"])
-    devices = [task.device.index] if task.device.type == "cuda" else 1
-    options = {"accelerator": task.device.type, "devices": devices, "logger": False, "enable_progress_bar": True}
     if len(data.splits["test"]):
-        make_trainer(options, []).test(task, data, verbose=False)
-        data.counts["test_samples"] = task.count_scored(task.records)
+        _test(task, data)
     else:
         log.warning("Nothing is left to score. For the scores of training data, add prevent_leaks=false.")
 
@@ -59,6 +58,14 @@ def scores_of(config: Config) -> dict[str, Any]:
     if target:
         write_text(target, text + "\n")
     return json.loads(text)
+
+
+def _test(task: Task, data: DataModule) -> None:
+    """Score the test split on the task's device, and count its samples."""
+    devices = [task.device.index] if task.device.type == "cuda" else 1
+    options = {"accelerator": task.device.type, "devices": devices, "logger": False, "enable_progress_bar": True}
+    make_trainer(options, []).test(task, data, verbose=False)
+    data.counts["test_samples"] = task.count_scored(task.records)
 
 
 def _read_input(config: Config, folder: RunFolder) -> DataModule:
@@ -83,6 +90,7 @@ def _read_input(config: Config, folder: RunFolder) -> DataModule:
 
 
 def _holds_scores(path: Path) -> bool:
+    """Tell whether a file is the output of an earlier `evaluate`."""
     with suppress(OSError, ValueError, TypeError):
         return list(json.loads(path.read_bytes())) == ["metrics", "data"]
     return False

@@ -27,9 +27,12 @@ def export(config: Config) -> int:
     if output.is_file() or (output.exists() and any(output.iterdir())):
         raise InputError(f"output={output} is taken, and export writes over nothing. Name a new or empty folder.")
     portable = load_predictor(run).portable()
-    files = {} if portable.network is None else {"model.pt2": serialised(portable)}
+    files = {}
+    if portable.network is not None:
+        files["model.pt2"] = serialised(portable)
     files["run_model.py"] = self_contained(portable.script).encode()
-    files |= {name: json.dumps(content, ensure_ascii=False).encode() for name, content in portable.documents.items()}
+    for name, content in portable.documents.items():
+        files[name] = json.dumps(content, ensure_ascii=False).encode()
     arrays = {f"{name}.npy": array for name, array in portable.arrays.items()}
     with TemporaryDirectory(prefix="oomkit-") as scratch:
         if portable.save:

@@ -11,9 +11,8 @@ from typing import Any
 from oomkit.cli.evaluate import scores_of
 from oomkit.cli.export import export
 from oomkit.cli.train import train
-from oomkit.config.compose import command_config
+from oomkit.config.compose import Composed, command_config
 from oomkit.config.launch import launch
-from oomkit.config.tree import Config
 from oomkit.data.frames import is_frame, saved
 from oomkit.runs.folder import RunFolder
 from oomkit.support.console import show_notes
@@ -25,9 +24,9 @@ _INTERRUPTED = 128  # and the signal's number
 def train_from_python(settings: Sequence[str | dict[str, Any]]) -> dict[str, Any]:
     folders: list[Path] = []
 
-    def run(config: Config) -> int:
-        folders.append(Path(config["out"]))
-        return train(config)
+    def run(job: Composed) -> int:
+        folders.append(Path(job.config["out"]))
+        return train(job)
 
     show_notes()
     with TemporaryDirectory(prefix="oomkit-") as scratch:
@@ -51,10 +50,15 @@ def export_from_python(run: str | PathLike[str], output: str | PathLike[str]) ->
 
 
 def _as_words(setting: str | dict[str, Any], scratch: str) -> list[str]:
+    """Write a setting as words of a command line. A frame is saved under `scratch`, and named by its path."""
     if isinstance(setting, str):
         return [setting]
-    values = {key: saved(value, mkdtemp(dir=scratch)) if is_frame(value) else value for key, value in setting.items()}
-    return [f"{key}={_as_text(value)}" for key, value in values.items()]
+    words = []
+    for key, value in setting.items():
+        if is_frame(value):
+            value = saved(value, mkdtemp(dir=scratch))
+        words.append(f"{key}={_as_text(value)}")
+    return words
 
 
 def _as_text(value: Any) -> str:

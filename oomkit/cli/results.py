@@ -1,7 +1,8 @@
 """A run's results, worked out once: result.json holds them, and the terminal and the page show them."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import TypedDict
 
 from rich.table import Table
 
@@ -15,15 +16,33 @@ Scores = dict[str, float | None]
 _FEWEST_TRUSTED = 30  # samples under a score
 
 
+class Result(TypedDict):
+    """What result.json says beside the memory."""
+
+    case: str
+    status: str
+    message: str | None  # why the run did not end well
+    metrics: Scores
+    start: Scores | None  # of the trained weights that the run began with
+    data: dict[str, int]  # counts of what was read and scored
+    monitor: str | None
+    headline: str | None
+    device: str | None
+    seconds: float
+
+
 def metrics_of(fit: Fit) -> Scores:
     """Return the scores of the weights that were kept, and the figures of the last epoch."""
     best = fit.best.row
-    last = [row for row in fit.history.rows if row.stage == "train"][-1]
+    last = fit.history.training_rows[-1]
     metrics = _named("val", best.scores if best else {}) | _named("test", fit.test_scores)
     if best:
         metrics["best_epoch"] = best.epoch
-    figures = {"train_loss": last.train_loss, "epoch_seconds": last.epoch_seconds, "data_share": last.data_share}
-    return metrics | {"steps": last.step} | {name: _finite(value) for name, value in figures.items()}
+    metrics["steps"] = last.step
+    metrics["train_loss"] = _finite(last.train_loss)
+    metrics["epoch_seconds"] = _finite(last.epoch_seconds)
+    metrics["data_share"] = _finite(last.data_share)
+    return metrics
 
 
 def start_of(fit: Fit) -> Scores | None:
@@ -50,31 +69,41 @@ def headline_of(fit: Fit) -> str | None:
     is_scored = math.isfinite(scores.get(fit.task.monitor, math.nan))
     if fit.history.start and fit.best.row and is_scored:
         sentences.append(_against_start(fit.task.monitor, fit.history.start, fit.best.row))
-    for split, word in (("val", "validation"), ("test", "test")):
-        count = fit.scored_samples.get(f"{split}_samples", _FEWEST_TRUSTED)
-        if count < _FEWEST_TRUSTED:
-            sentences.append(f"The {word} scores rest on {count} sample{'s' if count != 1 else ''}, too few to trust.")
-    if fit.data.earlier is not None and not is_scored:
-        sentences.append(
-            "There is no validation score to hold against the start, so the last weights are kept unchecked. "
-            "That takes samples which the earlier weights have not seen: give more, or some in data.val."
-        )
-    elif fit.data.earlier is not None and not fit.data.earlier_keys.are_complete:
-        sentences.append("Validation may hold samples that the earlier run trained on, and so be too good.")
+    sentences += _caveats(fit, is_scored)
     return " ".join(sentences) or None
 
 
+def _caveats(fit: Fit, is_scored: bool) -> Iterator[str]:
+    """Yield a sentence for each reason to doubt the scores."""
+    for split, word in (("val", "validation"), ("test", "test")):
+        count = fit.scored_samples.get(f"{split}_samples", _FEWEST_TRUSTED)
+        if count < _FEWEST_TRUSTED:
+            samples = "sample" if count == 1 else "samples"
+            yield f"The {word} scores rest on {count} {samples}, too few to trust."
+    if fit.data.earlier is None:
+        return
+    if not is_scored:
+        yield (
+            "There is no validation score to hold against the start, so the last weights are kept unchecked. "
+            "That takes samples which the earlier weights have not seen: give more, or some in data.val."
+        )
+    elif not fit.data.earlier_keys.are_complete:
+        yield "Validation may hold samples that the earlier run trained on, and so be too good."
+
+
 def _against_start(monitor: str, start: Row, best: Row) -> str:
-    before, after = start.scores[monitor], best.scores.get(monitor, math.nan)
+    before = start.scores[monitor]
+    after = best.scores.get(monitor, math.nan)
     if not best.epoch:
         return f"No epoch bettered the start's val_{monitor} of {before:.4f}, so the starting weights are kept."
     return f"Training took val_{monitor} from {before:.4f} at the start to {after:.4f}."
 
 
-def print_results(result: dict[str, Any], report: Report) -> None:
+def print_results(result: Result, report: Report) -> None:
     metrics = result["metrics"]
     console.print()
-    if table := score_table(result):
+    table = score_table(result)
+    if table:
         shown = Table(*table[0], box=None)
         for row in table[1:]:
             shown.add_row(*row)
@@ -92,17 +121,30 @@ def print_results(result: dict[str, Any], report: Report) -> None:
         log.warning("%s", result["message"])
 
 
-def score_table(result: dict[str, Any]) -> list[list[str]]:
+def score_table(result: Result) -> list[list[str]]:
     """Return the scores as rows of text under a header, with the number of samples that each column rests on."""
-    sources = {"start": result["start"] or {}, "val": result["metrics"], "test": result["metrics"]}
-    columns: dict[str, dict[str, str]] = {}
-    for heading, scores in sources.items():
-        split = "test" if heading == "test" else "val"
-        own = {name.partition("_")[2]: score for name, score in scores.items() if name.startswith(f"{split}_")}
-        if own:
-            columns[heading] = {name: "-" if score is None else f"{score:.4f}" for name, score in own.items()}
-        if own and (count := result["data"].get(f"{split}_samples")):
-            columns[heading]["samples"] = f"{count:,}"
-    names = sorted(dict.fromkeys(name for cells in columns.values() for name in cells), key="samples".__eq__)
+    columns = {
+        "start": _column(result["start"] or {}, "val", result["data"]),
+        "val": _column(result["metrics"], "val", result["data"]),
+        "test": _column(result["metrics"], "test", result["data"]),
+    }
+    columns = {heading: cells for heading, cells in columns.items() if cells}
+    if not columns:
+        return []
+    names = list(dict.fromkeys(name for cells in columns.values() for name in cells))
+    names.sort(key=lambda name: name == "samples")  # that row comes last
     rows = [[name, *(cells.get(name, "-") for cells in columns.values())] for name in names]
-    return [["", *columns], *rows] if rows else []
+    return [["", *columns], *rows]
+
+
+def _column(scores: Scores, split: str, counts: dict[str, int]) -> dict[str, str]:
+    """Return one split's scores as text, by their names without the split's."""
+    prefix = f"{split}_"
+    cells = {}
+    for name, score in scores.items():
+        if name.startswith(prefix):
+            cells[name.removeprefix(prefix)] = "-" if score is None else f"{score:.4f}"
+    samples = counts.get(f"{split}_samples")
+    if cells and samples:
+        cells["samples"] = f"{samples:,}"
+    return cells

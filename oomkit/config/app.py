@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from copy import copy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from oomkit.config.literal import escaped
@@ -23,6 +25,15 @@ from oomkit.support.resources import CONFIGS
 
 _VERSION: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__.startswith("1.3.") else {}
 _HYDRAS_GROUPS = "launcher", "sweeper", "job_logging", "hydra_logging"
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option of a config group that is made in memory, and has no file."""
+
+    group: str
+    settings: Config
+    cleared: Config  # Hydra merges mappings, so those that the settings replace are first set to null
 
 
 class _UsersConfigs(SearchPathPlugin):
@@ -56,10 +67,37 @@ def composing(config_dir: Path | None = None) -> Iterator[None]:
         yield
 
 
-def compose(name: str, overrides: Sequence[str]) -> DictConfig:
-    composed = hydra.compose(name, list(overrides), return_hydra_config=True)
+def compose(name: str, overrides: Sequence[str], options: Sequence[Option] = ()) -> DictConfig:
+    """Run one pass of Hydra, with these `options` chosen for their groups."""
+    with _storing(options) as choices:
+        composed = hydra.compose(name, [*choices, *overrides], return_hydra_config=True)
     HydraConfig.instance().set_config(composed)  # for ${hydra:…}
     return composed
+
+
+def group_names() -> list[str]:
+    return GlobalHydra.instance().config_loader().list_groups("")
+
+
+def group_choices(name: str, overrides: Sequence[str]) -> Config:
+    """Return the options that the overrides, or an `override` in a defaults list, choose for each group."""
+    loader = GlobalHydra.instance().config_loader()
+    return loader.compute_defaults_list(name, list(overrides), RunMode.RUN).overrides.override_choices
+
+
+@contextmanager
+def _storing(options: Sequence[Option]) -> Iterator[list[str]]:
+    """Register the options for the length of the block, and yield the overrides that choose them.
+
+    Hydra copies its whole store in each pass, so options that stayed there would slow all later passes.
+    """
+    store = ConfigStore.instance()
+    with Patches() as patches:
+        patches.set(store, "repo", {name: copy(entry) for name, entry in store.repo.items()})
+        for option in options:
+            store.store("_cleared", option.cleared, option.group, "_global_")
+            store.store("_made", option.settings | {"defaults": ["_cleared", "_self_"]}, option.group, "_global_")
+        yield [f"{option.group}=_made" for option in options]
 
 
 def run_app(config: Config, settings: DictConfig, arguments: Sequence[str], function: Callable[[Any], Any]) -> None:
@@ -69,25 +107,19 @@ def run_app(config: Config, settings: DictConfig, arguments: Sequence[str], func
     """
     kept = OmegaConf.masked_copy(settings, [str(key) for key in settings if key not in ("runtime", "overrides")])
     defaults = ["_self_", *({f"override hydra/{group}": None} for group in _HYDRAS_GROUPS)]
-    with _without_stored_groups():
-        ConfigStore.instance().store("oomkit", escaped(config) | {"defaults": defaults, "hydra": kept})
-        _main(None, "oomkit", None, arguments, partial(_in_own_store, function))
+    store = ConfigStore.instance()
+    without_groups = {name: entry for name, entry in store.repo.items() if name not in ("case", "optimizer")}
+    with Patches() as patches:
+        patches.set(store, "repo", without_groups)
+        store.store("oomkit", escaped(config) | {"defaults": defaults, "hydra": kept})
+        _main(None, "oomkit", None, arguments, function)
 
 
-def _without_stored_groups() -> Patches:
-    """Give Hydra a store of configs without the groups that composing adds, until the result is closed."""
-    patches, store = Patches(), ConfigStore.instance()
-    patches.set(store, "repo", {name: node for name, node in store.repo.items() if name not in ("case", "optimizer")})
-    return patches
-
-
-def _in_own_store(function: Callable[[Any], Any], config: Any) -> Any:
-    with _without_stored_groups():  # what one job stores must not be in the next one's sight
-        return function(config)
-
-
-def show_info(topic: str, name: str, config_dir: Path | None, choices: Sequence[str]) -> None:
-    _main(str(CONFIGS), name, config_dir, [*choices, f"--info={topic}"], print)
+def show_info(
+    topic: str, name: str, config_dir: Path | None, choices: Sequence[str], options: Sequence[Option]
+) -> None:
+    with _storing(options) as stored:
+        _main(str(CONFIGS), name, config_dir, [*stored, *choices, f"--info={topic}"], print)
 
 
 def _main(

@@ -47,7 +47,13 @@ def build_task(config: Config, assets: Any) -> Task:
         raise InputError(f"The model cannot be built: {error}") from None
 
 
+def build_callbacks(config: Config) -> list[Any]:
+    """Return the user's Lightning callbacks. One that is set to null is left out."""
+    return [callback for callback in build(config["callbacks"], "callbacks").values() if callback]
+
+
 def task_package(config: Config) -> str:
+    """Return the top-level package of the task's class."""
     return config["task"]["_target_"].partition(".")[0]
 
 
@@ -62,12 +68,18 @@ def build(node: Any, section: str) -> Any:
     try:
         return instantiate({"_convert_": "all"} | _prepared(node, section))
     except InstantiationException as error:
-        cause = error.__cause__
-        while isinstance(cause, InstantiationException):
-            cause = cause.__cause__
+        cause = _root_cause(error)
         if cause is None or isinstance(cause, TypeError | ImportError):  # such as a logger without its package
             raise InputError(f"{section} cannot be built: {cause or error}") from None
         raise cause from None
+
+
+def _root_cause(error: InstantiationException) -> BaseException | None:
+    """Return the error that Hydra has wrapped, once for each level of nesting."""
+    cause = error.__cause__
+    while isinstance(cause, InstantiationException):
+        cause = cause.__cause__
+    return cause
 
 
 def _prepared(value: Any, section: str) -> Any:

@@ -6,6 +6,7 @@ from oomkit.support.resources import CONFIGS, read_yaml
 
 
 def group_files(group: str, config_dir: Path | None) -> dict[str, Path]:
+    """Return the file of each option of a group. The user's overrule ours, and those named `_*` are no options."""
     folders = [CONFIGS, config_dir] if config_dir else [CONFIGS]
     return {path.stem: path for folder in folders for path in sorted((folder / group).glob("[!_]*.yaml"))}
 
@@ -17,18 +18,20 @@ def case_files(config_dir: Path | None) -> dict[str, Path]:
 def lineage(case: str, config_dir: Path | None) -> list[str]:
     """Return the cases that this one's defaults list builds on, and itself."""
     files = case_files(config_dir)
-    parents = [name for name in read_yaml(files[case]).get("defaults", ()) if isinstance(name, str) and name in files]
-    return [name for parent in parents if parent != case for name in lineage(parent, config_dir)] + [case]
+    ancestors = []
+    for entry in read_yaml(files[case]).get("defaults", ()):
+        if isinstance(entry, str) and entry in files and entry != case:
+            ancestors += lineage(entry, config_dir)
+    return [*ancestors, case]
 
 
 def variants(group: str, case: str, config_dir: Path | None) -> list[str]:
     """Return a case's recipes or sizes: in files of their own, or in the case's file."""
-    names = []
+    files = case_files(config_dir)
+    names: list[str] = []
     for owner in lineage(case, config_dir):
-        names += [
-            *group_files(f"{group}/{owner}", config_dir),
-            *read_yaml(case_files(config_dir)[owner]).get(f"{group}s", ()),
-        ]
+        names += group_files(f"{group}/{owner}", config_dir)
+        names += read_yaml(files[owner]).get(f"{group}s", ())
     default = {"recipe": "reference", "size": "demo"}[group]  # the case's own file, unless it says otherwise
     return list(dict.fromkeys([*names, default]))
 

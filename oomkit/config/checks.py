@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection, Container
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomkit.config.tree import Config, leaves
 from oomkit.support.cards import find_card
@@ -33,19 +33,26 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 def one_of(key: str, name: Any, options: Collection[str]) -> str:
-    if not isinstance(name, str) or name not in options:
-        is_plugin = key in ("hydra/launcher", "hydra/sweeper") and str(name).startswith(_PLUGINS)
-        hint = f" To get it: pip install hydra-{name.split('_')[0]}-{key[6:]}" if is_plugin else ""
-        hint = " A case of your own needs --config-dir." if key == "case" else hint
-        raise InputError(f"{key}={name} does not exist. Choose from: {', '.join(options)}.{hint}")
-    return name
+    """Return the name if it is among a group's options, and refuse it otherwise."""
+    if isinstance(name, str) and name in options:
+        return name
+    message = f"{key}={name} does not exist. Choose from: {', '.join(options)}."
+    if key == "case":
+        message += " A case of your own needs --config-dir."
+    elif key in ("hydra/launcher", "hydra/sweeper") and str(name).startswith(_PLUGINS):
+        plugin = name.split("_")[0]
+        message += f" To get it: pip install hydra-{plugin}-{key.removeprefix('hydra/')}"
+    raise InputError(message)
 
 
 def bug_flags(chosen: Config, bugs: Collection[str]) -> list[str]:
     """Return the chosen flags in the case's order, however they were typed."""
-    asked = [chosen["bug"]] if isinstance(chosen["bug"], str) else list(chosen["bug"] or ())
+    asked = chosen["bug"] or []
+    if not isinstance(asked, list | dict):
+        asked = [asked]
+    known = [*bugs, "original"]
     for flag in asked:
-        if flag not in (known := [*bugs, "original"]):
+        if flag not in known:
             raise InputError(f"bug={flag} is no flag of {chosen['case']}. Its flags are: {', '.join(known)}.")
     if asked and chosen["recipe"] != "reference":
         raise InputError(f"Bug flags break recipe=reference, and do not go with recipe={chosen['recipe']}.")
@@ -53,12 +60,16 @@ def bug_flags(chosen: Config, bugs: Collection[str]) -> list[str]:
 
 
 def unknown_key(key: str, defaults: Config) -> InputError:
+    """Return the error for a key that is no setting, with the one that may have been meant."""
     known = [name for name, _ in leaves(defaults)]
-    if inner := next((name for name in known if name.startswith(key + ".")), None):
-        return InputError(f"{key} is a group of settings. Name one, such as {inner}.")
+    inner = [name for name in known if name.startswith(f"{key}.")]
+    if inner:
+        return InputError(f"{key} is a group of settings. Name one, such as {inner[0]}.")
     near = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
     cure = f"Did you mean {near[0]}?" if near else "See --help."
-    return InputError(f"There is no setting {key}. {cure}" + (f" To add it: +{key}=" if key.startswith(_OPEN) else ""))
+    if key.startswith(_OPEN):
+        cure += f" To add it: +{key}="
+    return InputError(f"There is no setting {key}. {cure}")
 
 
 def check_settings(config: Config, defaults: Config, limits: Config) -> None:
@@ -67,7 +78,8 @@ def check_settings(config: Config, defaults: Config, limits: Config) -> None:
     for key, value in leaves(config):
         if key not in known and not key.startswith((*_OPEN, *mappings)):
             raise unknown_key(key, defaults)
-        if wanted := _violation(value, limits.get(key) or _rule_like(known.get(key))):
+        rule = limits.get(key) or _rule_like(known.get(key))
+        if wanted := _violation(value, rule):
             raise InputError(f"{key}={_typed(value)} is not allowed: it must be {wanted}.")
 
 
@@ -87,9 +99,11 @@ def check_run(config: Config) -> None:
 def check_resumable(config: Config, stored: Config, paths: Container[str]) -> None:
     if Path(config["out"] or config["resume"]).resolve() != Path(config["resume"]).resolve():
         raise InputError("A resumed run stays in its folder. Drop out=, or use init_from= to start a new run from it.")
-    now, before = dict(leaves(config)), dict(leaves(stored))
+    now = dict(leaves(config))
+    before = dict(leaves(stored))
     for key in [*before, *now]:
-        if key not in paths and not re.fullmatch(_FREE_ON_RESUME, key) and now.get(key) != before.get(key):
+        may_change = key in paths or re.fullmatch(_FREE_ON_RESUME, key)
+        if not may_change and now.get(key) != before.get(key):
             raise InputError(
                 f"The run was trained with {key}={before.get(key)} and cannot be resumed with {now.get(key)}. "
                 "Drop that setting, or use init_from= to start a new run from its weights."
@@ -97,14 +111,18 @@ def check_resumable(config: Config, stored: Config, paths: Container[str]) -> No
 
 
 def _rule_like(default: Any) -> str:
-    name = type(default).__name__
-    return f"{name} [0, inf)" if name in ("int", "float") else name if name in _TYPES else "any"
+    """Return the rule for a key that `limits` lacks: its default's type, and for a number no negative value."""
+    kind = type(default).__name__
+    if kind in ("int", "float"):
+        return f"{kind} [0, inf)"
+    return kind if kind in _TYPES else "any"
 
 
 def _violation(value: Any, rule: str | Collection[Any]) -> str | None:
     """Return what the value should have been, if it breaks the rule."""
     if not isinstance(rule, str):
-        return None if value in rule else "one of " + ", ".join(dict.fromkeys(map(_typed, rule)))
+        choices = dict.fromkeys(map(_typed, rule))
+        return None if value in rule else f"one of {', '.join(choices)}"
     match = _RULE.fullmatch(rule)
     if not match or match[1] not in (*_TYPES, "any"):
         raise InputError(f'"{rule}" in limits is no rule. Write a list of choices, or like "int [1, inf) or null".')
@@ -112,15 +130,38 @@ def _violation(value: Any, rule: str | Collection[Any]) -> str | None:
     if kind == "any" or (nullable and value is None):
         return None
     types, wanted = _TYPES[kind]
-    fits = type(value) in types
-    if opening:
-        wanted += f", at least {low}" if opening == "[" else f" above {low}"
-        if math.isfinite(float(high)):
-            wanted += f" and at most {high}" if closing == "]" else f" and below {high}"
-        fits = fits and (value >= float(low) if opening == "[" else value > float(low))
-        fits = fits and (value <= float(high) if closing == "]" else value < float(high))
-    return None if fits else wanted
+    has_type = type(value) in types
+    if not opening:
+        return None if has_type else wanted
+    interval = _Interval(low, high, includes_low=opening == "[", includes_high=closing == "]")
+    if has_type and interval.holds(value):
+        return None
+    return wanted + interval.in_words()
+
+
+class _Interval(NamedTuple):
+    """The range of a rule, with its ends as they are written there."""
+
+    low: str
+    high: str
+    includes_low: bool
+    includes_high: bool
+
+    def holds(self, value: float) -> bool:
+        low, high = float(self.low), float(self.high)
+        fits_low = value >= low if self.includes_low else value > low
+        fits_high = value <= high if self.includes_high else value < high
+        return fits_low and fits_high
+
+    def in_words(self) -> str:
+        words = f", at least {self.low}" if self.includes_low else f" above {self.low}"
+        if math.isfinite(float(self.high)):
+            words += f" and at most {self.high}" if self.includes_high else f" and below {self.high}"
+        return words
 
 
 def _typed(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    """Write a value as it is typed on the command line."""
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,8 +1,10 @@
 """Handing `oomkit train` to Hydra: to show its config, to run it, or to sweep with a launcher and a sweeper."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from hydra.types import RunMode
@@ -12,41 +14,67 @@ from oomkit.config.catalog import case_files
 from oomkit.config.compose import Composed, Composer
 from oomkit.config.literal import escaped, key_of, quote
 from oomkit.config.sweep import Sweep
-from oomkit.config.tree import Config
 from oomkit.runs.folder import new_folder
 from oomkit.support.messages import InputError, log
 from oomkit.support.resources import read_yaml
 
+Train = Callable[[Composed], int]  # runs one job, and returns its exit status
 
-def launch(options: Namespace, train: Callable[[Config], int]) -> int:
+
+def launch(options: Namespace, train: Train) -> int:
+    """Do what the command line of `oomkit train` asks, and return the exit status."""
     composer = Composer(options.config_name, options.config_dir)
     overrides = composer.overrides(options.settings, options.multirun)
     sweep = Sweep(composer, overrides) if options.multirun else None
     first = sweep.first if sweep else composer.compose(overrides)
     if options.info:
-        show_info(options.info, composer.name, composer.config_dir, first.choices)
+        show_info(options.info, composer.name, composer.config_dir, first.choices, first.options)
         return 0
     if options.cfg:
-        flags = [f"--cfg={options.cfg}", *["--resolve"] * (options.resolve or options.cfg == "job")]
-        flags += [f"--package={options.package}"] if options.package else []
-        for number, job in enumerate(map(composer.compose, sweep.jobs()) if sweep else [first]):
-            print("---\n" if number else "", end="")
-            run_app(job.config, job.hydra, flags, print)
+        jobs = map(composer.compose, sweep.jobs()) if sweep else [first]
+        _print_configs(jobs, options)
         return 0
 
     if not sweep and first.hydra.mode is RunMode.MULTIRUN:  # as an experiment may ask
         sweep = Sweep(composer, overrides)
-    hydras = first.hydra.sweep.dir if sweep else first.hydra.run.dir
-    given = first.config["out"] or (hydras if hydras != "." else None)
-    with new_folder(given, "sweep" if sweep else first.config["case"]) as out:
-        if sweep:
+    if sweep:
+        with new_folder(_named_folder(first, first.hydra.sweep.dir), "sweep") as out:
             return sweep.run(out)
-        has_out = first.config["out"] == str(out)
-        job = first if has_out else composer.compose([*overrides, f"++out={quote(escaped(str(out)))}"])
-        _log_notes(job, composer, "size" in map(key_of, overrides))
+    with new_folder(_named_folder(first, first.hydra.run.dir), first.config["case"]) as out:
+        job = _in_folder(first, out, composer, overrides)
+        _log_notes(job, composer, names_size="size" in map(key_of, overrides))
         # `hydra.main` would compose twice more, and has work to do only if somebody has set Hydra's own settings.
-        uses_hydra = any(key_of(word).startswith("hydra") for word in overrides) or not composer.is_shipped(job.choices)
-        return _run(job, train) if uses_hydra else train(job.config)
+        if job.is_shipped and not any(key_of(word).startswith("hydra") for word in overrides):
+            return train(job)
+        return _run_in_hydra(job, train)
+
+
+def _print_configs(jobs: Iterable[Composed], options: Namespace) -> None:
+    flags = [f"--cfg={options.cfg}"]
+    if options.resolve or options.cfg == "job":
+        flags.append("--resolve")
+    if options.package:
+        flags.append(f"--package={options.package}")
+    for number, job in enumerate(jobs):
+        if number:
+            print("---")
+        run_app(job.config, job.hydra, flags, print)
+
+
+def _named_folder(job: Composed, hydras_folder: str) -> str | None:
+    """Return `out`, or else Hydra's own folder if the user has set that."""
+    if job.config["out"]:
+        return job.config["out"]
+    return None if hydras_folder == "." else hydras_folder
+
+
+def _in_folder(job: Composed, out: Path, composer: Composer, overrides: Sequence[str]) -> Composed:
+    """Return the job with `out` as its folder. It is composed again if another setting may interpolate that."""
+    if job.config["out"] == str(out):
+        return job
+    if job.is_shipped and not any("${" in word for word in overrides):
+        return replace(job, config=job.config | {"out": str(out)})
+    return composer.compose([*overrides, f"++out={quote(escaped(str(out)))}"])
 
 
 def _log_notes(job: Composed, composer: Composer, names_size: bool) -> None:
@@ -63,13 +91,13 @@ def _log_notes(job: Composed, composer: Composer, names_size: bool) -> None:
         log.info("This is recipe=reference, the original's network. recipe=tuned %s.", case["tuned_gains"])
 
 
-def _run(job: Composed, train: Callable[[Config], int]) -> int:
+def _run_in_hydra(job: Composed, train: Train) -> int:
     # `hydra.main` returns nothing, and would announce an error that the command explains in one line.
     outcome: Future[int] = Future()
 
     def function(_: Any) -> None:
         try:
-            outcome.set_result(train(job.config))
+            outcome.set_result(train(job))
         except (InputError, OSError) as error:
             outcome.set_exception(error)
 

@@ -12,22 +12,26 @@ from oomkit.support.resources import CONFIGS, read_yaml
 
 # A typed path may use the config's values, as in out=runs/${case}. Any other `${` in it is part of its name.
 _INTERPOLATED = rf"({'|'.join(read_yaml(CONFIGS / 'train.yaml'))}|task|model|loss|optimizer|now)[.:}}]"
+_NEVER = "(?!)"  # a pattern that matches nothing
 _ENTRIES = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]*[^,\s])""")  # of a list, each quoted or not
 
 
 def key_of(argument: str) -> str:
+    """Return an override's key, without its `+` or `~`."""
     if "=" not in argument and not argument.startswith("~"):
         raise InputError(f'"{argument}" is not of the form key=value. Quote a path that has spaces; see --help.')
     return argument.partition("=")[0].lstrip("+~")
 
 
-def escaped(value: Any, unless: str = "(?!)") -> Any:
-    """Return the value with each `${` in its texts kept from being interpolated."""
+def escaped(value: Any, unless: str = _NEVER) -> Any:
+    """Escape each `${` in a value's texts against interpolation, `unless` that pattern follows it."""
     if isinstance(value, dict):
         return {name: escaped(entry) for name, entry in value.items()}
     if isinstance(value, list):
-        return list(map(escaped, value))
-    return re.sub(rf"(\\*)\$\{{(?!{unless})", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [escaped(entry) for entry in value]
+    if isinstance(value, str):
+        return re.sub(rf"(\\*)\$\{{(?!{unless})", r"\1\1\\${", value)  # backslashes before it are doubled
+    return value
 
 
 def quote(text: str) -> str:
@@ -39,24 +43,55 @@ def as_typed(argument: str, paths: Container[str], sweeping: bool = False) -> st
 
     Its own results pass unchanged.
     """
-    key, text = key_of(argument), argument.partition("=")[2]
-    if text == "null" or argument[0] == "~" or (argument.startswith("++") and "'" in text):
+    key = key_of(argument)
+    text = argument.partition("=")[2]
+    is_own_result = argument.startswith("++") and "'" in text
+    if text == "null" or argument.startswith("~") or is_own_result:
         return argument
-    if key.endswith("columns") and not (sweeping and text.count("[") > 1):
-        names = _ENTRIES.findall(text.strip().removeprefix("[").removesuffix("]"))
-        names = [name if re.fullmatch(r"-?\d+", name) else quote(escaped(name.strip("'\""))) for name in names]
-        return f"++{key}=[{','.join(names)}]"
-    if key.endswith(("separator", "allow")) and not re.fullmatch(r"""(['"]).*\1""", text):
+    sweeps_lists = sweeping and text.count("[") > 1
+    if key.endswith("columns") and not sweeps_lists:
+        return f"++{key}={_columns(text)}"
+    if key.endswith(("separator", "allow")) and not _is_quoted(text):
         return f"{key}={quote(escaped(text))}"
-    several = sweeping and key not in ("out", "resume") and not exists(expanduser(text))
-    if key not in paths or (several and text.startswith("choice(")):
-        return argument
-    return f"++{key}={','.join(_path(key, name) for name in (several and _ENTRIES.findall(text)) or [text])}"
+    if key in paths:
+        return _path_override(argument, sweeping)
+    return argument
+
+
+def _is_quoted(text: str) -> bool:
+    return len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+
+
+def _columns(text: str) -> str:
+    """Write a list of columns with each name quoted. A whole number stays one, as it is a position."""
+    entries = []
+    for entry in _ENTRIES.findall(text.strip().removeprefix("[").removesuffix("]")):
+        if re.fullmatch(r"-?\d+", entry):
+            entries.append(entry)
+        else:
+            entries.append(quote(escaped(entry.strip("'\""))))
+    return f"[{','.join(entries)}]"
+
+
+def _path_override(argument: str, sweeping: bool) -> str:
+    """Quote a path. In a sweep commas separate several paths, unless a file of that whole name exists."""
+    key = key_of(argument)
+    text = argument.partition("=")[2]
+    names = [text]
+    if sweeping and key not in ("out", "resume") and not exists(expanduser(text)):
+        if text.startswith("choice("):
+            return argument
+        names = _ENTRIES.findall(text) or [text]
+    return f"++{key}={','.join(_path(key, name) for name in names)}"
 
 
 def _path(key: str, text: str) -> str:
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+    if _is_quoted(text):
         text = text[1:-1]
     if not text:
         raise InputError(f"{key}= names no path.")
-    return text if text == "null" else quote(escaped(text, "(?!)" if exists(expanduser(text)) else _INTERPOLATED))
+    if text == "null":
+        return text
+    if exists(expanduser(text)):
+        return quote(escaped(text))
+    return quote(escaped(text, unless=_INTERPOLATED))

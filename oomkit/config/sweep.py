@@ -12,10 +12,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ValueType
 from hydra.utils import get_object
-from omegaconf import OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from oomkit.config.app import composing, run_app
-from oomkit.config.compose import Composed, Composer, explained
+from oomkit.config.compose import Composer, explained
 from oomkit.config.literal import escaped, key_of
 from oomkit.config.tree import leaves
 from oomkit.runs.sweep import run_job, supervise
@@ -32,7 +32,8 @@ class Sweep:
         self._add(overrides)
         self.first = composer.compose(next(self.jobs()))
         if params := self.first.hydra.sweeper.get("params"):
-            self.overrides, self.values = {}, {}
+            self.overrides.clear()
+            self.values.clear()
             self._add([*(f"{key}={value}" for key, value in params.items()), *overrides])
             self.first = composer.compose(next(self.jobs()))
 
@@ -40,7 +41,8 @@ class Sweep:
         with composing(self.composer.config_dir), explained():
             parser = OverridesParser.create(GlobalHydra.instance().config_loader())
             for word in overrides:
-                key, parsed = key_of(word), parser.parse_overrides([word])[0]
+                key = key_of(word)
+                parsed = parser.parse_overrides([word])[0]
                 self.values.pop(key, None)
                 if parsed.is_sweep_override() and parsed.is_hydra_override():
                     raise InputError(f"{key} is a setting of Hydra's own, and cannot be swept.")
@@ -59,38 +61,64 @@ class Sweep:
             yield _with_values(self.overrides, dict(zip(self.values, values, strict=True)))
 
     def run(self, root: Path) -> int:
-        settings, worst = self.first.hydra, math.nan
+        """Run the jobs in folders under `root`, and return the exit status."""
+        settings = self.first.hydra
         searches = "direction" in settings.sweeper  # as Optuna has
-        for job in () if searches else list(self.jobs())[1:]:
-            self.composer.compose(job)  # a bad setting is refused before the first job
+        if not searches:
+            for job in list(self.jobs())[1:]:
+                self.composer.compose(job)  # a bad setting is refused before the first job
+
+        worst = math.nan  # the score of a job that fails
         with read_write(settings), open_dict(settings):
-            settings.mode, settings.sweep.dir = "MULTIRUN", escaped(str(root))
+            settings.mode = "MULTIRUN"
+            settings.sweep.dir = escaped(str(root))
             if "params" in settings.sweeper:
                 settings.sweeper.params = None
             if searches:
-                higher = get_object(self.first.config["task"]["_target_"]).higher_is_better
-                worst = -math.inf if higher else math.inf
-                if "hydra.sweeper.direction" not in self.overrides:
-                    settings.sweeper.direction = "maximize" if higher else "minimize"
-        options = [f"--config-name={self.composer.name}"]
-        options += [f"--config-dir={folder.resolve()}"] if (folder := self.composer.config_dir) else []
-        fixed = {key: word for key, word in self.overrides.items() if not key.startswith(("hydra.", "hydra/"))}
-        function = partial(_job, options, fixed, worst)
-        swept = [self._as_plain_value(key, self.first) for key in self.values]
-        with explained():
-            return supervise(root, partial(run_app, self.first.config, settings, swept, function), searches)
+                worst = self._direct_search(settings.sweeper)
 
-    def _as_plain_value(self, key: str, first: Composed) -> str:
+        fixed = {key: word for key, word in self.overrides.items() if not key.startswith(("hydra.", "hydra/"))}
+        run_one = partial(_job, self._job_options(), fixed, worst)
+        swept = [self._as_plain_value(key) for key in self.values]
+        run_all = partial(run_app, self.first.config, settings, swept, run_one)
+        with explained():
+            return supervise(root, run_all, searches)
+
+    def _direct_search(self, sweeper: DictConfig) -> float:
+        """Have the sweeper seek the task's best score, unless the user has set a direction. Return the worst score."""
+        higher_is_better = get_object(self.first.config["task"]["_target_"]).higher_is_better
+        if "hydra.sweeper.direction" not in self.overrides:
+            sweeper.direction = "maximize" if higher_is_better else "minimize"
+        return -math.inf if higher_is_better else math.inf
+
+    def _job_options(self) -> list[str]:
+        options = [f"--config-name={self.composer.name}"]
+        if self.composer.config_dir:
+            options.append(f"--config-dir={self.composer.config_dir.resolve()}")
+        return options
+
+    def _as_plain_value(self, key: str) -> str:
         """Return a swept override for the first job's config, where the choice of a group may be no key at all."""
-        is_leaf = key in dict(leaves(first.config)) and key.partition(".")[0] not in self.values.keys() - {key}
-        return f"{'' if is_leaf else '++'}{key}={self.overrides[key].partition('=')[2]}"
+        values = self.overrides[key].partition("=")[2]
+        section = key.partition(".")[0]
+        is_inside_a_swept_group = section != key and section in self.values
+        if key in dict(leaves(self.first.config)) and not is_inside_a_swept_group:
+            return f"{key}={values}"
+        return f"++{key}={values}"
 
 
 def _with_values(overrides: dict[str, str], values: dict[str, str]) -> list[str]:
-    return [f"{word.partition('=')[0]}={values[key]}" if key in values else word for key, word in overrides.items()]
+    """Return the overrides, with these values in place of the swept ones. Each keeps its `+` or `++`."""
+    words = []
+    for key, word in overrides.items():
+        if key in values:
+            word = f"{word.partition('=')[0]}={values[key]}"
+        words.append(word)
+    return words
 
 
 def _job(options: list[str], overrides: dict[str, str], worst: float, config: Any) -> float:
+    """Run the job that the sweeper has picked, and return its score."""
     hydra = HydraConfig.get()
     picked: Any = OmegaConf.to_container(hydra.overrides.task)
     values = {key_of(word): word.partition("=")[2] for word in picked}

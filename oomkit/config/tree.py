@@ -1,7 +1,6 @@
 """Configs are plain nested dicts once Hydra has composed them."""
 
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 Config = dict[str, Any]
@@ -18,8 +17,12 @@ def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def nested(config: Config) -> Config:
     """Return the settings with each dotted key at their top written out as nested ones."""
-    parts = (reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], value) for key, value in config.items())
-    return reduce(overlay, parts, {})
+    result: Config = {}
+    for key, value in config.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        result = overlay(result, value)
+    return result
 
 
 def overlay(base: Config, changes: Config) -> Config:
