@@ -2,12 +2,18 @@ import ast
 import json
 import sys
 import tomllib
+from unittest import mock
 
+import hydra
 import pytest
 from helpers import CASES, ROOT, command, train
+from hydra.core.config_store import ConfigStore
 
 from oomkit import InputError
 from oomkit.config.compose import Composer, train_config
+from oomkit.training import device
+
+SMALL = "case=latent_space", "size=smoke", "trainer.max_steps=3"
 
 
 @pytest.mark.parametrize(
@@ -20,6 +26,8 @@ from oomkit.config.compose import Composer, train_config
         ("+typo=3", "no setting typo"),
         ("case=nope", "recsys_dssm"),
         ("recipe=fast", "reference, tuned"),
+        ("recipe=1", "reference, tuned"),
+        ("bug=1", "no flag of recsys_dssm"),
         ("bug=all_pairs", "no flag of recsys_dssm.*dense_input"),
         ("bug=dense_input recipe=tuned", "do not go with"),
         ("memory.budget=11", "unit"),
@@ -95,7 +103,7 @@ def test_no_code_names_a_bug_and_a_model_can_be_lifted(package):
         for name in imports(path):
             top = name.partition(".")[0]
             assert "bugs" not in name.split("."), f"{path} names bugs.py"
-            assert top != "oomkit" or path.name != "model.py", f"{path} cannot be lifted"
+            assert top != "oomkit" or path != ROOT / package / "model.py", f"{path} cannot be lifted"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -118,3 +126,35 @@ def test_a_case_s_own_file_stays_the_default_beside_a_recipe_with_dotted_keys(tm
     composer = Composer("train", tmp_path)
     dims = [composer.compose(["case=mine", *more]).config["model"]["dim"] for more in ([], ["recipe=deep"])]
     assert dims == [2, 7]
+
+
+def test_a_run_s_config_takes_one_pass_of_hydra_and_leaves_nothing_in_its_store(tmp_path):
+    train(tmp_path, *SMALL, "optimizer=sgd")
+    for settings in (SMALL, [f"resume={tmp_path}"], [f"init_from={tmp_path}"]):
+        with mock.patch("hydra.compose", wraps=hydra.compose) as compose:
+            train_config(settings)
+        assert compose.call_count == 1
+    assert ConfigStore.instance().repo.keys().isdisjoint({"case", "earlier", "optimizer"})
+
+
+def test_an_edit_of_the_user_s_own_file_is_seen_by_the_next_command(tmp_path):
+    (tmp_path / "case").mkdir()
+    for dim in (3, 4):
+        text = f"# @package _global_\ndefaults: [latent_space, _self_]\nsizes: {{demo: {{model.dim: {dim}}}}}\n"
+        (tmp_path / "case" / "mine.yaml").write_text(text)
+        assert train_config(["case=mine"], tmp_path)["model"]["dim"] == dim
+
+
+def test_patience_warns_once_where_the_last_epoch_is_kept_but_not_from_trained_weights(tmp_path, notes):
+    train(tmp_path / "first", *SMALL, "patience=1")
+    train(tmp_path / "first", f"resume={tmp_path / 'first'}", "trainer.max_steps=4")
+    train(tmp_path / "second", f"init_from={tmp_path / 'first'}", "patience=2", "trainer.max_steps=1")
+    assert [note.partition(":")[0] for note in notes if note.startswith("patience")] == ["patience=1 has no effect"]
+
+
+@pytest.mark.parametrize(("case", "warnings"), [("recsys_dssm", 1), ("latent_space", 0)])
+def test_triton_warns_once_if_the_model_has_no_such_kernel(tmp_path, monkeypatch, notes, case, warnings):
+    monkeypatch.setattr(device, "find_spec", lambda name: True)
+    short = "trainer.max_epochs=2", "trainer.limit_train_batches=1", "trainer.limit_val_batches=1"
+    train(tmp_path, f"case={case}", "triton=true", "trainer.accelerator=cpu", *short)
+    assert sum(note.startswith("triton=true has no effect") for note in notes) == warnings

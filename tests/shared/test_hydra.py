@@ -36,12 +36,19 @@ def mine(tmp_path, monkeypatch):
     return write
 
 
+@pytest.fixture(autouse=True)
+def _no_pictures(monkeypatch):
+    """No test here looks at the report, whose pictures take a quarter of a short run."""
+    monkeypatch.setattr("oomkit.report.embedded", lambda draw: "")
+
+
 def table(folder):
     return list(csv.DictReader((folder / "sweep.csv").read_text().splitlines()))
 
 
 def test_an_experiment_chooses_groups_and_interpolates_its_folder(mine):
-    assert main(["train", "--config-dir", str(mine("experiment/mine.yaml", EXPERIMENT)), "+experiment=mine"]) == 0
+    folder = mine("experiment/mine.yaml", EXPERIMENT)
+    assert main(["train", "--config-dir", str(folder), "+experiment=mine", "trainer.max_steps=3"]) == 0
     stored = yaml.safe_load(Path("runs/latent_space-3/config.yaml").read_text())
     assert (stored["recipe"], stored["model"]["node_bias"], stored["model"]["dim"]) == ("tuned", True, 3)
     assert sorted(path.name for path in Path().iterdir()) == ["conf", "runs"]
@@ -78,6 +85,7 @@ def test_a_primary_config_of_ones_own_builds_on_train(mine, capsys):
 
 
 def test_info_lists_the_files_that_apply():
+    # In a process of its own, since Hydra prints this through logging, which it sets up for the whole process.
     done = command("train.py", "--info", "defaults", "case=latent_space", "bug=original", "logger=csv")
     assert all(name in done.stdout for name in ("size/latent_space/demo", "bug/latent_space/all_pairs", "logger/csv"))
 
@@ -161,18 +169,15 @@ def test_tensorboard_gets_the_scores_and_the_hyperparameters(tmp_path):
     assert yaml.safe_load((folder / "hparams.yaml").read_text())["model"]["dim"] == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "more", "factor"),
-    [
-        ("CosineAnnealingLR", "", 0),
-        ("OneCycleLR", ",max_lr:0.003", 0),
-        ("StepLR", ",step_size:50", 0.1),
-        ("ReduceLROnPlateau", ",patience:0,threshold:100", 0.1),
-    ],
-)
-def test_any_scheduler_of_torch_is_told_the_length_of_the_run(tmp_path, name, more, factor):
+COSINE = "CosineAnnealingLR", "", 3, 0
+PLATEAU = "ReduceLROnPlateau", ",patience:0,threshold:100", 3, 0.1
+SCHEDULERS = [COSINE, PLATEAU, ("OneCycleLR", ",max_lr:0.003", "null", 0), ("StepLR", ",step_size:4", 3, 0.1)]
+
+
+@pytest.mark.parametrize(("name", "more", "batches", "factor"), matrix(SCHEDULERS, COSINE, PLATEAU))
+def test_any_scheduler_of_torch_is_told_the_length_of_the_run(tmp_path, name, more, batches, factor):
     schedule = f"+schedule={{_target_:torch.optim.lr_scheduler.{name}{more}}}"
-    train(tmp_path, "~schedule", schedule, "trainer.max_epochs=2")
+    train(tmp_path, "~schedule", schedule, "trainer.max_epochs=2", f"trainer.limit_train_batches={batches}")
     dense = torch.load(tmp_path / "checkpoints" / "last.ckpt")["optimizer_states"][0]["param_groups"][1]
     assert dense["lr"] == pytest.approx(0.003 * factor, abs=1e-5)
     assert train_config([f"resume={tmp_path}"])["schedule"].keys().isdisjoint({"warmup", "decay"})
@@ -188,24 +193,41 @@ def test_a_sweep_takes_names_as_typed_and_cfg_only_prints_its_jobs(capsys):
     assert all(job["data"]["columns"] == ["#1 id", "товар"] and job["out"].endswith("a,b") for job in jobs)
 
 
-def test_a_bad_setting_of_a_later_job_is_refused_before_the_first(tmp_path):
-    done = command("train.py", "-m", "case=siamese_lstm,cluster_lstm", "model.hidden=8,0", f"out={tmp_path}")
-    assert (done.returncode, "at least 1" in done.stderr, (tmp_path / "0").exists()) == (2, True, False)
+def test_a_bad_setting_of_a_later_job_is_refused_before_the_first(tmp_path, capsys):
+    status = main(["train", "-m", "case=siamese_lstm,cluster_lstm", "model.hidden=8,0", f"out={tmp_path}"])
+    assert (status, "at least 1" in capsys.readouterr().err, (tmp_path / "0").exists()) == (2, True, False)
 
 
-LAUNCHERS = ["basic", "joblib", "submitit_local"]
+@pytest.fixture
+def sweep_in_this_process(monkeypatch, capsys):
+    """Stands in for `command`, and runs the jobs here too: each new process takes seconds to import torch."""
+
+    def run(script, *arguments):
+        status = main(["train", *arguments])
+        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+    def run_job(words):
+        assert words[:3] == [sys.executable, "-m", "oomkit"]
+        return main(words[3:]), False
+
+    monkeypatch.setattr("oomkit.runs.sweep._run_passing_signals_on", run_job)
+    return run
 
 
-@pytest.mark.parametrize("launcher", matrix(LAUNCHERS, "basic"))
-def test_a_launcher_gives_each_job_its_folder_and_the_sweep_its_table(tmp_path, launcher):
+LAUNCHERS = [("basic", False), ("basic", True), ("joblib", True), ("submitit_local", True)]
+
+
+@pytest.mark.parametrize(("launcher", "new_processes"), matrix(LAUNCHERS, ("basic", False)))
+def test_a_launcher_gives_each_job_its_folder_and_the_sweep_its_table(tmp_path, request, launcher, new_processes):
     out = tmp_path / "a, б"
-    done = command("train.py", "-m", f"hydra/launcher={launcher}", *SMALL, "recipe=reference,tuned", f"out={out}")
+    run = command if new_processes else request.getfixturevalue("sweep_in_this_process")
+    done = run("train.py", "-m", f"hydra/launcher={launcher}", *SMALL, "recipe=reference,tuned", f"out={out}")
     assert done.returncode == 0, done.stderr
     rows = table(out)
     assert [row["recipe"] for row in rows] == ["reference", "tuned"] and "size" not in rows[0]
     assert [float(row["val_auc"]) for row in rows] == [result_of(out / job)["metrics"]["val_auc"] for job in "01"]
     assert f"{float(rows[1]['val_auc']):.4f}" in done.stdout.partition("tensors  RSS")[2]
-    assert command("train.py", "-m", *SMALL, f"out={out}").returncode == 2
+    assert main(["train", "-m", *SMALL, f"out={out}"]) == 2
 
 
 @pytest.mark.slow
@@ -243,15 +265,18 @@ def test_each_job_of_a_sweep_has_ranks_of_its_own(tmp_path):
     assert json.loads((tmp_path / "1" / "job.json").read_text())["exit_status"] == 0
 
 
-@pytest.mark.parametrize(
-    ("case", "key"),
-    matrix([("latent_space", "optimizer"), ("recsys_dssm", "optimizer.dense")], ("recsys_dssm", "optimizer.dense")),
-)
-def test_the_optimizer_group_replaces_the_cases_own_with_its_arguments(tmp_path, case, key):
-    settings = f"case={case}", "recipe=tuned", "optimizer=sgd", f"{key}.lr=0.02"
-    optimizer = train_config(settings)["optimizer"]
+OPTIMIZER_KEYS = [("latent_space", "optimizer"), ("recsys_dssm", "optimizer.dense")]
+
+
+@pytest.mark.parametrize(("case", "key"), OPTIMIZER_KEYS)
+def test_the_optimizer_group_replaces_the_cases_own_with_its_arguments(case, key):
+    optimizer = train_config([f"case={case}", "recipe=tuned", "optimizer=sgd", f"{key}.lr=0.02"])["optimizer"]
     assert optimizer.get("dense", optimizer) == {"_target_": "torch.optim.SGD", "lr": 0.02, "momentum": 0.9}
-    train(tmp_path, *settings, "trainer.max_steps=2")
+
+
+@pytest.mark.parametrize(("case", "key"), matrix(OPTIMIZER_KEYS, ("latent_space", "optimizer")))
+def test_a_run_with_an_optimizer_of_the_group_is_resumed_with_that_one_alone(tmp_path, case, key):
+    train(tmp_path, f"case={case}", "recipe=tuned", "optimizer=sgd", f"{key}.lr=0.02", "trainer.max_steps=2")
     train(tmp_path, f"resume={tmp_path}", "optimizer=adam", status=2)
     assert train(tmp_path, f"resume={tmp_path}", "trainer.max_steps=3")["metrics"]["steps"] == 3
 
