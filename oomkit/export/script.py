@@ -7,6 +7,7 @@ Only `from MODULE import NAME` is followed, and two modules must not use one nam
 import ast
 import inspect
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
@@ -38,8 +39,10 @@ class _Bundle:
 
     def take(self, module: str, names: set[str]) -> None:
         """Collect whatever binds these names in a module, and all that it uses in turn."""
-        source = inspect.getsource(import_module(module))
-        for statement in ast.parse(source).body:
+        imported = import_module(module)
+        source = inspect.getsource(imported)
+        is_package = hasattr(imported, "__path__")
+        for statement in _statements(source, is_package):
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._take_import(statement, names)
             elif _defined(statement) & names and (module, statement.lineno) not in self._seen:
@@ -58,6 +61,15 @@ class _Bundle:
             self.imports.update(f"from {origin} import {ast.unparse(alias)}" for alias in wanted)
         elif wanted:
             self.take(origin, {alias.name for alias in wanted})
+
+
+def _statements(source: str, is_package: bool) -> Iterator[ast.stmt]:
+    """Yield a module's statements. A lazy package lists the imports of its names under `if TYPE_CHECKING:`."""
+    for statement in ast.parse(source).body:
+        if is_package and isinstance(statement, ast.If) and ast.unparse(statement.test) == "TYPE_CHECKING":
+            yield from statement.body
+        else:
+            yield statement
 
 
 def _is_from_standard_library(import_line: str) -> bool:
