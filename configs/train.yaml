@@ -24,7 +24,7 @@ init_from: null     # a run's folder to fine-tune from; it brings its case, reci
 patience: 5         # stop after this many validations without a better score; null never stops
 save_every: 600     # seconds between saves within an epoch; null saves only at its end
 refit: 0.0          # then train on train and validation together, for this share of the epochs that it took
-triton: false       # on CUDA, use the Triton kernels and not their twins in plain torch
+triton: false       # on CUDA, use the Triton kernels and not their twins in plain torch; a run without one warns
 
 memory:
   budget: null      # such as 11GiB
