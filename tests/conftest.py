@@ -1,10 +1,12 @@
 import gc
 import logging
 
-import pytest
-import torch
-from hypothesis import HealthCheck, settings
-from standin.process import DeviceProcess
+gc.disable()  # until the tests are collected: the collector would take a third of the time of their imports
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+from standin.process import DeviceProcess  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -14,6 +16,14 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # the libraries' objects never die, and each full collection would walk them all
+    gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_late_imports():
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +49,7 @@ def notes():
     logger.removeFilter(keep)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def device():
     """Runs commands on the stand-in device."""
     with DeviceProcess() as process:

@@ -70,7 +70,7 @@ def test_rows_start_alike_in_any_number_of_processes(size, count):
     assert len(whole.unique(dim=0)) == size
 
 
-@pytest.mark.parametrize(("count", "accumulated"), matrix([(2, 3), (3, 2)], (3, 2)))
+@pytest.mark.parametrize(("count", "accumulated"), matrix([(2, 3), (3, 2)], (2, 3)))
 def test_with_the_same_batches_any_number_of_processes_ends_with_the_same_weights(tmp_path, files, count, accumulated):
     settings = *SHARDED, *files, "trainer.gradient_clip_val=0.05", "trainer.max_epochs=2", "refit=0"
     with mock.patch.object(sharding, "PIECE_BYTES", 2**23):

@@ -1,5 +1,6 @@
 """Every flag of every case: its symptom, and its plan."""
 
+import json
 import math
 from functools import cache
 
@@ -189,31 +190,34 @@ ORIGINALS = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_original_is_planned_at_its_full_size_in_little_memory(tmp_path, case):
-    setting, phase, gibibytes, kind, words = ORIGINALS[case]
-    done = command("train.py", f"case={case}", "size=source", "bug=original", "plan=true", setting, f"out={tmp_path}")
-    assert done.returncode == 3, done.stderr
-    result = result_of(tmp_path)
-    assert result["memory"]["stopped_in"] == phase
-    assert peak(result) == pytest.approx(gibibytes * GiB, rel=0.15 if case == "latent_space" else 0.1)
-    assert result["memory"]["peak_rss_bytes"] < 1.2 * GiB
-    assert result["findings"][0]["kind"] == kind
-    assert words in result["findings"][0]["cause"]
-    assert words in (tmp_path / "report.html").read_text()
+def full_size(case, *settings):
+    return f"case={case}", "size=source", "plan=true", *settings
+
+
+IN_TURN = """
+import json, sys
+from oomkit.cli import main
+print(json.dumps([main(["train", *settings]) for settings in json.loads(sys.argv[1])]))
+"""
+
+
+def test_all_five_originals_are_planned_at_their_full_size_in_little_memory_and_crash_as_posted(tmp_path):
+    plans = [full_size(case, "bug=original", ORIGINALS[case][0], f"out={tmp_path / case}") for case in CASES]
+    done = command("-c", IN_TURN, json.dumps(plans))  # in one process of their own, whose RSS is theirs alone
+    assert done.stdout.splitlines()[-1] == json.dumps([3] * 5), done.stderr
+    for case in CASES:
+        _, phase, gibibytes, kind, words = ORIGINALS[case]
+        result = result_of(tmp_path / case)
+        assert result["memory"]["stopped_in"] == phase, case
+        assert peak(result) == pytest.approx(gibibytes * GiB, rel=0.15 if case == "latent_space" else 0.1), case
+        assert result["memory"]["peak_rss_bytes"] < 1.5 * GiB, case  # with the imports of all the cases so far
+        assert result["findings"][0]["kind"] == kind, case
+        assert words in result["findings"][0]["cause"]
+        assert words in (tmp_path / case / "report.html").read_text()
 
 
 @pytest.mark.parametrize("case", matrix(CASES, "latent_space"))
-def test_on_a_card_of_the_posters_size_the_original_does_not_fit_and_its_fix_does(tmp_path, case):
+def test_on_a_card_of_the_posters_size_the_original_does_not_fit_and_its_fix_does(tmp_path, capsys, case):
     for variant, status in (("bug=original", 3), ("recipe=reference", 0)):
-        done = command(
-            "train.py",
-            f"case={case}",
-            "size=source",
-            variant,
-            "plan=true",
-            "memory.gpu=t4",
-            f"out={tmp_path / variant[:3]}",
-        )
-        assert done.returncode == status, done.stderr
-        assert "the t4's" in done.stdout + done.stderr
+        train(tmp_path / str(status), *full_size(case, variant, "memory.gpu=t4"), status=status)
+        assert "the t4's" in "".join(capsys.readouterr())

@@ -136,7 +136,7 @@ def test_a_validation_file_serves_every_run_of_a_line_until_one_trains_on_it(tmp
     second = fine_tuned(kind(new, val), first)
     assert size(second.splits["val"]) == 40 and second.validates_as_earlier
     trained = second.splits["train"]
-    assert case != "latent_space" or trained.edges.shape[1] == 80
+    assert case != "latent_space" or trained.known.pairs.shape[1] == 80
     assert case != "recsys_dssm" or len(trained) == 80
     third = fine_tuned(kind(val), second)
     assert 0 < size(third.splits["val"]) <= 13

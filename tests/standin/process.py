@@ -14,6 +14,9 @@ import standin
 from standin.usage import USAGE, Call
 from standin.waits import WAITS
 
+# As source, since a function would have its module, and with it torch, imported while the collector is still on.
+_START = "import gc; gc.disable(); import standin.process; standin.install(); gc.freeze(); gc.enable()"
+
 
 class DeviceRun(NamedTuple):
     result: dict  # result.json
@@ -24,7 +27,7 @@ class DeviceRun(NamedTuple):
 
 class DeviceProcess(ProcessPoolExecutor):
     def __init__(self):
-        super().__init__(1, multiprocessing.get_context("spawn"), standin.install)
+        super().__init__(1, multiprocessing.get_context("spawn"), exec, (_START, {}))
 
     def call(self, function, *arguments, **options):
         """Call a function of an importable module there, such as `helpers.predict`."""
