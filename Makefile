@@ -10,8 +10,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 run: $(READY)  ## train the default case on generated data; add settings with ARGS="case=ocr_crnn"
 	$(BIN)/python train.py $(ARGS)
 
-test: lint  ## one example of each slow matrix
-	$(PYTEST) -m "not slow"
+test: $(READY)  ## lint, and beside it the tests, with one example of each slow matrix
+	$(MAKE) --no-print-directory lint & $(PYTEST) -m "not slow"; tests=$$?; wait $$! && exit $$tests
 
 test-all: lint
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[sweeps]"

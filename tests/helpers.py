@@ -8,6 +8,7 @@ import sys
 import zipfile
 from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
@@ -113,10 +114,16 @@ def command(*arguments, **options):
 
 
 def run_fix_alone(case, script, folder):
-    """Run a script beside a copy of the case's fix.py."""
-    shutil.copy(ROOT / case / "fix.py", folder)
-    done = command("-E", "-c", f"import torch\ntorch.manual_seed(0)\n{script}", cwd=folder)
-    assert done.returncode == 0, done.stderr
+    """Run a script that imports `fix` from a copy of the case's file, while none of our packages can be imported."""
+    copy = shutil.copy(ROOT / case / "fix.py", folder)
+    ours = [name for name in sys.modules if name.partition(".")[0] in ("oomkit", *CASES)]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (*ours, *CASES):
+            patch.setitem(sys.modules, name, None)
+        fix = ModuleType("fix")
+        patch.setitem(sys.modules, "fix", fix)
+        exec(compile(Path(copy).read_text(), copy, "exec"), vars(fix))
+        exec(script, {"torch": torch})
 
 
 def weights(out, checkpoint=None):

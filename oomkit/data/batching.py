@@ -225,6 +225,9 @@ class Loader:
             self._pool = _Workers(self.samples, self.workers)
         return self._pool.collate(draws)
 
+    def end_workers(self) -> None:
+        self._pool = None  # torch stops them when their DataLoader goes
+
     def state_dict(self) -> dict[str, Any]:
         """Tells Lightning that this loader can resume. All its state is the trainer's position."""
         return {}

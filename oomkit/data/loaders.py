@@ -21,6 +21,7 @@ class SplitLoaders(LightningDataModule):
         self.usual_length = usual_length
         self.splits: dict[str, Samples] = {}
         self.training_split = "train"  # or "refit"
+        self._loaders: list[Loader] = []
 
     def train_dataloader(self) -> Loader:
         loader = self._loader(self.training_split, self.batch_size)
@@ -44,7 +45,7 @@ class SplitLoaders(LightningDataModule):
 
     def _loader(self, split: str, batch_size: int) -> Loader:
         samples = self.splits[split]
-        return Loader(
+        loader = Loader(
             samples,
             batch_size=1 if samples.are_batches else batch_size,
             seed=self.seed,
@@ -53,6 +54,13 @@ class SplitLoaders(LightningDataModule):
             workers=self.workers,
             usual_length=self.usual_length,
         )
+        self._loaders.append(loader)
+        return loader
+
+    def teardown(self, stage: str) -> None:
+        """End the workers now. Left to the garbage collector, each spawned one would hold it up for five seconds."""
+        while self._loaders:
+            self._loaders.pop().end_workers()
 
     def _position(self) -> tuple[int, int]:
         """Return the epoch, and how many of its batches are done."""

@@ -1,34 +1,27 @@
 """fix.py, as someone who copies it meets it."""
 
-import shutil
-
 import pytest
 import torch
-from helpers import ROOT, command
+from helpers import run_fix_alone
 
 from cluster_lstm import compiled_sums, fix
 from cluster_lstm.bugs import sums_from_cube
 from oomkit.memory import trace
 from oomkit.support.units import GiB, MiB
 
-FILE = ROOT / "cluster_lstm" / "fix.py"
 BOTH = pytest.mark.parametrize("sums", [fix.tiled_sums, compiled_sums])
 ALONE = """
-import sys, torch
 from fix import tiled_sums
 
 p, a = torch.randn(300, 64, dtype=torch.float64).requires_grad_(), torch.rand(100, 64).double().requires_grad_()
 w = 1 / (1 + a[:, :, None] * ((p[:, :, None] - p.T[None]) ** 2)[:100])
 cube, ours = (w * p.T).sum(2) / w.sum(2), torch.div(*tiled_sums(p[:100], a, p))
 torch.testing.assert_close(*([out, *torch.autograd.grad(out.sin().sum(), [p, a])] for out in (ours, cube)))
-assert not {"oomkit", "cluster_lstm"} & set(sys.modules)
 """
 
 
 def test_copied_alone_it_gives_the_cubes_values_and_gradients(tmp_path):
-    shutil.copy(FILE, tmp_path)
-    done = command("-E", "-c", ALONE, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    run_fix_alone("cluster_lstm", ALONE, tmp_path)
 
 
 def test_the_originals_28_steps_peak_under_50_mib_where_the_cube_takes_over_4_gib():

@@ -1,20 +1,16 @@
 """fix.py, as someone who copies it meets it."""
 
-import shutil
-
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, command
+from helpers import run_fix_alone
 
 from benchmarks.time_ocr_crnn import Original
 from ocr_crnn.fix import validate
 from oomkit.memory import trace
 from oomkit.support.units import GiB
 
-FILE = ROOT / "ocr_crnn" / "fix.py"
 ALONE = """
-import sys, torch
 from fix import validate
 
 class Reader(torch.nn.Linear):
@@ -29,15 +25,12 @@ alone = [
     for line, width, text, length in zip(columns, widths, targets, lengths)
 ]
 torch.testing.assert_close(torch.tensor(ours), sum(alone) / 3)
-assert not {"oomkit", "ocr_crnn"} & set(sys.modules)
 """
 BATCH = torch.randn(2, 3, 50, 200), torch.tensor([200, 200]), torch.arange(1, 11).view(2, 5), torch.tensor([5, 5])
 
 
 def test_copied_alone_it_gives_the_mean_of_each_lines_loss_without_padding_or_dropout(tmp_path):
-    shutil.copy(FILE, tmp_path)
-    done = command("-E", "-c", ALONE, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    run_fix_alone("ocr_crnn", ALONE, tmp_path)
 
 
 def as_the_original(model, batches):

@@ -1,18 +1,14 @@
 """fix.py, as someone who copies it meets it."""
 
-import shutil
-
 import pytest
 import torch
-from helpers import ROOT, command
+from helpers import run_fix_alone
 from torch import nn
 
 from oomkit.memory import trace
 from siamese_lstm.fix import MaskedBiLSTM, masked_max, real_steps
 
-FILE = ROOT / "siamese_lstm" / "fix.py"
 ALONE = """
-import sys, torch
 from fix import MaskedBiLSTM, masked_max, real_steps
 
 original, ours = torch.nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True), MaskedBiLSTM(4, 5, 2)
@@ -23,14 +19,11 @@ words, lengths = torch.randn(3, 9, 4, requires_grad=True), torch.tensor([6, 1, 9
 pooled = masked_max(ours(words, lengths), real_steps(lengths, 9))
 alone = torch.stack([original(text[:length])[0].amax(0) for text, length in zip(words, lengths)])
 torch.testing.assert_close(*([out, *torch.autograd.grad(out.sin().sum(), words)] for out in (pooled, alone)))
-assert not {"oomkit", "siamese_lstm"} & set(sys.modules)
 """
 
 
 def test_copied_alone_it_pools_what_the_originals_lstm_gives_for_each_text_without_padding(tmp_path):
-    shutil.copy(FILE, tmp_path)
-    done = command("-E", "-c", ALONE, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    run_fix_alone("siamese_lstm", ALONE, tmp_path)
 
 
 def peak(features, lstm, width):

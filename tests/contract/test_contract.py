@@ -4,7 +4,7 @@ import errno
 import json
 import shutil
 import signal
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pytest
@@ -60,9 +60,22 @@ class Story:
         return low <= scores[monitor] <= high
 
 
-@pytest.fixture(scope="module", params=matrix(SUBJECTS, *QUICK, "own_case"))
-def story(request, tmp_path_factory):
-    return Story(SUBJECTS[request.param], tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="module")
+def stories(tmp_path_factory):
+    return cache(lambda name: Story(SUBJECTS[name], tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def story(request, stories):
+    return stories(request.param)
+
+
+def quick_for(*names):
+    """Hold every subject to a promise. `make test` holds these, which are few where the framework alone keeps it."""
+    return pytest.mark.parametrize("story", matrix(SUBJECTS, *names), indirect=True)
+
+
+each_case = quick_for(*QUICK, "own_case")
 
 
 def merit(run, scores):
@@ -70,6 +83,7 @@ def merit(run, scores):
     return score if oomkit.load_task(run).higher_is_better else -score
 
 
+@each_case
 def test_random_labels_validate_at_chance_in_a_first_run_and_in_a_second(story):
     first, second = result_of(story.first), result_of(story.second)
     for scores in (first["metrics"], second["start"], second["metrics"]):
@@ -79,6 +93,7 @@ def test_random_labels_validate_at_chance_in_a_first_run_and_in_a_second(story):
         assert not story.is_chance(trained, first["monitor"].removeprefix("val_")), "a leak would not show"
 
 
+@each_case
 def test_a_second_run_validates_only_on_what_no_ancestor_has_trained_on(story, tmp_path):
     first, second = (lineage.sample_keys(run / "assets") for run in (story.first, story.second))
     trained = first.known if RunFolder(story.first).has_refit() else np.setdiff1d(first.known, first.held_out)
@@ -93,6 +108,7 @@ def test_a_second_run_validates_only_on_what_no_ancestor_has_trained_on(story, t
     )
 
 
+@each_case
 def test_a_second_run_takes_its_case_recipe_and_model_from_the_first_and_ends_no_worse_than_it_starts(story):
     first, second = (RunFolder(run).config() for run in (story.first, story.second))
     for key in ("case", "recipe", "model"):
@@ -101,6 +117,7 @@ def test_a_second_run_takes_its_case_recipe_and_model_from_the_first_and_ends_no
     assert merit(story.second, result["metrics"]) >= merit(story.second, result["start"])
 
 
+@each_case
 def test_a_second_run_says_what_it_knew_where_it_trained_and_what_its_scores_rest_on(story):
     result = result_of(story.second)
     assert 0.9 * len(OLD) < result["data"]["known_samples"] < 1.1 * len(OLD)
@@ -111,6 +128,7 @@ def test_a_second_run_says_what_it_knew_where_it_trained_and_what_its_scores_res
 
 
 @pytest.mark.parametrize("batch", matrix([0, 3], 3))
+@quick_for("recsys_dssm-tuned", "siamese_lstm-tuned", "cluster_lstm-reference")
 def test_a_second_run_resumes_exactly_in_the_place_of_its_deleted_parent(story, tmp_path, monkeypatch, batch):
     parent, run = shutil.copytree(story.first, tmp_path / "a"), tmp_path / "b"
     with monkeypatch.context() as patch:
@@ -130,6 +148,7 @@ def test_a_second_run_resumes_exactly_in_the_place_of_its_deleted_parent(story, 
         assert resumed[key] == unbroken[key]
 
 
+@quick_for("recsys_dssm-tuned", "latent_space-reference", "own_case")
 def test_weights_that_validate_worse_than_the_start_are_never_shipped(story, tmp_path):
     old, new, val = (story.file(numbers, learnable=True) for numbers in (OLD, NEW, TEST))
     story.train(tmp_path / "a", *story.settings, f"data.train={old}")
@@ -144,6 +163,7 @@ def test_weights_that_validate_worse_than_the_start_are_never_shipped(story, tmp
         assert torch.equal(shipped[name][: len(tensor)] if tensor.ndim else shipped[name], tensor)
 
 
+@each_case
 def test_evaluate_gives_the_test_scores_of_the_result_from_a_file_and_from_its_frame(story):
     result, path = result_of(story.second), story.file(range(690, 700), TEST)
     tested = {
@@ -156,6 +176,7 @@ def test_evaluate_gives_the_test_scores_of_the_result_from_a_file_and_from_its_f
     assert oomkit.evaluate(story.second, story.file(range(50)))["metrics"] == {}
 
 
+@each_case
 def test_the_command_a_loaded_model_and_the_export_agree(story, tmp_path):
     model, output = oomkit.load(story.second), tmp_path / "answers.jsonl"
     frame = story.rows(TEST, False)
@@ -171,6 +192,7 @@ def test_the_command_a_loaded_model_and_the_export_agree(story, tmp_path):
     np.testing.assert_allclose(*story.subject.exported(tmp_path / "out", model, frame), rtol=1e-3, atol=1e-5)
 
 
+@each_case
 def test_the_terminal_the_result_and_the_page_show_one_figure_and_a_small_set_is_called_so(story, tmp_path, capsys):
     data = f"data.train={story.file(range(20))}" if story.subject.known not in ("users", "nodes") else None
     given = f"data.train={story.file(OLD)}", f"data.val={story.file(range(1000, 1010))}"
@@ -182,6 +204,7 @@ def test_the_terminal_the_result_and_the_page_show_one_figure_and_a_small_set_is
     assert f"{score:.4f}" in terminal.out + terminal.err and f"<td>{score:.4f}</td>" in page and "too few" in page
 
 
+@each_case
 def test_further_files_are_read_as_the_training_file_was(story, tmp_path):
     def saved(name, numbers):
         frame = story.rows(list(numbers), False)
@@ -209,6 +232,7 @@ def test_further_files_are_read_as_the_training_file_was(story, tmp_path):
     assert story.train(tmp_path / "b", *later)["data"]["known_samples"] >= 95
 
 
+@each_case
 def test_ids_that_one_file_spells_as_floats_are_the_same_ids(story, tmp_path):
     if not story.subject.ids:
         pytest.skip("this case has no ids")
@@ -233,6 +257,7 @@ def test_ids_that_one_file_spells_as_floats_are_the_same_ids(story, tmp_path):
 
 
 @pytest.mark.parametrize("way", matrix(["resume", "out"], "resume"))
+@quick_for("siamese_lstm-tuned")
 def test_a_disk_that_fills_while_the_assets_are_saved_leaves_a_run_that_can_go_on(story, tmp_path, monkeypatch, way):
     def fill(assets, folder):
         save_assets(assets, folder)

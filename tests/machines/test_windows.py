@@ -86,6 +86,7 @@ def test_spawned_workers_start_once_and_make_the_same_batches(tmp_path, monkeypa
     train(tmp_path / "alone", *settings)
     inject(monkeypatch, children := Children())
     best = train(tmp_path / "workers", *settings, "data.workers=1")["metrics"]["best_epoch"]
+    assert not any(worker.is_alive() for worker in children.seen)
     assert len(children.seen) == 2 + (best < 3)  # for training, for validation, and for an earlier epoch's report
     torch.testing.assert_close(weights(tmp_path / "workers"), weights(tmp_path / "alone"), rtol=0, atol=0)
 

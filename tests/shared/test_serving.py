@@ -205,7 +205,7 @@ assert "pytorch_lightning" not in sys.modules
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
-@pytest.mark.parametrize("case", matrix(CASES, "recsys_dssm", "cluster_lstm"))
+@pytest.mark.parametrize("case", matrix(CASES, "recsys_dssm"))
 def test_a_model_that_has_answered_can_be_forked_and_never_loads_lightning(tmp_path, case):
     run = stored_run(f"{case}-tuned", tmp_path)
     requests = [request_for(run)] * 2
