@@ -61,7 +61,7 @@ class Predictor(serving.Predictor):
             series = read_series(Path(input), self._as_trained(reading), self.assets.known)
             self.assets.check_features(series, input)
         else:
-            series = from_arrays({"x": np.asarray(input)}, "the input", self.assets.missing, self.assets.layout)
+            series = from_arrays({"x": _as_array(input)}, "the input", self.assets.missing, self.assets.layout)
             self.assets.check_features(series, "the input")
         yield self.classify(series)
 
@@ -78,3 +78,10 @@ class Predictor(serving.Predictor):
         from cluster_lstm.serve.export import portable
 
         return portable(self.model, self.assets)
+
+
+def _as_array(sequences: Any) -> np.ndarray:
+    try:
+        return np.asarray(sequences)
+    except ValueError:
+        raise InputError("The sequences differ in length. Pad their ends with NaN, to make one array.") from None

@@ -90,7 +90,7 @@ class Predictor(serving.Predictor):
     def _allowed(self, symbols: str | Iterable[str]) -> Tensor:
         """Return the mask of the classes that may be decoded. The blank always may."""
         alphabet = self.assets.alphabet
-        wanted = set(normalize("NFC", "".join(symbols) if isinstance(symbols, Iterable) else str(symbols)))
+        wanted = set(normalize("NFC", "".join(map(str, symbols)) if isinstance(symbols, Iterable) else str(symbols)))
         if not wanted & set(alphabet):
             raise InputError(f"allow= has none of the model's symbols: {examples(alphabet, 200)}.")
         if unknown := sorted(wanted - set(alphabet)):

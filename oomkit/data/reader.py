@@ -1,6 +1,6 @@
 """The one table reader: from a file or a frame to the columns that a case asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -135,6 +135,8 @@ def _read_cells(
 
 def _from_rows(source: Sequence[object]) -> Cells:
     """Return the cells of a list of tuples, or of single values."""
+    if not isinstance(source, Iterable):
+        raise InputError(f"{source!r} is no table. Give a path, a frame, an Arrow table, or a list of rows.")
     rows = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in source]
     widths = {len(row) for row in rows}
     if len(widths) != 1 or any(isinstance(cell, dict) for cell in rows[0]):

@@ -103,6 +103,14 @@ def read_parquet(path: Path, keep_nested: bool = False) -> Cells:
             raise InputError(f"{path} is no readable Parquet file ({error}). Write it again.") from None
 
 
+def named_ranges(path: Path) -> dict[str, range]:
+    """Return a Parquet file's named index of evenly spaced ids, for which pandas stores no column."""
+    with open_bytes(path) as file:
+        indexes = (pq.read_schema(file).pandas_metadata or {}).get("index_columns", [])
+    ranges = [index for index in indexes if isinstance(index, dict) and index["name"]]
+    return {str(index["name"]): range(index["start"], index["stop"], index["step"]) for index in ranges}
+
+
 def from_arrow(table: pa.Table, keep_nested: bool = False) -> Cells:
     """Return an Arrow table's cells. Nested columns hold no id or label, and come last, if at all."""
     names = []

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from oomkit.runs import migrate
 from oomkit.runs.folder import FORMAT, check_format
+from oomkit.support.cache import short_hash
 from oomkit.support.files import atomic_write, write_text
 from oomkit.support.messages import InputError
 
@@ -67,11 +68,21 @@ def _save(asset: Any, name: str, folder: Path) -> Path | None:
         with atomic_write(path) as file:
             sparse.save_npz(file, asset, compressed=False)
     elif isinstance(asset, Path):
-        path = folder / name
+        path = folder / f"{name}@{_version_of(asset)}"
         shutil.copytree(asset, path, copy_function=_link_or_copy, dirs_exist_ok=True)
     else:
         return None
     return path
+
+
+def _version_of(folder: Path) -> str:
+    """Return a mark that differs for folders of other content.
+
+    A run's copy is hard links that it shares with the cache and with other runs. If another run had other content under
+    the same name, `cp -r` of that run over this one would write through the links, and change them all.
+    """
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return short_hash([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -97,7 +108,7 @@ def load_assets(folder: Path, kind: type = dict) -> Any:
         assets = dict(index["values"])
         for name in index["files"]:
             path = folder / Path(name).name
-            assets[path.stem] = readers[path.suffix](path)
+            assets[path.stem.partition("@")[0]] = readers[path.suffix](path)
         return as_type(kind, migrate.assets(assets, index["format"]))
     except InputError:
         raise

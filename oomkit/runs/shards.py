@@ -135,7 +135,7 @@ def read(folder: Path) -> dict[str, StoredRows]:
         index = _IndexReader(file).load()
         if any(PurePath(piece.relative_path).name != piece.relative_path for piece in index.storage_data.values()):
             raise ValueError("it names a file outside")
-        return {name: StoredRows(folder, name, index) for name in index.state_dict_metadata}
+        return {name: StoredRows(folder.resolve(), name, index) for name in index.state_dict_metadata}
 
 
 class _IndexReader(pickle.Unpickler):

@@ -2,11 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from numbers import Integral
 from tempfile import TemporaryDirectory
+from threading import RLock
 from typing import Any
 
 import torch
@@ -39,6 +40,10 @@ def check_values(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> Non
     if not isinstance(k, Integral) or isinstance(k, bool) or int(k) < 1:
         raise InputError(f"k={k!r} is not allowed: it must be a whole number, at least 1.")
     for name, value in options.items():
+        if name.endswith("columns") and (isinstance(value, str) or not isinstance(value, Iterable)):
+            raise InputError(f"{name}={value!r} is not allowed: it must be a list of names or positions.")
+        if name == "encoding" and not isinstance(value, str):
+            raise InputError(f"encoding={value!r} is not allowed: it must be a name, such as cp1252.")
         if isinstance(defaults[name], bool) and value not in (True, False):
             raise InputError(f"{name}={value!r} is not allowed: it must be True or False.")
 
@@ -51,6 +56,14 @@ def frame_as_file(source: Any) -> Iterator[Any]:
         return
     with TemporaryDirectory(prefix="oomkit-") as folder:
         yield saved(source, folder)
+
+
+def fork_safe_lock() -> AbstractContextManager[bool]:
+    """Return a lock that a fork waits for. A child would otherwise inherit it as held, by a thread that it lacks."""
+    lock = RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 @cache

@@ -13,8 +13,8 @@ from oomkit.support.messages import log
 def cached_folder(kind: str, source: str, version: object, fill: Callable[[Path], None]) -> Path:
     """Return the cache's folder for this version of a source. `fill` makes it, and it appears whole or not at all."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "oomkit", kind)
-    name = _short_hash(source)
-    folder = cache / f"{name}-{_short_hash(version)}"
+    name = short_hash(source)
+    folder = cache / f"{name}-{short_hash(version)}"
     if not folder.exists():
         log.info("Converting %s once, into %s.", source, folder)
         cache.mkdir(parents=True, exist_ok=True)
@@ -31,5 +31,5 @@ def cached_folder(kind: str, source: str, version: object, fill: Callable[[Path]
     return folder
 
 
-def _short_hash(key: object) -> str:
+def short_hash(key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()[:16]

@@ -108,13 +108,14 @@ class ShardedTable(FactoredTable):
         if peers == self.peers:
             return
         source = self.weight.detach() if self.peers else self.stored
-        self.peers = peers
-        self.rows = peers.own(self.shape[0])
-        self.stored = None
+        rows = peers.own(self.shape[0])
         known = 0 if source is None else source.shape[0]
-        values = self.first_values(self.rows, known)
+        values = self.first_values(rows, known)
         if source is not None:
-            copy_rows(values, source, self.rows.start)
+            copy_rows(values, source, rows.start)  # if this fails, the table is as it was
+        self.peers = peers
+        self.rows = rows
+        self.stored = None
         self.weight = nn.Parameter(values)
 
     def hold(self) -> Peers:

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from functools import cached_property
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from oomkit.data.damage import NoRows
-from oomkit.data.frames import is_frame, to_arrow
 from oomkit.data.ids import lookup, vocabulary
 from oomkit.data.reader import ReadOptions, Source
+from oomkit.data.records import named_ranges
 from oomkit.support.messages import InputError, examples, log
 from recsys_dssm.io.assets import Assets
 from recsys_dssm.io.catalogue import Catalogue
@@ -86,7 +87,7 @@ class ItemIndex:
         if isinstance(given, str | PathLike):
             names = self._read_filter(given, reading)
         else:
-            names = item_names(to_arrow(given) if is_frame(given) else given, self._numbers, option)
+            names = item_names(given, self._numbers, option)
         numbers = self._numbers.find_all(names)
         return numbers[numbers >= 0], [names[place] for place in np.flatnonzero(numbers < 0)]
 
@@ -95,10 +96,12 @@ class ItemIndex:
             table = reading.table(path, [ITEM], self.items, quiet=True)
         except NoRows:  # on some days nothing is sold out
             return []
-        if not table.spare:
+        ranges = named_ranges(Path(path)) if Path(path).suffix.lower() == ".parquet" else {}
+        if not table.spare and not ranges:
             return read_ids(path, ITEM, reading, self.items).to_pylist()
         table.release(ITEM.name)
         columns = {label: cells.to_pylist() for label, cells in table.spare.items()}
+        columns |= {label: list(map(str, ids[: len(table.lines)])) for label, ids in ranges.items()}
         if table.has_header and ITEM.find(list(columns)) is None:  # what was taken for a header may be a first row
             columns = {label: [label, *cells] if self._is_item(label) else cells for label, cells in columns.items()}
         return item_column(columns, self._numbers, table.source)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from oomkit.data.frames import is_frame
-from oomkit.data.ids import lookup, vocabulary
+from oomkit.data.ids import as_meant, lookup, vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.support.messages import InputError, examples, log
 from recsys_dssm.io.assets import Assets
@@ -56,7 +56,8 @@ def read_history(source: Source, reading: ReadOptions, assets: Assets, run: Mapp
 
 def visitors(history: Log, asked: pa.Array | None, index: ItemIndex, assets: Assets) -> tuple[pa.Array, Catalogue]:
     """Return the users of a history and those `asked` for, and a catalogue with all of their clicks, old and new."""
-    names = vocabulary(history.users, asked)
+    history = history._replace(users=as_meant(history.users.cast(pa.large_string()), assets.users))
+    names = vocabulary(history.users, None if asked is None else as_meant(asked, assets.users))
     items = lookup(history.items, index.items)
     if (items < 0).any():
         text = "%d row(s) of the history are left out, as the model does not know their items: %s"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from threading import RLock
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from oomkit import serving
 from oomkit.data.ids import as_meant, lookup, vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.writer import ranked_table, vector_column
+from oomkit.serving.requests import fork_safe_lock
 from oomkit.support.messages import InputError, examples, log
 from recsys_dssm.io.assets import Assets
 from recsys_dssm.io.catalogue import Catalogue
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _FEW = 4  # users, up to whom one at a time is quicker than a block
 _POPULAR = "get the most popular items, with a score of 0"
 _COLUMNS = ["user", "rank", "item", "score"]
-_ENCODING = RLock()  # so that the first requests of several threads encode the items once
+_ENCODING = fork_safe_lock()  # so that the first requests of several threads encode the items once
 
 
 class Offer(NamedTuple):
@@ -238,6 +238,10 @@ class Predictor(serving.Predictor):
     @cached_property
     def _user_numbers(self) -> Numbers:
         return Numbers(self.assets.users.to_pylist())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the index out of a pickle. It has views of the weights, which multiprocessing's pickler moves."""
+        return super().__getstate__() | {"_index": None}
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._index = None

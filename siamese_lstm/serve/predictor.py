@@ -17,7 +17,7 @@ from oomkit.data.batching import in_order
 from oomkit.data.columns import Columns
 from oomkit.data.ids import unguarded
 from oomkit.data.reader import ReadOptions, Source
-from oomkit.data.writer import vector_column
+from oomkit.data.writer import vector_column, written_columns
 from oomkit.support.devices import to_device
 from oomkit.support.messages import InputError
 from siamese_lstm.io.assets import Assets
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _ROWS_PER_BLOCK = 50_000
 _BATCH_SIZE = 32
+_OUTPUT_HEADERS = "text_a,text_b,score", "text,rank,match", "text,x0"
 
 
 class Predictor(serving.Predictor):
@@ -150,6 +151,8 @@ class Predictor(serving.Predictor):
 
 
 def _as_typed(texts: pa.Array, source: Source) -> pa.Array:
-    """Undo the guard against formulas, in a CSV file such as `predict` writes."""
-    is_csv = isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".csv"
-    return unguarded(texts) if is_csv else texts
+    """Undo the guard against formulas, in a CSV file that `predict` wrote. Elsewhere an apostrophe is the user's."""
+    if not isinstance(source, str | PathLike) or Path(source).suffix.lower() != ".csv":
+        return texts
+    is_ours = ",".join(written_columns(Path(source))).startswith(_OUTPUT_HEADERS)
+    return unguarded(texts) if is_ours else texts

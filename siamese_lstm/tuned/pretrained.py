@@ -6,7 +6,6 @@ checkpoint.
 """
 
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oomkit.serving.requests import fork_safe_lock
 from oomkit.support.devices import to_device
 from oomkit.support.messages import log
 from siamese_lstm.io.corpus import most_characters
@@ -25,7 +25,8 @@ from siamese_lstm.model import PairModel
 _TEXTS_PER_BLOCK = 1024  # that are tokenised at once to find their lengths
 # So that several threads may predict. A tokenizer keeps each call's truncation and padding as its own settings, and a
 # layer holds the rows that it is lent.
-_TOKENISING, _LENDING = Lock(), Lock()
+_TOKENISING = fork_safe_lock()
+_LENDING = fork_safe_lock()
 
 
 class Tokenised:

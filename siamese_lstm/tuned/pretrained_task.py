@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from oomkit.data import Parts
 from oomkit.data.module import PathArgument
+from oomkit.runs.assets import load_assets
 from oomkit.support.messages import InputError, log
 from siamese_lstm.data import SentencePairs
 from siamese_lstm.io.assets import Assets
@@ -41,7 +42,7 @@ class PretrainedPairs(SentencePairs):
         if self.vectors:
             raise InputError("A pretrained encoder has word vectors of its own. Unset data.vectors.")
         if self.resumed_assets:
-            return self.resumed_assets / "encoder"
+            return load_assets(self.resumed_assets)["encoder"]
         if self.earlier and self.earlier.encoder:
             log.info("The encoder is that of the earlier run, whatever model.encoder says.")
             return self.earlier.encoder

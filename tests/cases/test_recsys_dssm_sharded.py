@@ -211,3 +211,16 @@ def test_a_node_that_dies_in_a_save_ends_the_job_and_loses_nothing_that_was_save
     assert [status for _, status in two_nodes(*settings, f"out={tmp_path / 'whole'}")] == [0, 0]
     torch.testing.assert_close(state_of(run), state_of(tmp_path / "whole"), rtol=0, atol=0)
     assert len(list(run.glob("checkpoints/*.shards"))) == len(list(tmp_path.glob("whole/checkpoints/*.shards")))
+
+
+def test_a_loaded_run_outlasts_a_change_of_directory_and_a_read_that_failed(tmp_path, files, monkeypatch):
+    train(tmp_path / "run", *SHARDED, *files, "trainer.max_steps=1")
+    expected = oomkit.load(tmp_path / "run").predict(["u1"])
+    monkeypatch.chdir(tmp_path)
+    model = oomkit.load("run")
+    monkeypatch.chdir(ROOT)
+    (tmp_path / "run").rename(tmp_path / "away")
+    with pytest.raises(InputError, match="no readable shards"):
+        model.predict(["u1"])
+    (tmp_path / "away").rename(tmp_path / "run")
+    assert model.predict(["u1"]) == expected

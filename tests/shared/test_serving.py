@@ -8,7 +8,10 @@ import runpy
 import shutil
 import signal
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pandas as pd
@@ -21,6 +24,7 @@ from PIL import Image
 import oomkit
 from benchmarks import tiny_encoder
 from oomkit.cli import main
+from oomkit.serving.requests import fork_safe_lock
 from oomkit.support.messages import InputError
 from siamese_lstm.io import corpus
 
@@ -47,12 +51,18 @@ def best_items(model, **options):
 def as_frames(items):
     """The items in the forms in which pandas hands them on."""
     floats = [float(item) for item in items]
+    one, two = map(int, items)
     return {
         "floats": floats,
         "series": pd.Series([*floats, None]),
         "series with an index": pd.Series(items, index=[7, 5]),
         "second column": pd.DataFrame({"why": ["sold out", "recalled"], "item": floats}),
         "column of another name": pd.DataFrame({"why": ["sold out", "recalled"], "blocked": floats}),
+        "index": pd.DataFrame({"item": items, "stock": [1000, 1001]}).set_index("item"),
+        "evenly spaced index": pd.Series([1000, 1001], pd.RangeIndex(one, 2 * two - one, two - one, name="sku")),
+        "id beside a count": pd.DataFrame({"id": items, "sold": [1000, 1001]}),
+        "tensor": torch.tensor([one, two]),
+        "records": [{"why": "sold out", "item": item} for item in items],
         "arrow": pa.table({"why": ["sold out", "recalled"], "item_id": items}),
     }
 
@@ -92,12 +102,35 @@ def test_a_series_that_was_saved_with_its_index_is_a_list_of_users(shop, tmp_pat
     assert oomkit.load(shop / "run").predict(tmp_path / "users.csv", k=1)["user"].to_pylist() == ["u3", "u1"]
 
 
+def test_exclude_takes_a_parquet_file_whose_ids_pandas_stored_as_a_range(shop, tmp_path):
+    pd.DataFrame({"stock": [0] * 39}, pd.RangeIndex(1000, 1039, name="item")).to_parquet(tmp_path / "banned.parquet")
+    assert set(best_items(oomkit.load(shop / "run"), exclude=tmp_path / "banned.parquet")) <= {"1039"}
+
+
+@pytest.mark.parametrize("user", ["+49", "@newcomer"])
+def test_a_history_and_an_input_may_spell_one_user_with_and_without_the_guard(shop, user):
+    model = oomkit.load(shop / "run")
+    expected = model.predict([user], history=[(user, 1001), (user, 1002)])
+    assert model.predict([user], history=[(f"'{user}", 1001), (user, 1002)]) == expected
+    assert model.predict([f"'{user}"], history=[(f"'{user}", 1001), (f"'{user}", 1002)]) == expected
+
+
+def test_a_model_that_has_answered_can_be_sent_to_another_process(shop):
+    model = oomkit.load(shop / "run")
+    expected = model.predict(["u3"])
+    sent = ForkingPickler.dumps(model)  # which moves the weights into shared memory
+    assert b"ItemIndex" not in bytes(sent)
+    assert pickle.loads(sent).predict(["u3"]) == model.predict(["u3"]) == expected
+
+
 def test_an_exclude_that_excludes_nothing_says_so_and_an_ambiguous_one_is_refused(shop, notes):
     model = oomkit.load(shop / "run")
     assert best_items(model, exclude=["sku-1", "sku-2"]) == best_items(model)
     assert any("sku-1" in note for note in notes)
     with pytest.raises(InputError, match="all hold ids of items"):
         best_items(model, exclude=pd.DataFrame({"old": [1001], "new": [1002]}))
+    with pytest.raises(InputError, match="all hold ids of items"):
+        best_items(model, exclude=pd.DataFrame({"id": [1001], "location": [1002]}))
 
 
 def test_a_csv_output_can_be_given_back_as_the_input(shop, tmp_path, notes):
@@ -119,6 +152,8 @@ def test_so_can_one_of_texts(tmp_path):
     for source, output in (("pairs.parquet", "first.csv"), ("first.csv", "again.csv")):
         assert main(["predict", f"run={run}", f"input={tmp_path / source}", f"output={tmp_path / output}"]) == 0
     assert (tmp_path / "again.csv").read_text() == (tmp_path / "first.csv").read_text()
+    (tmp_path / "own.csv").write_text("text_a,text_b\n'@w1' said,w2\n")
+    assert oomkit.load(run).predict(tmp_path / "own.csv")["text_a"].to_pylist() == ["'@w1' said"]
 
 
 def request_for(run):
@@ -150,14 +185,40 @@ def test_a_loaded_model_keeps_its_answers_when_its_folder_is_written_over(tmp_pa
     assert model.predict(request) == expected
 
 
-def test_a_model_that_reads_word_vectors_from_the_disk_refuses_another_runs(tmp_path):
-    (tmp_path / "words.vec").write_text("2 2\nw1 1 0\nw2 0 1\n")
+def train_on_vectors(folder, rows):
+    folder.mkdir(exist_ok=True)
+    (folder / "words.vec").write_text(f"2 2\n{rows}\n")
+    (folder / "pairs.tsv").write_text("".join(f"w1 a{n}\tw2 b{n}\t{n % 2}\n" for n in range(30)))
     small = "case=siamese_lstm", "model.hidden=4", "task.subword_buckets=16", "trainer.max_steps=1"
-    (tmp_path / "pairs.tsv").write_text("".join(f"w1 a{n}\tw2 b{n}\t{n % 2}\n" for n in range(30)))
-    train(tmp_path / "run", *small, f"data.train={tmp_path / 'pairs.tsv'}", f"data.vectors={tmp_path / 'words.vec'}")
-    model = oomkit.load(tmp_path / "run")
+    train(folder / "run", *small, f"data.train={folder / 'pairs.tsv'}", f"data.vectors={folder / 'words.vec'}")
+    return folder / "run"
+
+
+def test_a_run_that_is_copied_over_another_changes_no_word_vectors_that_the_cache_shares(tmp_path):
+    live = train_on_vectors(tmp_path / "live", "w1 1 0\nw2 0 1")
+    newer = train_on_vectors(tmp_path / "newer", "w1 1 1\nw2 3 1")
+    sibling = shutil.copytree(live, tmp_path / "sibling", copy_function=os.link)
+    (table,) = sibling.rglob("vectors.f32")
+    content = table.read_bytes()
+    model = oomkit.load(live)
     expected = model.predict([("w1", "w2")])
-    (table,) = (tmp_path / "run").rglob("vectors.f32")
+
+    shutil.copytree(newer, live, dirs_exist_ok=True)
+    assert table.read_bytes() == content
+    assert model.predict([("w1", "w2")]) == expected
+    assert oomkit.load(live).predict([("w1", "w2")]) == oomkit.load(newer).predict([("w1", "w2")]) != expected
+
+    shutil.rmtree(live)
+    shutil.copytree(newer, live)
+    with pytest.raises(InputError, match="Load the model again"):
+        model.predict([("w1", "w2")])
+
+
+def test_a_model_that_reads_word_vectors_from_the_disk_notices_when_they_change(tmp_path):
+    run = train_on_vectors(tmp_path, "w1 1 0\nw2 0 1")
+    model = oomkit.load(run)
+    expected = model.predict([("w1", "w2")])
+    (table,) = run.rglob("vectors.f32")
     content = table.read_bytes()
 
     table.unlink()  # it may be a link to the cache's
@@ -166,6 +227,24 @@ def test_a_model_that_reads_word_vectors_from_the_disk_refuses_another_runs(tmp_
     table.write_bytes(content[::-1])
     with pytest.raises(InputError, match="Load the model again"):
         model.predict([("w1", "w2")])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+def test_a_fork_waits_for_a_lock_that_another_thread_holds():
+    lock = fork_safe_lock()
+    is_held = threading.Event()
+
+    def hold():
+        with lock:
+            is_held.set()
+            time.sleep(0.1)
+
+    threading.Thread(target=hold).start()
+    is_held.wait()
+    child = os.fork()
+    if not child:
+        os._exit(0 if lock.acquire(blocking=False) else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_threads_share_a_pretrained_encoder(tmp_path):
@@ -256,7 +335,9 @@ def test_of_a_huge_text_only_the_start_is_tokenised(tmp_path, monkeypatch):
     assert 0 < sum(sizes) < len(text) / 100
 
 
-@pytest.mark.parametrize("options", [{"k": 2.5}, {"k": "3"}, {"k": 0}, {"k": True}, {"similar": "no"}])
+@pytest.mark.parametrize(
+    "options", [{"k": 2.5}, {"k": "3"}, {"k": 0}, {"k": True}, {"similar": "no"}, {"columns": "user"}, {"encoding": 5}]
+)
 def test_an_option_of_the_wrong_kind_gets_a_message(shop, options):
     with pytest.raises(InputError, match="is not allowed"):
         oomkit.load(shop / "run").predict(["u3"], **options)
