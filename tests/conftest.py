@@ -1,17 +1,19 @@
+"""What all tests share. torch is imported on use, since the process that hands the tests out has no need of it."""
+
 import gc
 import logging
 
-gc.disable()  # until the tests are collected: the collector would take a third of the time of their imports
-
-import pytest  # noqa: E402
-import torch  # noqa: E402
-from hypothesis import HealthCheck, settings  # noqa: E402
-from standin.process import DeviceProcess  # noqa: E402
+import pytest
+from hypothesis import HealthCheck, settings
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection():
+    gc.disable()  # it would take a third of the time of the imports
 
 
 def pytest_collection_finish():
@@ -28,6 +30,8 @@ def _freeze_late_imports():
 
 @pytest.fixture(autouse=True)
 def _fresh_start(tmp_path_factory, monkeypatch):
+    import torch
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     # Lines are rendered in the fonts that matplotlib ships, which are the same on every machine.
     monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
@@ -52,5 +56,7 @@ def notes():
 @pytest.fixture(scope="session")
 def device():
     """Runs commands on the stand-in device."""
+    from standin.process import DeviceProcess
+
     with DeviceProcess() as process:
         yield process

@@ -98,7 +98,7 @@ def test_the_tables_are_those_of_the_stored_results(page):
     assert filled(text, stored()) == text, "run benchmarks/tables.py"
 
 
-@pytest.mark.parametrize("case", matrix(CASES, "cluster_lstm"))
+@pytest.mark.parametrize("case", matrix(CASES, "latent_space"))
 def test_a_benchmark_s_rows_agree_and_it_ends_with_the_whole_ladder(case):
     done = command("benchmarks/run.py", case, "--small")
     assert done.returncode == 0, done.stderr

@@ -26,7 +26,7 @@ def test_a_stored_run_predicts_as_it_did(name, tmp_path):
     assert_predicts_as_stored(NAMED[name], tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", matrix(NAMED, *(name for name in NAMED if "tuned" in name or "ratings" in name)))
+@pytest.mark.parametrize("name", matrix(NAMED, *(name for name in NAMED if "tuned" in name)))
 def test_a_stored_run_resumes(name, tmp_path, monkeypatch):
     stored = assert_predicts_as_stored(NAMED[name], run := tmp_path / "run")
     monkeypatch.chdir(run)
