@@ -27,5 +27,10 @@ class CompiledProducts(Products):
         loops.at(tuple(left), tuple(right), np.zeros(width), np.ascontiguousarray(columns, np.int64), picked)
         return picked
 
+    def dense_at(self, weights: np.ndarray, rows: np.ndarray, matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        from recsys_dssm.scoring import loops
+
+        return loops.dense_at(weights, rows, matrix, columns)
+
 
 COMPILED = CompiledProducts()

@@ -9,7 +9,10 @@ from recsys_dssm.scoring.products import MAX_LEFT, MAX_RIGHT
 
 @numba.njit(cache=True, nogil=True)
 def _add_row(left: tuple, row: int, right: tuple, sums: np.ndarray, touched: np.ndarray) -> int:
-    """Add a row of the product to `sums`, which are 0. List the columns that it touches, and return how many."""
+    """Add a row of the product to `sums`, which are 0. List the columns that it touches, unless `touched` is empty.
+
+    Return how many are listed.
+    """
     starts, inner, weights = left
     right_starts, columns, values = right
     length = starts[row + 1] - starts[row]
@@ -20,10 +23,13 @@ def _add_row(left: tuple, row: int, right: tuple, sums: np.ndarray, touched: np.
         first, last = right_starts[inner[entry]], right_starts[inner[entry] + 1]
         stretched = max(last - first, MAX_RIGHT)
         for term in range(min(last - first, MAX_RIGHT)):
-            at = first + term * stretched // MAX_RIGHT
+            # Unsigned, so that Numba does not test each index for being negative.
+            at = np.uint64(first) + np.uint64(term * stretched) // np.uint64(MAX_RIGHT)
+            column = np.uint32(columns[at])
             value = weight * values[at] if len(values) else weight
-            touched[found] = column = columns[at]
-            found += (sums[column] == 0) & (value > 0)
+            if len(touched):
+                touched[np.uint64(found)] = column
+                found += (sums[column] == 0) & (value > 0)
             sums[column] += value
     return found
 
@@ -61,8 +67,19 @@ def nearest(
 def at(left: tuple, right: tuple, sums: np.ndarray, columns: np.ndarray, picked: np.ndarray) -> None:
     touched = np.empty(min(len(sums), MAX_LEFT * MAX_RIGHT) + 1, np.int32)
     for row in range(len(columns)):
-        found = _add_row(left, row, right, sums, touched)
+        is_last = row == len(columns) - 1  # after which `sums` need not be cleared
+        found = _add_row(left, row, right, sums, touched[:0] if is_last else touched)
         for place in range(columns.shape[1]):
             picked[row, place] = sums[columns[row, place]]
         for column in touched[:found]:
             sums[column] = 0
+
+
+@numba.njit(cache=True, nogil=True)
+def dense_at(weights: np.ndarray, rows: np.ndarray, matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(columns), np.float32)
+    for place in range(len(rows)):
+        row = matrix[rows[place]]
+        for number in range(len(columns)):
+            sums[number] += weights[place] * row[np.uint32(columns[number])]
+    return sums

@@ -63,6 +63,10 @@ class Products:
             values[row, : len(best)] = sums[best]
         return Rows(np.arange(rows + 1) * count, columns.ravel(), values.ravel())
 
+    def dense_at(self, weights: np.ndarray, rows: np.ndarray, matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return these `columns` of the weighted sum of a dense matrix's `rows`."""
+        return weights @ matrix.take(rows[:, None] * matrix.shape[1] + columns)
+
     def at(self, left: Rows, right: Rows, width: int, columns: np.ndarray) -> np.ndarray:
         """Return [rows, n]: row b of the product, at the n `columns[b]`."""
         picked = [self._row(left, row, right, width)[own] for row, own in enumerate(columns)]

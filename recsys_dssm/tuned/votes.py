@@ -40,7 +40,7 @@ def describe(voters: Voters, bags: Rows, items: np.ndarray, cosines: np.ndarray,
             products.at(closest, graph.clicks, width, items),
             products.at(bags, voters.by_keywords, width, items),
             products.at(bags, voters.by_clicks, width, items),
-            _ease_votes(voters.ease, bags, items),
+            _ease_votes(voters.ease, bags, items, products),
         ]
     )
 
@@ -53,7 +53,7 @@ def describe(voters: Voters, bags: Rows, items: np.ndarray, cosines: np.ndarray,
     return np.where(listed, features, 0).transpose(1, 2, 0)
 
 
-def _ease_votes(ease: Ease, bags: Rows, items: np.ndarray) -> np.ndarray:
+def _ease_votes(ease: Ease, bags: Rows, items: np.ndarray, products: Products) -> np.ndarray:
     votes = np.zeros(items.shape, dtype=np.float32)
     if not len(ease.weights):
         return votes
@@ -61,7 +61,8 @@ def _ease_votes(ease: Ease, bags: Rows, items: np.ndarray) -> np.ndarray:
         clicked, weights = bags.row(user)
         rows = ease.places[clicked]
         columns = ease.places[items[user]]
-        sums = weights[rows >= 0] @ ease.weights.take(rows[rows >= 0, None] * len(ease.weights) + columns)
+        is_popular = rows >= 0
+        sums = products.dense_at(weights[is_popular], rows[is_popular], ease.weights, np.maximum(columns, 0))
         votes[user] = np.maximum(sums, 0) * (columns >= 0)
     return votes
 

@@ -201,7 +201,14 @@ TUNED = "case=ocr_crnn", "recipe=tuned"
 def digits(tmp_path_factory):
     folder = tmp_path_factory.mktemp("digits")
     lines = write_lines(folder / "lines", [text.replace("2", "7") for text in generate_texts(200, 3, 5, seed=0)])
-    train(folder / "run", *TUNED, f"data.train={lines}", "data.rendered_lines=0", "trainer.max_epochs=3")
+    train(
+        folder / "run",
+        *TUNED,
+        f"data.train={lines}",
+        "data.rendered_lines=0",
+        "data.epoch_lines=600",
+        "trainer.max_epochs=3",
+    )
     return folder
 
 
