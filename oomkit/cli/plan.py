@@ -16,6 +16,7 @@ from oomkit.data.costliest import Pick, Picked, Reach, with_costliest
 from oomkit.memory import MemoryCallback, Report, Trace
 from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.batch_size import largest_fitting
+from oomkit.memory.analysis.report import NO_BATCH_FITS
 from oomkit.memory.cuda.machine import has_accelerator, own_card
 from oomkit.memory.records.ledger import STEP, VALIDATION
 from oomkit.memory.records.operators import dense_parts, tensors_in
@@ -67,8 +68,8 @@ def _advise_batch_size(config: Config, data: DataModule, report: Report, budget:
     if largest is not None:
         or_more = " or more" if largest == ceiling else ""
         report.notes.append(f"Largest data.batch_size that fits {limit}: {largest:,}{or_more}.")
-    elif not any(note.startswith("No batch size") for note in report.notes):
-        report.notes.append(f"No batch size fits {limit}: even data.batch_size=1 needs more.")
+    elif not any(note.startswith(NO_BATCH_FITS) for note in report.notes):
+        report.notes.append(f"{NO_BATCH_FITS} {limit}: even data.batch_size=1 needs more.")
 
 
 def _limit_in_words(report: Report, budget: int) -> str:

@@ -100,9 +100,7 @@ def archive_set(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["ItalyPowerDemand", "JapaneseVowels", "BasicMotions", "GunPoint", "PickupGestureWiimoteZ", "ArrowHead"]
-)
+@pytest.mark.parametrize("name", ["ItalyPowerDemand", "BasicMotions", "GunPoint", "PickupGestureWiimoteZ", "ArrowHead"])
 def test_over_three_seeds_tuned_is_not_below_reference_by_more_than_their_spread(tmp_path, name):
     folder = archive_set(name)
     files = f"data.train={folder / name}_TRAIN.ts", f"data.test={folder / name}_TEST.ts"

@@ -13,6 +13,7 @@ from oomkit.memory.records.sites import Site
 from oomkit.support.units import format_bytes
 
 _NOT_IN_MEMORY = "findings", "timeline", "extra", "pages", "usage"  # the fields that are no keys of `memory`
+NO_BATCH_FITS = "No batch size fits"  # starts a note that a report has at most once
 
 
 class TensorSummary(TypedDict):

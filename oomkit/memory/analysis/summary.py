@@ -6,7 +6,7 @@ from oomkit.memory.analysis.advice import Advisor
 from oomkit.memory.analysis.diagnose import Diagnosis
 from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding, workspace_finding
 from oomkit.memory.analysis.peak import Peak, find_peak
-from oomkit.memory.analysis.report import Report, TensorSummary, where
+from oomkit.memory.analysis.report import NO_BATCH_FITS, Report, TensorSummary, where
 from oomkit.memory.cuda import machine
 from oomkit.memory.cuda.usage import Usage, usage
 from oomkit.memory.records.ledger import (
@@ -165,7 +165,7 @@ def _explain_overflow(
     notes = []
     if best.fixed_bytes > limit:
         fixed = format_bytes(best.fixed_bytes)
-        notes.append(f"No batch size fits: the weights and what the optimizer makes of them need {fixed}.")
+        notes.append(f"{NO_BATCH_FITS}: the weights and what the optimizer makes of them need {fixed}.")
     return findings, notes
 
 
