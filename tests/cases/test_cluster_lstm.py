@@ -152,7 +152,8 @@ def test_a_case_outside_the_package_trains_and_predicts(tmp_path):
     run, reviews = tmp_path / "run", own[1] / "reviews.csv"
     done = command("train.py", *own, "case=review_stars", f"data.train={reviews}", f"out={run}")
     assert done.returncode == 0, done.stderr
-    assert result_of(run)["metrics"]["val_error"] < 0.5
+    stars = np.loadtxt(reviews, delimiter=",", skiprows=1, usecols=1)
+    assert result_of(run)["metrics"]["val_error"] < 0.8 * np.abs(stars - np.median(stars)).mean()  # the best constant
     done = command("predict.py", *own, f"run={run}", f"input={reviews}", f"output={tmp_path}/o.csv")
     assert done.returncode == 0, done.stderr
     assert len((tmp_path / "o.csv").read_text().splitlines()) == 81

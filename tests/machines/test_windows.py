@@ -85,9 +85,9 @@ def test_spawned_workers_start_once_and_make_the_same_batches(tmp_path, monkeypa
     settings = f"case={case}", "recipe=tuned", "trainer.max_epochs=3", "trainer.limit_train_batches=2", "refit=0"
     train(tmp_path / "alone", *settings)
     inject(monkeypatch, children := Children())
-    best = train(tmp_path / "workers", *settings, "data.workers=1")["metrics"]["best_epoch"]
+    train(tmp_path / "workers", *settings, "data.workers=1")
     assert not any(worker.is_alive() for worker in children.seen)
-    assert len(children.seen) == 2 + (best < 3)  # for training, for validation, and for an earlier epoch's report
+    assert len(children.seen) == 2  # for training, and for validation
     torch.testing.assert_close(weights(tmp_path / "workers"), weights(tmp_path / "alone"), rtol=0, atol=0)
 
 
