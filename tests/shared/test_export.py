@@ -211,7 +211,6 @@ FLAGGED = [
     ("cluster_lstm", "distance_cube"),
     ("ocr_crnn", "gru_over_batch"),
     ("siamese_lstm", "unmasked_padding"),
-    ("siamese_lstm", "resident_vectors"),
 ]
 
 

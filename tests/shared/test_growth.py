@@ -3,6 +3,7 @@ import pytest
 from helpers import CASES, inject, matrix, train
 from pytorch_lightning import Callback
 
+from oomkit.support.system import release_freed_memory
 from oomkit.support.units import MiB
 
 
@@ -14,6 +15,7 @@ class Meter(Callback):
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step % 100 == 50:
+            release_freed_memory()  # or what earlier tests have left in the heap would decide the figure
             processes = [process := psutil.Process(), *process.children()]
             self.readings.append(max(process.memory_info().rss for process in processes))
 
