@@ -1,7 +1,9 @@
 import json
 import linecache
+import os
 import sys
 from dataclasses import asdict
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,13 @@ from oomkit.check.child.sandbox.shadow import Shadow
 from oomkit.check.job import Job
 from oomkit.check.outcome import Outcome
 from oomkit.support.units import GiB
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """A plan in this process may set the allocator's options, which later tests must not see."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def plan_here(job, folder):

@@ -20,4 +20,4 @@ class ExpandableSegments(Change):
         setting = f"{before},{_OPTION}" if before else _OPTION
         self.edit_at[Site("", 0)] = f"start the script with `{_VARIABLE}={setting}` in its environment"
         if self.applied:
-            os.environ[_VARIABLE] = setting
+            os.environ[_VARIABLE] = setting  # for good, as the verdict is worked out after the patches have ended

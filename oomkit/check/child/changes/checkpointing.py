@@ -18,7 +18,8 @@ from oomkit.memory.records.sites import Site
 from oomkit.support.patches import Patches, passes_through
 from oomkit.support.resources import manual_page
 
-_TWICE = f". Its second run must leave running statistics and all other state alone: {manual_page('fix')} shows how"
+_PAGE = manual_page("remedies")
+_TWICE = f". Its second run must leave running statistics and all other state alone: {_PAGE} shows how"
 
 
 class Checkpointing(Change):
