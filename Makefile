@@ -13,8 +13,8 @@ run: $(READY)  ## train the default case on generated data; add settings with AR
 test: $(READY)  ## lint, and beside it the tests, with one example of each slow matrix
 	$(MAKE) --no-print-directory lint & $(PYTEST) -m "not slow"; tests=$$?; wait $$! && exit $$tests
 
-test-all: lint
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[sweeps]"
+test-all: lint  ## every test; those of the pages need chromium, and those on real data OOMKIT_TEST_DATA
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[sweeps,browser]"
 	$(PYTEST)
 
 # These two test the built package, and not the checkout, in environments of their own.

@@ -31,7 +31,7 @@ def train(settings: list[str], reported: bool) -> None:
         from oomkit.memory import Trace
 
         nothing: Any = types.SimpleNamespace(write_page=lambda *_: None)
-        sys.modules["oomkit.report"], Trace.resume = nothing, lambda self: None  # type: ignore[method-assign]
+        sys.modules["oomkit.cli.page"], Trace.resume = nothing, lambda self: None  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory() as out, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         sys.exit(main(["train", f"out={out}", *settings]))
 

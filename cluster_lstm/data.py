@@ -75,6 +75,7 @@ class Sequences(DataModule[SequenceRows]):
         min_epoch: a smaller training set is repeated, up to this many sequences an epoch.
         missing: "interpolate" to fill the gaps within a sequence. By default they are refused.
         ignore: a table's columns that are neither features nor time steps.
+        features_per_step: how many values of a wide row make one step, where they stand in turn as x, y, x, y.
         keep_earlier: what fine-tuning does with earlier classes that the data lacks. True refuses the data, False drops
             them, and None keeps them untrained.
         batch_size: sequences in a batch.
@@ -91,6 +92,7 @@ class Sequences(DataModule[SequenceRows]):
         min_epoch: int = 1,
         missing: str | None = None,
         ignore: Columns | None = None,
+        features_per_step: int | None = None,
         keep_earlier: bool | None = True,
         batch_size: int = 64,
         **settings: Any,
@@ -99,7 +101,7 @@ class Sequences(DataModule[SequenceRows]):
         self.min_epoch = min_epoch
         self.missing = missing
         self.keep_earlier = keep_earlier
-        self.reading = self.reading._replace(ignore=ignore)
+        self.reading = self.reading._replace(ignore=ignore, features_per_step=features_per_step)
         self.kept_classes = np.zeros(0, dtype=np.int64)  # the earlier run's numbers of those that `init_from` keeps
         self._known = Known()  # of the training file, once it has been read
 
@@ -112,7 +114,9 @@ class Sequences(DataModule[SequenceRows]):
             known = self._known
         else:
             known = Known(self.missing, self.earlier.features if self.earlier else None)
-        series = read_series(path, self.reading, known)
+        # A resumed run has accepted its data before, and the fingerprint shows whether that has changed.
+        reading = self.reading._replace(sanity_checks=False) if self.resumed_assets else self.reading
+        series = read_series(path, reading, known)
         if series.labels is None:
             raise InputError(
                 f"{path} has no labels. Add y to an .npz, or see data.columns and data.layout for a table."

@@ -20,10 +20,25 @@ from ocr_crnn.io.direction import to_visual, without_marks
 from ocr_crnn.io.files import list_labelled
 from ocr_crnn.io.images import distort, frames_needed, prepare
 from ocr_crnn.io.padding import stack
-from ocr_crnn.io.rows import checked_rows, generated_rows, line_keys, load_file, load_generated, symbols_of
+from ocr_crnn.io.problems import refuse_or_skip
+from ocr_crnn.io.rows import (
+    Decoded,
+    decoded_lines,
+    generated_rows,
+    line_keys,
+    load_file,
+    load_generated,
+    rows_of,
+    split_off_narrow,
+    stretch_needed,
+    symbols_of,
+)
 from oomkit.data import DataModule, Parts, Samples
 from oomkit.data.fingerprint import Content
 from oomkit.data.module import PathArgument
+from oomkit.data.reader import ReadOptions
+from oomkit.data.refusals import with_all_refusals
+from oomkit.runs.assets import load_assets
 from oomkit.support.messages import examples, log, quoted
 
 _GENERATED: dict[str, Any] = {"train": 500, "val": 100, "symbols": 10, "longest": 6, "width": None}
@@ -81,7 +96,9 @@ class Lines(Samples):
     def line(self, index: int, rng: np.random.Generator) -> tuple[np.ndarray, str]:
         """Return a prepared image with its text."""
         image = self.load(self.table["source"][index].as_py())
-        return prepare(image, self.assets.height, self.assets.channels), self.table["text"][index].as_py()
+        return prepare(image, self.assets.height, self.assets.channels, self.assets.stretch), self.table["text"][
+            index
+        ].as_py()
 
 
 class TextLines(DataModule[pa.Table]):
@@ -121,13 +138,32 @@ class TextLines(DataModule[pa.Table]):
         self.channels = channels
         self.augment = augment
         self.bidi = bidi
+        self.stretch = 1.0  # which the training images decide
         self.load_image: Callable[[str], Image.Image] = load_file
 
     # Reading.
 
     def load_rows(self, path: Path, split: str) -> pa.Table:
-        entries = list_labelled(path, self.labels, self.reading, self.scratch_folder(), self.found)
-        return checked_rows(entries, path, self.height, must_fit=split == "train", skip_bad=self.reading.skip_bad)
+        return with_all_refusals(partial(self._read_lines, path, split), self.reading)
+
+    def _read_lines(self, path: Path, split: str, reading: ReadOptions) -> pa.Table:
+        lines, problems = decoded_lines(list_labelled(path, self.labels, reading, self.scratch_folder(), self.found))
+        if split == "test":
+            self.stretch = self.assets.stretch
+        if split == "train":
+            self.stretch = self._choose_stretch(lines)
+            lines, too_narrow = split_off_narrow(lines, self.height, self.stretch)
+            problems += too_narrow
+        refuse_or_skip(problems, path, reading.skip_bad, others=len(lines), is_last=True)
+        return rows_of(lines, self.height, self.stretch)
+
+    def _choose_stretch(self, lines: list[Decoded]) -> float:
+        if self.resumed_assets:
+            return load_assets(self.resumed_assets, Assets).stretch
+        stretch = stretch_needed(lines, self.height, least=self.earlier.stretch if self.earlier else 1.0)
+        if stretch > 1:
+            log.info("The symbols are narrow, so every image is made %g times as wide, in predicting too.", stretch)
+        return stretch
 
     def generate(self) -> tuple[pa.Table, pa.Table]:
         sizes = _GENERATED | self.generated
@@ -142,7 +178,7 @@ class TextLines(DataModule[pa.Table]):
     def make_assets(self, parts: Parts[pa.Table]) -> Assets:
         earlier = self.earlier.alphabet if self.earlier else []
         new = self.symbols_to_learn(parts.given_train) - set(earlier)
-        return Assets(earlier + sorted(new), self.height, self.channels, self.bidi)
+        return Assets(earlier + sorted(new), self.height, self.channels, self.bidi, self.stretch)
 
     def symbols_to_learn(self, train: pa.Table) -> set[str]:
         return symbols_of(train)

@@ -14,7 +14,8 @@ from cluster_lstm.io.wide import read_ucr, read_wide
 from oomkit.data.formats import Format, recognise
 from oomkit.data.npz import read_npz
 from oomkit.data.reader import ReadOptions
-from oomkit.data.refusals import Implausible, with_cures
+from oomkit.data.refusals import Implausible, with_all_refusals
+from oomkit.support.messages import InputError
 
 _AXES = "steps_first", "channels_first"  # the layouts of arrays
 _UCR_NAME = re.compile(r"_(TRAIN|TEST)(\.tsv|\.txt)?(\.gz)?$")
@@ -40,16 +41,22 @@ FORMATS: list[Format[Callable[[Path, ReadOptions, Known], Series]]] = [
 
 def read_series(path: Path, reading: ReadOptions, known: Known) -> Series:
     """Read a file of sequences. Once there is training data, a table must have the shape that is `known` of it."""
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, but sequences are read from one table. Join the files into one with a row a step, "
+            "and add a column for the sequence's id and a column for its label."
+        )
 
     def read(reading: ReadOptions) -> Series:
         file_format = recognise(path, FORMATS, _layout(path, reading, known))
-        series = file_format.read(path, reading, known)
+        fills_gaps = "missing" in reading.settled
+        series = file_format.read(path, reading, known._replace(missing="interpolate") if fills_gaps else known)
         names_axes = file_format.name == "ts" or reading.layout in _AXES
         if reading.checks_plausibility and not known.trained and not names_axes:
             _check_axes(series, path)
         return series
 
-    return with_cures(read, reading)
+    return with_all_refusals(read, reading)
 
 
 def _layout(path: Path, reading: ReadOptions, known: Known) -> str:

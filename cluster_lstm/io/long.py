@@ -19,11 +19,12 @@ from cluster_lstm.io.rows import (
     to_series,
 )
 from cluster_lstm.io.series import Known, Series
+from cluster_lstm.io.steps import are_steps_of_one
 from cluster_lstm.io.tables import SEQUENCE, numbers, value_columns
 from oomkit.data import Table
 from oomkit.data.reader import ReadOptions
 from oomkit.data.refusals import Ambiguous, Implausible
-from oomkit.support.messages import examples, log, quoted
+from oomkit.support.messages import InputError, examples, log, quoted
 
 _TIME_WORD = re.compile(
     r"(?i)(?<![a-z])(time(stamp)?|t|ts|epoch|unix|elapsed|(milli)?seconds?|millis|ms|day|hour|minute)s?(?![a-z])"
@@ -35,9 +36,15 @@ _IF_LONG = {"If each row is a step": {"layout": "long"}}
 
 def read_long(path: Path, reading: ReadOptions, known: Known) -> Series:
     """Take every column besides the sequence, the label and the time for a feature."""
-    table = read_rows(path, reading, known)
-    if not reading.layout and not known.features:
-        _check_is_long(table)
+    if reading.layout or known.features:
+        return from_long_table(read_rows(path, reading, known), known)
+    try:
+        table = read_rows(path, reading, known)
+    except InputError as error:
+        if error.trial:  # a matter of the text or of some rows, and not of the layout
+            raise
+        raise Ambiguous(str(error), _IF_WIDE) from None
+    _check_is_long(table)
     return from_long_table(table, known)
 
 
@@ -57,6 +64,8 @@ def _check_is_long(table: Table) -> None:
     if len(spare) > 1 and len(pc.unique(table.columns["sequence"])) == len(table):
         raise Ambiguous(f"{path}: each sequence would have a single step.", _IF_WIDE | _IF_LONG)
     if len(spare) > 1 and not SEQUENCE.matches(header):
+        if 2 * len(pc.unique(table.columns["sequence"])) > len(table) or are_steps_of_one([header, *spare]):
+            raise Ambiguous(f"{path}: {quoted(header)} does not look like a sequence's id.", _IF_WIDE | _IF_LONG)
         text = "%s: taking %s for the sequence's id. If each row is a sequence, set data.layout=wide."
         log.warning(text, path, header)
 

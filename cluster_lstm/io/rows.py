@@ -110,6 +110,9 @@ def _sequence_labels(table: Table, sequence: np.ndarray) -> pa.Array | None:
     labels = of_rows.take(first_rows)
     differs = pc.not_equal(of_rows, labels.take(sequence)).to_numpy(zero_copy_only=False)
     if differs.any():
-        cure = f"A sequence has one label. If {quoted(table.labels['label'])} is not that, see data.columns."
+        cure = (
+            "A sequence has one label. Where it changes within a recording, give each stretch or window its own id. "
+            f"If {quoted(table.labels['label'])} is not the label, see data.columns."
+        )
         table.refuse("label", differs, f"its sequence has another one above. {cure}")
     return labels

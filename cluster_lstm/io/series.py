@@ -31,7 +31,7 @@ class Series:
     labels: pa.Array | None
     ids: pa.Array | None = None  # a table's own
     features: list[str] | None = None  # a long table's column names
-    wide: dict[str, Any] | None = None  # a wide table's number of values, their headers, and where its label was
+    wide: dict[str, Any] | None = None  # a wide table's number of values, their headers, its label's end, and more
     time: str | None = None  # the header of a long table's times
 
     @cached_property
@@ -85,5 +85,5 @@ def fill_sequence(steps: np.ndarray, missing: str | None, name: str) -> None:
         if gap.all() or np.isinf(values).any():
             raise InputError(f"{problem} Mend or remove it.")
         if not missing:
-            raise Undecided(f"{problem} Fill it in, or train with data.missing=interpolate.")
+            raise Undecided(f"{problem} Fill it in, or train with data.missing=interpolate.", "missing")
         values[gap] = np.interp(np.flatnonzero(gap), np.flatnonzero(~gap), values[~gap])

@@ -8,21 +8,22 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from cluster_lstm.io.interleaved import one_or_several
 from oomkit.data.refusals import Ambiguous, Implausible
 from oomkit.data.times import parse_dates
 from oomkit.support.messages import examples
 
 _MONTHS = [name.lower() for name in calendar.month_abbr[1:]]
 _MONTH = re.compile(rf"(?i)(?<![a-z])({'|'.join([*calendar.month_name[1:], *_MONTHS])})(?![a-z])")
+_WEEKDAY = re.compile(r"(?i)(?<![a-z])(mon|tue|wed|thu|fri|sat|sun)(s?day|nesday|rsday|urday|s|rs?)?(?![a-z])")
+_REPEAT = re.compile(r"(.+)[#.]\d+")  # a header's second use, as we and as pandas tell it from the first
+_CYCLES = 5, 7, 12  # of names that come round again, such as the days of a week in any language
 _NUMBER = r"\d+(?:\.\d+)?"
 
 
 def by_feature(names: list[str], path: Path, checks_plausibility: bool) -> list[list[str]]:
     """Group headers by feature: `x1, x2, y1, y2` are two of two steps. Steps sorted as text are put back."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        feature = re.sub(r"^-|[\d.]+", "", _MONTH.sub("", name))
-        groups.setdefault(feature, []).append(name)
+    groups = by_feature_name(names)
     _check_equal_groups(list(groups.values()), names, path)
     if len(groups) == len(names):  # Mon, Tue, Wed
         return [names]
@@ -32,6 +33,50 @@ def by_feature(names: list[str], path: Path, checks_plausibility: bool) -> list[
         if checks_plausibility and not _run_forwards(group):
             raise Implausible(f"{path}: the steps {examples(group)} run backwards, or in no order. Put them in order.")
     return list(groups.values())
+
+
+def by_feature_name(names: list[str]) -> dict[str, list[str]]:
+    """Group headers by what is left of them without their numbers and months."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        feature = re.sub(r"^-|[\d.]+", "", _MONTH.sub("", name))
+        groups.setdefault(feature, []).append(name)
+    return groups
+
+
+def are_steps_of_one(names: list[str]) -> bool:
+    """Tell whether the headers differ in their numbers alone."""
+    return len(by_feature_name(names)) == 1
+
+
+def name_their_steps(names: list[str]) -> bool:
+    """Tell whether the headers are months, weekdays or dates, so that each is sure to be a step."""
+    return all(_MONTH.search(name) or _WEEKDAY.search(name) for name in names) or _rise_as_dates(names)
+
+
+def check_names_do_not_cycle(names: list[str], path: Path) -> None:
+    """Refuse headers that come round again as weekdays do, since features that stand side by side do so too."""
+    groups = by_feature_name(names)
+    if len(groups) in (1, len(names)):
+        return
+    firsts = {_first_use(name, names) for name in names}
+    repeats_bare = any(name.rpartition("#")[0] in firsts for name in names)
+    weekdays = {match[1].lower() for match in map(_WEEKDAY.search, names) if match}
+    if len(weekdays) >= min(_CYCLES):
+        cycle = len(weekdays)
+    elif len(firsts) < len(names) and (repeats_bare or len(firsts) in _CYCLES):
+        cycle = len(firsts)
+    else:
+        return
+    problem = (
+        f"{path}: the headers {examples(names, 3)} come round again after {cycle} columns, as features of a step may."
+    )
+    raise one_or_several(problem, cycle)
+
+
+def _first_use(name: str, names: list[str]) -> str:
+    repeat = _REPEAT.fullmatch(name)
+    return repeat[1] if repeat and repeat[1] in names else name
 
 
 def _check_equal_groups(groups: list[list[str]], names: list[str], path: Path) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cluster_lstm.io.interleaved import check_is_one_series, in_turn
 from cluster_lstm.io.series import Known, Series, joined, unpadded
-from cluster_lstm.io.steps import by_feature
+from cluster_lstm.io.steps import by_feature, by_feature_name, check_names_do_not_cycle, name_their_steps
 from cluster_lstm.io.tables import GAP, LABEL, SEQUENCE, numbers, value_columns
 from oomkit.data import Role, Table
 from oomkit.data.columns import Columns
@@ -22,7 +23,8 @@ _NUMBER_OR_GAP = re.compile(rf"[-−+.,\de]*\d|{GAP}", re.IGNORECASE)
 
 def read_ucr(path: Path, reading: ReadOptions, known: Known) -> Series:
     """Read a file of the UCR archive, whose label comes first."""
-    return read_wide(path, reading, known, label_first=True)
+    one_feature = reading._replace(features_per_step=reading.features_per_step or 1)
+    return read_wide(path, one_feature, known, label_first=True)
 
 
 def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool = False) -> Series:
@@ -33,19 +35,32 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool 
     for role, name in roles.items():
         table.assign(role, name)
     names = _step_columns(table, known)
-    groups = by_feature(names, path, reading.checks_plausibility) if table.has_header else [names]
+    features = reading.features_per_step or (known.wide or {}).get("features_per_step")
+    is_open = reading.checks_plausibility and not features and not known.trained  # how many features there are
+    if is_open and table.has_header:
+        check_names_do_not_cycle(names, path)
+    groups = _by_feature(table, names, features, path)
+    may_alternate = is_open and len(groups) == 1 and not (table.has_header and name_their_steps(names))
     for name in names:
         table.columns[f"value {name}"] = table.spare.pop(name).cast(pa.string()).combine_chunks()
     firsts = examples(group[0] for group in groups)
     table.announce(f"{len(groups)} feature(s) of {len(groups[0])} steps, from {firsts} on")
 
-    series = table.convert(lambda table: _to_series(table, groups, reading, known))
+    series = table.convert(lambda table: _to_series(table, groups, reading, known, may_alternate))
     series.wide = {
         "values": len(names),
         "label": "first" if roles.get("label") == first_column else "last",
         "names": names if table.has_header else [],
+        "features_per_step": features,
     }
     return series
+
+
+def _by_feature(table: Table, names: list[str], features: int | None, path: Path) -> list[list[str]]:
+    """Return each feature's columns: as the headers name them, or in turn if that gives another number than is set."""
+    if table.has_header and features in (None, len(by_feature_name(names))):
+        return by_feature(names, path, table.reading.checks_plausibility)
+    return in_turn(names, features or 1, path)
 
 
 def _read_all_spare(path: Path, reading: ReadOptions) -> Table:
@@ -158,7 +173,9 @@ def _holds_ids(column: pa.Array, following: pa.Array) -> bool:
     return len(pc.unique(column)) == len(column) > 4
 
 
-def _to_series(table: Table, groups: list[list[str]], reading: ReadOptions, known: Known) -> Series:
+def _to_series(
+    table: Table, groups: list[list[str]], reading: ReadOptions, known: Known, may_alternate: bool
+) -> Series:
     """Convert the cells. `groups` has the names of each feature's columns, in the order of their steps."""
     features = [[f"value {name}" for name in group] for group in groups]
     if reading.checks_plausibility:
@@ -167,6 +184,8 @@ def _to_series(table: Table, groups: list[list[str]], reading: ReadOptions, know
     table.reading = reading._replace(sanity_checks=False)  # one step's cells are too few to judge by
     cure = "Every column besides the label and the sequence's id is a step. See data.columns and data.ignore."
     values = np.stack([numbers(table, steps, cure) for steps in features], axis=2)  # [sequences, steps, features]
+    if may_alternate:
+        check_is_one_series(values[..., 0], Path(table.source))
     labels = None
     if "label" in table and not reading.is_predicting:
         labels = _classes(table.ids("label"))

@@ -1,12 +1,19 @@
-"""The classifier's part of a run's report: its score in words, and the confusion matrix."""
+"""The classifier's part of a run's report: its scores in words, and the confusion matrix."""
+
+from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from cluster_lstm.data import Sequences
 from cluster_lstm.task import SequenceClassifier
+from oomkit.report import render
 
-_MAX_CLASSES_NAMED, _MAX_CLASSES_DRAWN = 25, 200
+SCORES = {
+    "accuracy": "the share of sequences that get their class",
+    "macro_f1": "each class's F1, averaged, so that a rare class counts as much as a common one",
+}
+_MAX_CLASSES = 50
+_MAX_NAME = 40  # characters
 
 
 def headline(task: SequenceClassifier, data: Sequences) -> str:
@@ -15,29 +22,32 @@ def headline(task: SequenceClassifier, data: Sequences) -> str:
     return f"{task.scores['accuracy']:.1%} get their class, against {commonest:.1%} for always answering the commonest"
 
 
-def plot(task: SequenceClassifier, figure: Figure) -> None:
-    """Draw the confusion matrix. Of very many classes, it has those with the most errors."""
-    classes = task.assets.classes
-    guess, truth = task.records["guess"], task.records["truth"]
-    errors = np.bincount(truth[guess != truth], minlength=len(classes))  # with "(other)", if there is one
-    rows = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES_DRAWN])
-    columns = rows[rows < len(classes)]
-    drawn = np.isin(truth, rows) & np.isin(guess, columns)
-    counts = np.zeros((len(rows), len(columns)), dtype=int)
-    np.add.at(counts, (np.searchsorted(rows, truth[drawn]), np.searchsorted(columns, guess[drawn])), 1)
-    shares = counts / np.bincount(truth, minlength=len(errors))[rows, None].clip(min=1)
+def results_html(task: SequenceClassifier, data: Sequences) -> str:
+    if not task.records:
+        return ""
+    return confusion_table([*task.assets.classes.to_pylist(), "(other)"], task.records["truth"], task.records["guess"])
 
-    figure.set_size_inches(6, 5)
-    axes = figure.subplots()
-    if len(rows) < len(errors):
-        axes.set_title(f"The {len(rows)} of {len(classes):,} classes with the most errors")
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.7)
-    axes.set(xlabel="predicted class", ylabel="true class")
-    if len(rows) > _MAX_CLASSES_NAMED:
-        return
-    names = [classes[row].as_py() if row < len(classes) else "(other)" for row in rows]
-    axes.set_xticks(range(len(columns)), names[: len(columns)], rotation=45, ha="right")
-    axes.set_yticks(range(len(names)), names)
-    for row, column in np.argwhere(counts):
-        colour = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
+
+def confusion_table(names: list[str], truth: np.ndarray, guess: np.ndarray) -> str:
+    """Return the confusion matrix as HTML, in which a browser can show names in any script.
+
+    Of very many classes it has those with the most errors, and a last column for all the others.
+    """
+    present = np.union1d(truth, guess)
+    errors = np.bincount(truth[guess != truth], minlength=len(names))
+    shown = np.sort(present[np.argsort(-errors[present], kind="stable")[:_MAX_CLASSES]])
+    places = np.full(len(names), len(shown))
+    places[shown] = np.arange(len(shown))
+    counts = np.zeros((len(shown) + 1, len(shown) + 1), dtype=int)
+    np.add.at(counts, (places[truth], places[guess]), 1)
+
+    rows = [names[number] for number in shown]
+    is_whole = len(shown) == len(present)
+    columns = rows if is_whole else [*rows, "(the rest)"]
+    return render(
+        Path(__file__).with_name("confusion.html"),
+        columns=columns,
+        rows=zip(rows, counts[:-1, : len(columns)].tolist(), strict=True),
+        left_out=len(present) - len(shown),
+        longest=_MAX_NAME,
+    )

@@ -11,6 +11,7 @@ data:
   _target_: cluster_lstm.Sequences
   layout: null               # a row is a step (long), a sequence (wide) or a value (melted); channels_first for arrays
   ignore: null               # a table's columns that are neither features nor steps, such as [subject,device]
+  features_per_step: null    # how many values of a wide row make one step, where they stand in turn: 2 for x, y, x, y
   missing: null              # interpolate: fill the gaps within a sequence
   keep_earlier: true         # init_from needs all the earlier classes. false drops the others; null keeps them, untrained
   time_format: null          # a strptime pattern, for dates that can be read in two ways
@@ -48,6 +49,7 @@ bugs:  # in the order in which they apply; bug/cluster_lstm/ has the parts that 
 
 limits:
   data.ignore: list or null
+  data.features_per_step: int [1, inf) or null
   data.time_format: str or null
   data.keep_earlier: bool or null
   data.layout: [null, long, wide, melted, ucr, ts, arff, steps_first, channels_first]

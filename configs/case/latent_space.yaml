@@ -55,7 +55,7 @@ extras:  # settings that tuned/ implements: one that is on brings in these class
 paths: {data.test_negatives: true}
 limits:
   data.weights: any
-  data.layout: [null, table, adjacency, konect, dimacs, pajek, sif, gml, graphml, gexf, matrix_market]
+  data.layout: [null, table, adjacency, konect, dimacs, metis, pajek, sif, gml, graphml, gexf, matrix_market]
   data.batch_size: int [1, inf) or null
   data.group_size: int [2, inf)
   data.generated.nodes: int [4, inf)

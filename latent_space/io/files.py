@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from latent_space.io.konect import read_konect
 from latent_space.io.listing import Listing, listing_of
 from latent_space.io.matrices import read_matrix_market, read_sparse
+from latent_space.io.metis import check_is_not_metis, read_metis
 from latent_space.io.networks import read_dimacs, read_gml, read_sif, read_xml
 from latent_space.io.pajek import read_pajek
 from latent_space.io.tables import WeightColumn, read_edges
@@ -16,7 +17,7 @@ from oomkit.data.formats import Format, recognise, root_element
 from oomkit.data.lists import read_lists
 from oomkit.data.plausible import is_word_for_missing, rows_without_id
 from oomkit.data.reader import ReadOptions
-from oomkit.data.refusals import with_cures
+from oomkit.data.refusals import with_all_refusals
 from oomkit.support.messages import InputError
 
 
@@ -35,13 +36,14 @@ FORMATS: list[Format[Callable[[Path, ReadOptions], Listing]]] = [
     Format("konect", read_konect, signature=r"\A%\s*(sym|asym|bip)\b"),
     Format("dimacs", read_dimacs, signature=r"\A(?:c\b.*\n|[ \t]*\n)*+p\s+[a-z]+\s+\d+\s+\d+\s*$"),
     Format("pajek", read_pajek, signature=r"^\s*\*vertices\s+\d"),  # other programs use .net for edge lists
+    Format("metis", read_metis, (".metis",)),
     Format("sif", read_sif, (".sif",)),
     Format("gml", read_gml, (".gml",), r"^\s*graph\s*\[\s"),
     Format("graphml", read_xml, (".graphml",), root_element("graphml")),
     Format("gexf", read_xml, (".gexf",), root_element("gexf")),
     Format("matrix_market", read_matrix_market, (".mtx",), r"\A\s*%+MatrixMarket"),
     Format("scipy", read_sparse, (".npz",)),
-    Format("other", _refuse, (".tgf", ".lgl", ".metis", ".dot", ".gv", ".dl")),
+    Format("other", _refuse, (".tgf", ".lgl", ".dot", ".gv", ".dl")),
 ]
 
 
@@ -52,6 +54,8 @@ def read_listing(
 
     def read(reading: ReadOptions) -> Listing:
         reader = recognise(path, FORMATS, reading.layout or "table").read
+        if reader in (read_edges, _read_adjacency) and reading.checks_plausibility:
+            check_is_not_metis(path, reading)
         if reader is read_edges:
             listing = read_edges(path, reading, held_out, weights)
         elif reader is read_konect:
@@ -66,7 +70,7 @@ def read_listing(
             listing = _without_missing(listing, path, reading)
         return listing
 
-    return with_cures(read, reading)
+    return with_all_refusals(read, reading)
 
 
 def _with_weights(listing: Listing, path: Path) -> Listing:

@@ -12,7 +12,17 @@ from latent_space.scoring.links import K
 from latent_space.task import LinkPredictor
 from oomkit.report import render
 
-_MAX_NODES, _MAX_EDGES, _MAX_NAME = 100_000, 100_000, 200  # which make a page of about 4 MB
+SCORES = {
+    "auc": "how often a held-out edge scores above a non-edge; chance is 0.5",
+    "distance_auc": "the same by distance alone, which judges the picture",
+    "average_precision": "the mean precision down that ranking of edges and non-edges",
+    "recall": "the share of a node's missing edges that its top {k} hold",
+}
+RIVALS = {"walks": "short random walks"}
+# These make a page of about 4 MB.
+_MAX_NODES = 100_000
+_MAX_EDGES = 100_000
+_MAX_NAME = 200
 _GRID = 100_000  # whole numbers make a shorter page
 
 

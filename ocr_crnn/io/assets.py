@@ -11,3 +11,4 @@ class Assets:
     height: int
     channels: int
     bidi: bool  # whether labels are reordered as right-to-left text is shown
+    stretch: float = 1.0  # how many times wider every image is made, where the symbols are too narrow for CTC

@@ -22,7 +22,7 @@ _SERIAL = re.compile(r"(img|image|im|word|line|crop|scan|page|sample|photo|frame
 def list_images(source: Path, reading: ReadOptions, scratch: Path) -> list[Entry]:
     """List the images to read. A page that ALTO or PAGE describes gives way to its lines, cut into `scratch`."""
     if page_files := find_page_files(source):
-        return _lines_of_pages(source, page_files, scratch, labelled=False)
+        return _lines_of_pages(source, page_files, scratch, reading, labelled=False)
     return _listed(source, reading)
 
 
@@ -30,7 +30,7 @@ def list_labelled(
     source: Path, labels: Path | None, reading: ReadOptions, scratch: Path, found: set[Path] | None = None
 ) -> list[Entry]:
     """List images with their texts, or with None for a missing one. A file of labels is added to `found`."""
-    entries = _labelled(source, labels, reading, scratch, found)
+    entries = with_cures(lambda reading: _labelled(source, labels, reading, scratch, found), reading)
 
     def read(reading: ReadOptions) -> list[Entry]:
         with_texts = [_with_text(entry, reading.layout) for entry in entries]
@@ -49,9 +49,11 @@ def _folder_of(source: Path) -> Path:
     return source if source.is_dir() else source.parent
 
 
-def _lines_of_pages(source: Path, page_files: list[Path], scratch: Path, labelled: bool) -> list[Entry]:
+def _lines_of_pages(
+    source: Path, page_files: list[Path], scratch: Path, reading: ReadOptions, labelled: bool
+) -> list[Entry]:
     """List the lines that are cut from the pages, and then the images that are no such page."""
-    pages = cut_lines(page_files, _folder_of(source), labelled, scratch)
+    pages = cut_lines(page_files, _folder_of(source), labelled, scratch, reading.skip_bad)
     entries = [line for lines in pages.values() for line in lines]
     entries += [entry for entry in _walk(source) if entry.path.resolve() not in pages]
     if not entries:
@@ -91,7 +93,7 @@ def _labelled(
         return _with_label_file(_listed(source, reading), labels, source, reading, found)
     page_files = find_page_files(source)
     if page_files and not any(source.rglob("*.gt.txt")):
-        return _lines_of_pages(source, page_files, scratch, labelled=True)
+        return _lines_of_pages(source, page_files, scratch, reading, labelled=True)
 
     entries = _listed(source, reading)
     if any(entry.text is not None for entry in entries):  # the source is a list with labels

@@ -30,8 +30,9 @@ def frames_needed(text: str) -> int:
     return len(text) + sum(first == second for first, second in pairwise(text))
 
 
-def prepared_width(image: Image.Image, height: int) -> int:
-    return max(round(image.width * height / image.height), _MIN_WIDTH)
+def prepared_width(size: tuple[int, int], height: int, stretch: float) -> int:
+    """Return the width that `prepare` gives an image of this width and height."""
+    return max(round(stretch * size[0] * height / size[1]), _MIN_WIDTH)
 
 
 @contextmanager
@@ -115,9 +116,9 @@ def _flatten(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
 
 
-def prepare(image: Image.Image, height: int, channels: int) -> np.ndarray:
+def prepare(image: Image.Image, height: int, channels: int, stretch: float = 1.0) -> np.ndarray:
     """Return [height, width, channels] float32, with the background near 0 and the ink near 1, in any colours."""
-    width = max(round(image.width * height / image.height), 1)
+    width = max(round(stretch * image.width * height / image.height), 1)
     image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
     pixels = np.asarray(image, dtype=np.float32).reshape(height, -1, channels)
     grey = pixels.mean(axis=2)

@@ -104,7 +104,6 @@ def _has_labels(path: Path, folder: Path, reading: ReadOptions) -> bool:
     try:
         rows = read_list(path, folder, reading)
     except InputError as error:
-        raise InputError(
-            f"{path} names these images, but is not read as their labels. {error} See data.labels."
-        ) from None
+        problem = f"{path} names these images, but is not read as their labels. {error} See data.labels."
+        raise InputError(problem).passed_by(**error.trial) from None
     return any(row.text and row.path.resolve().is_relative_to(folder.resolve()) for row in rows)

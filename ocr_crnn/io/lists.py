@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ocr_crnn.io.images import EXTENSIONS
+from ocr_crnn.io.problems import refuse_or_skip
 from oomkit.data import Role
 from oomkit.data.damage import leave_out
 from oomkit.data.ids import FORMULA_START
@@ -47,30 +48,30 @@ def read_list(path: Path, images: Path, reading: ReadOptions) -> list[Entry]:
     folders = images, path.parent, path.parent / "images", Path()
     entries = [Entry(name, locate(name, *folders), text) for name, text in _read_rows(path, reading)]
     if reading.checks_plausibility:
-        _check_one_label_each(entries, path)
+        entries = _with_one_label_each(entries, path, reading.skip_bad)
     return entries
 
 
 def _read_rows(path: Path, reading: ReadOptions) -> Rows:
     """Read the list as docTR's, or else as a path a line, or else as a table."""
     if extension(path) not in TABLES and not reading.columns:
-        for read in (_read_doctr, _read_lines):
-            if rows := read(path, reading):
-                return rows
+        read = _read_doctr if extension(path) == ".json" else _read_lines
+        if rows := read(path, reading):
+            return rows
     return _read_table(path, reading)
 
 
-def _check_one_label_each(entries: list[Entry], source: Path) -> None:
-    """Refuse a list that gives one image two labels, however it spells the image's path."""
+def _with_one_label_each(entries: list[Entry], source: Path, skip_bad: bool) -> list[Entry]:
+    """Refuse or leave out an image that is given two labels, however the list spells its path."""
     labels: dict[Path, str] = {}
-    for name, path, text in entries:
-        if not text:
-            continue
-        first = labels.setdefault(path.resolve(), text)
-        if first != text:
-            raise InputError(
-                f"{source} gives {name} two different labels, {quoted(first)} and {quoted(text)}. Remove one."
-            )
+    problems: dict[Path, str] = {}
+    images = [entry.path.resolve() for entry in entries]
+    for image, (name, _, text) in zip(images, entries, strict=True):
+        if text and labels.setdefault(image, text) != text:
+            problems[image] = f"{name} has two different labels, {quoted(labels[image])} and {quoted(text)}."
+    kept = [entry for image, entry in zip(images, entries, strict=True) if image not in problems]
+    refuse_or_skip(list(problems.values()), source, skip_bad, others=len(kept))
+    return kept
 
 
 def label_in_name(path: Path) -> str:
@@ -81,8 +82,6 @@ def label_in_name(path: Path) -> str:
 
 def _read_doctr(path: Path, reading: ReadOptions) -> Rows | None:
     """Read one JSON object, from each image's name to its text. Return None for a file of another form."""
-    if extension(path) != ".json":
-        return None
     try:
         # An object comes as a tuple of its pairs, so that a name which it has twice is seen.
         content = "".join(text_blocks(path, reading.encoding))
@@ -91,6 +90,8 @@ def _read_doctr(path: Path, reading: ReadOptions) -> Rows | None:
         return None  # it may be JSON Lines
     if isinstance(labels, tuple) and _IMAGE.find([name for name, _ in labels]) is not None:
         return None  # JSON Lines of one row
+    if isinstance(labels, list) or (isinstance(labels, tuple) and any(isinstance(text, list) for _, text in labels)):
+        return None  # a list of records, which is read as a table
     if not isinstance(labels, tuple) or not all(isinstance(text, str) for _, text in labels):
         raise InputError(f'{path} is not of the form {{"image.png": "text"}}. Give a table of image and text.')
     return [(name, text.strip()) for name, text in labels]

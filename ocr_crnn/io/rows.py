@@ -15,9 +15,10 @@ from ocr_crnn.io.images import frames_needed, frames_of, prepared_width, read_im
 from ocr_crnn.io.lists import Entry
 from oomkit.data import digests
 from oomkit.support.console import track
-from oomkit.support.messages import InputError, log, quoted, reading_key
+from oomkit.support.messages import InputError, quoted
 
-_MAX_NAMED = 20
+_STRETCHES = 1.5, 2.0, 3.0, 4.0
+_ROOMY = 1.5  # frames for each one that a label needs
 _VERSION = re.compile(r"(?<=.)\.[a-z]{3}$")  # as in a.bin.png and a.nrm.png
 
 
@@ -30,44 +31,81 @@ class Row(NamedTuple):
     digest: bytes  # of its pixels, by which copies are known
 
 
-def checked_rows(entries: Iterable[Entry], source: Path, height: int, must_fit: bool, skip_bad: bool) -> pa.Table:
-    """Decode every image once, so that no bad one turns up in the middle of training."""
-    rows = []
+class Decoded(NamedTuple):
+    """What is kept of an image that has been decoded once."""
+
+    entry: Entry
+    text: str
+    size: tuple[int, int]
+    checksum: int
+    digest: bytes
+
+    def frames(self, height: int, stretch: float) -> int:
+        return frames_of(prepared_width(self.size, height, stretch))
+
+
+def decoded_lines(entries: Iterable[Entry]) -> tuple[list[Decoded], list[str]]:
+    """Decode every image once, so that no bad one turns up in training. Return the good ones, and the problems."""
+    lines = []
     problems = []
     for entry in track(entries, "checking"):
         try:
-            rows.append(_checked(entry, height, must_fit))
+            lines.append(_decoded(entry))
         except InputError as error:
             problems.append(str(error))
-    if not problems:
-        return _table(rows)
-    named = "".join(f"\n  {problem}" for problem in problems[:_MAX_NAMED])
-    if len(problems) > _MAX_NAMED:
-        named += f"\n  ... and {len(problems) - _MAX_NAMED} more"
-    if not skip_bad or not rows:
-        cure = f"Mend or remove them, or set {reading_key('skip_bad')}=true to go on without them."
-        raise InputError(f"{source}: {len(problems)} image(s) cannot be used.{named}\n{cure}")
-    log.warning("%s: skipping %d image(s).%s", source, len(problems), named)
-    return _table(rows)
+    return lines, problems
 
 
-def _checked(entry: Entry, height: int, must_fit: bool) -> Row:
+def _decoded(entry: Entry) -> Decoded:
     if not str(entry.path).isprintable():
         raise InputError(f"{quoted(entry.path.name)} has a name that is not valid text. Rename it.")
     image = read_image(entry.path)
-    width = prepared_width(image, height)
     if not entry.text:
         raise InputError(f"{entry.path} has no label.")
     if "\n" in entry.text:
         raise InputError(f"{entry.path} has a label of several lines, but an image holds one.")
-    needed = frames_needed(entry.text)
-    if must_fit and needed > frames_of(width):
-        raise InputError(
-            f"{entry.path} is too narrow for its label {quoted(entry.text)}, which needs {needed} frames "
-            f"and gets {frames_of(width)}. Check the label, crop the image closer, or raise data.height."
-        )
     pixels = image.tobytes()
-    return Row(entry.name, str(entry.path), entry.text, width, crc32(pixels), digests([pixels]).tobytes())
+    return Decoded(entry, entry.text, image.size, crc32(pixels), digests([pixels]).tobytes())
+
+
+def stretch_needed(lines: list[Decoded], height: int, least: float) -> float:
+    """Return how much wider to make all images, so that narrow symbols get the frames that CTC needs.
+
+    That is for sets that are tight throughout, as number plates are. Among roomy lines, a tight one has a wrong label.
+    """
+
+    def room(stretch: float) -> np.ndarray:
+        return np.array([line.frames(height, stretch) / frames_needed(line.text) for line in lines])
+
+    if not lines or room(least).min() >= 1 or np.median(room(least)) >= _ROOMY:
+        return least
+    enough = (stretch for stretch in _STRETCHES if stretch > least and np.median(room(stretch)) >= _ROOMY)
+    return next(enough, least)
+
+
+def split_off_narrow(lines: list[Decoded], height: int, stretch: float) -> tuple[list[Decoded], list[str]]:
+    """Return the lines whose labels fit their frames, and a problem for each of the others."""
+    fitting = []
+    problems = []
+    for line in lines:
+        needed = frames_needed(line.text)
+        frames = line.frames(height, stretch)
+        if needed <= frames:
+            fitting.append(line)
+            continue
+        problems.append(
+            f"{line.entry.path} is too narrow for its label {quoted(line.text)}, which needs {needed} frames and gets "
+            f"{frames}. Check the label, crop the margins above and below it, or raise data.height."
+        )
+    return fitting, problems
+
+
+def rows_of(lines: list[Decoded], height: int, stretch: float) -> pa.Table:
+    rows = [
+        Row(entry.name, str(entry.path), text, prepared_width(size, height, stretch), checksum, digest)
+        for entry, text, size, checksum, digest in lines
+    ]
+    return _table(rows)
 
 
 def generated_rows(sizes: dict[str, Any], height: int, seed: int) -> tuple[pa.Table, pa.Table]:

@@ -105,7 +105,7 @@ class Predictor(serving.Predictor):
         images: list[np.ndarray] = []
         for name, image in _opened(pictures, skip_bad):
             names.append(name)
-            images.append(prepare(image, self.assets.height, self.assets.channels))
+            images.append(prepare(image, self.assets.height, self.assets.channels, self.assets.stretch))
             if len(images) == _IMAGES_PER_BLOCK or sum(one.nbytes for one in images) > _BYTES_PER_BLOCK:
                 yield names, images
                 names, images = [], []

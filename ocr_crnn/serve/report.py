@@ -15,6 +15,12 @@ from ocr_crnn.task import LineReader
 from oomkit.report import render
 from oomkit.training import Records
 
+SCORES = {
+    "cer": "character error rate: the edits that would mend the text, for each character",
+    "wer": "word error rate: the same for words",
+    "exact": "the share of lines that are read without an error",
+    "loss": "a line's mean CTC loss",
+}
 _SHOWN = 8  # lines
 _LARGEST_IMAGE = 1600, 64
 

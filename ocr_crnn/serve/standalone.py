@@ -37,7 +37,8 @@ class Reader:
             for number, image in enumerate(images)
         ]
         opened = [one_line(image, f"Image {number}") for number, image in enumerate(opened)]
-        pixels, widths = stack([prepare(image, self.settings["height"], self.settings["channels"]) for image in opened])
+        form = [self.settings[name] for name in ("height", "channels", "stretch")]
+        pixels, widths = stack([prepare(image, *form) for image in opened])
         decoded, confidences = greedy_decode(*self.program(pixels, widths))
         texts = [spell(classes, self.settings["alphabet"], self.settings["bidi"]) for classes in decoded]
         return [{"text": text, "confidence": p} for text, p in zip(texts, confidences.tolist(), strict=True)]

@@ -68,7 +68,8 @@ class FewLines(Lines):
         image, text = rendered
         height = self.assets.height
         room_for_text = 4 * frames_needed(text) + 9
-        width = max(min(image.width * height // image.height, row["width"]), room_for_text)
+        natural_width = int(self.assets.stretch * image.width * height) // image.height
+        width = max(min(natural_width, row["width"]), room_for_text)
         return prepare(image.resize((width, height), Image.Resampling.BILINEAR), height, self.assets.channels), text
 
 

@@ -22,7 +22,6 @@ class Job:
     allow_side_effects: bool = False
 
     # What to hand back
-    html: bool = False
     snapshot: bool = False
     show_output: bool = False  # whether the script's own output goes to the terminal
     survey: bool = False  # whether to look for the places of all the other changes too
@@ -35,8 +34,8 @@ class Job:
     lowest: bool = False  # whether a plan's guesses assume the least memory, and not the most
 
     def without_extras(self) -> "Job":
-        """Return the job with no survey, page or snapshot, for a plan of which only the figures are wanted."""
-        return replace(self, survey=False, html=False, snapshot=False)
+        """Return the job with no survey or snapshot, for a plan of which only the figures are wanted."""
+        return replace(self, survey=False, snapshot=False)
 
     def argument_values(self) -> list[str]:
         """Return the script's arguments, each `--name=value` as its value. Any of them may be a path."""

@@ -4,21 +4,16 @@ Only the parent process knows why a plan was ended, and what a second plan found
 parts, and words the verdict when it is asked for its text or its page.
 """
 
-import textwrap
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from markupsafe import escape
-
+from oomkit.support.account import Account, account_text, wrapped
 from oomkit.support.units import format_bytes
 
 Status = Literal["ok", "over_budget", "incomplete", "failed"]
 
 _JSON_FORMAT = 1
-# The places in a page that the parent process fills. Users' text is escaped, so it cannot be taken for one.
-VERDICT_SLOT = "<!-- verdict -->"
-_REMEDIES_SLOT = "<!-- remedies -->"  # in report.html
 
 
 @dataclass(frozen=True)
@@ -58,13 +53,16 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Wording:
-    """The parts of a report that the script's process can word by itself."""
+class Checked:
+    """What an outcome is about. After a search, that is one of the jobs that it tried."""
 
-    verdict: str = ""  # unless the outcome is incomplete
-    host_warning: str = ""  # a line under the verdict
-    body: str = ""  # the findings and the details
-    page: str = ""  # with the two slots
+    script: str = ""
+    arguments: Sequence[str] = ()
+    changes: Sequence[str] = ()
+    gpu: str | None = None
+    ram: int | None = None
+    nproc: int | None = None
+    planned: bool = True
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,10 @@ class Outcome:
     status: Status
     memory: Memory
     survey: Survey = field(default_factory=Survey)
-    wording: Wording = field(default_factory=Wording)
+    checked: Checked = field(default_factory=Checked)
+    verdict: str = ""  # unless the outcome is incomplete
+    host_warning: str = ""  # a line under the verdict
+    account: Account | None = None
     message: str | None = None  # of a failure
     errors: str = ""  # for stderr
     unreached: list[str] = field(default_factory=list)  # the parts of the script that the plan did not see
@@ -87,10 +88,11 @@ class Outcome:
     to_follow: list[str] = field(default_factory=list)  # the libraries' modules with a long loop that was out of reach
     to_run_whole: tuple[str, int] | None = None  # the cut loop whose missing results may have made the script fail
 
-    # Only for the files of `--json` and `--snapshot`
+    # Only for the files of `--json`, `--html` and `--snapshot`
     report: dict[str, Any] = field(default_factory=dict)  # as `Report.to_dict` gives it
     held_back: dict[str, list[str] | bool] | None = None
     seconds: float = 0.0
+    finished: str = ""
     snapshot: dict[str, Any] | None = None
 
     @classmethod
@@ -99,7 +101,7 @@ class Outcome:
         records: dict[str, Any] = {
             "memory": Memory(**values["memory"]),
             "survey": Survey(**values["survey"]),
-            "wording": Wording(**values["wording"]),
+            "checked": Checked(**values["checked"]),
         }
         return cls(**values | records)
 
@@ -118,45 +120,41 @@ class Outcome:
     @property
     def text(self) -> str:
         """Return the report for stdout."""
-        if self.status == "failed":
+        if self.status == "failed" or not self.account:
             return ""
-        lines = [*self._verdict_lines(), self.wording.body]
-        lines += [wrapped(caveat, "  ") for caveat in self._caveats()]
+        lines = [*self.verdict_lines(), account_text(self.account)]
+        lines += [wrapped(caveat, "  ") for caveat in self.caveats()]
         return "\n".join(lines) + "\n"
-
-    def to_html(self, remedies: str = "") -> str:
-        """Return what `--html` writes. `remedies` is the section that `--fix` adds."""
-        if not self.wording.page:  # the process was killed before it could draw one
-            return f'<!doctype html><meta charset="utf-8"><pre>{escape(self.text)}</pre>'
-        verdict = escape("\n".join([*self._verdict_lines(), *self._caveats()]))
-        return self.wording.page.replace(VERDICT_SLOT, verdict).replace(_REMEDIES_SLOT, remedies)
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` writes."""
         memory = dict(self.report["memory"])
-        memory["notes"] = [*memory["notes"], *self._caveats()]
+        memory["notes"] = [*memory["notes"], *self.caveats()]
         if self.memory.least is not None:
             memory["least_bytes"] = self.memory.least
         return {
             "format": _JSON_FORMAT,
             **self.report,
             "status": self.status,
+            "checked": asdict(self.checked),
             "memory": memory,
             "message": self.message,
             "not_seen": self.not_seen,
             "seconds": self.seconds,
+            "finished": self.finished,
             "held_back": self.held_back,
         }
 
-    def _verdict_lines(self) -> list[str]:
+    def verdict_lines(self) -> list[str]:
+        """Return the verdict, and any warning about the host."""
         if self.rests_on_guesses:
             verdict = self._verdict_between_guesses()
         elif self.status == "incomplete":
             peak = format_bytes(self.memory.tensors)
             verdict = f"Incomplete: what was seen needs {peak} of tensors. Not seen: {'; '.join(self.unreached)}."
         else:
-            verdict = self.wording.verdict
-        return [verdict, self.wording.host_warning] if self.wording.host_warning else [verdict]
+            verdict = self.verdict
+        return [verdict, self.host_warning] if self.host_warning else [verdict]
 
     def _verdict_between_guesses(self) -> str:
         most = format_bytes(self.memory.total)
@@ -165,15 +163,8 @@ class Outcome:
             return f"Incomplete: it needs up to {most}, {doubt} The plan for the least did not finish."
         return f"Incomplete: it needs from {format_bytes(self.memory.least)} to {most}, {doubt}"
 
-    def _caveats(self) -> list[str]:
+    def caveats(self) -> list[str]:
         """Name what was not reached by a plan that passed its limit, as its verdict does not."""
         if self.unreached and (self.status == "over_budget" or self.rests_on_guesses):
             return [f"Not seen, so it may need more: {'; '.join(self.unreached)}."]
         return []
-
-
-def wrapped(text: str, indent: str = "") -> str:
-    """Wrap a paragraph for the terminal."""
-    return textwrap.fill(
-        text, 118, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
-    )

@@ -1,65 +1,77 @@
-"""The section that `oomkit check --fix` adds to a page: the remedies, and memory before and after."""
+"""The page of `oomkit check --html`, from the outcome that the terminal and the JSON show."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+import shlex
 
-import numpy as np
-from matplotlib.figure import Figure
-
+from oomkit.check.outcome import Checked, Outcome
 from oomkit.check.summary import Summary
 from oomkit.check.trial import Trial
-from oomkit.memory.records.ledger import OWNERS
 from oomkit.report import render
-from oomkit.report.figures import COLOURS, embedded
-from oomkit.support.units import GiB, MiB, format_bytes
+from oomkit.support.account import MARGIN, OVERHEAD, Bar, Chart
+from oomkit.support.units import format_bytes
+
+_TONES = {"ok": "good", "incomplete": "doubtful", "over_budget": "bad", "failed": "bad"}
 
 
-def render_remedies(summary: Summary) -> str:
-    """Return the section's HTML."""
-    picture = None
-    if summary.remedies:
-        trials = [summary.first, *(remedy.trial for remedy in summary.remedies)]
-        picture = embedded(partial(_draw_before_and_after, trials=trials))
-    return render("remedies.html", summary=summary, picture=picture)
+def render_page(outcome: Outcome, answer: str | None = None, summary: Summary | None = None) -> str:
+    """Return the page. `answer` is what a search has found, and `summary` what `--fix` has."""
+    checked = outcome.checked
+    has_failed = outcome.status == "failed"
+    lead = [f"The script failed, so there is no verdict. {outcome.message}"] if has_failed else outcome.verdict_lines()
+    if checked.changes:
+        lead.append(f"That is with --with {','.join(checked.changes)}, and not the script as it is written.")
+    if answer:
+        lead.insert(0, answer)
+    return render(
+        "check.html",
+        title=f"oomkit check {checked.script} {shlex.join(checked.arguments)}".strip(),
+        tone=_TONES[outcome.status],
+        lead=[*lead, *outcome.caveats()],
+        facts=_facts(checked, outcome),
+        errors=outcome.errors,
+        account=None if has_failed else outcome.account,
+        summary=summary,
+        remedies=_before_and_after(summary) if summary else None,
+        host=_host_chart(outcome),
+    )
 
 
-def _draw_before_and_after(figure: Figure, trials: list[Trial]) -> None:
-    """Draw a stacked bar for the peak of each plan, and a line for the limit."""
-    gpu = trials[0].job.gpu
-    limit = trials[0].memory.limit
-    top = max(limit, *(trial.memory.needed for trial in trials))
-    unit, unit_name = (GiB, "GiB") if top >= GiB else (MiB, "MiB")
-
-    figure.set_figheight(1.5 + 0.45 * len(trials))
-    axes = figure.subplots()
-    rows = np.arange(len(trials))
-    ends = np.zeros(len(trials))
-    for sizes, style in _segments(trials):
-        widths = np.array(sizes) / unit
-        bars = axes.barh(rows, widths, 0.6, ends, **style)
-        ends = ends + widths
-    totals = [format_bytes(trial.memory.total) for trial in trials]
-    axes.bar_label(bars, totals, padding=4, bbox={"color": "white", "pad": 1})
-
-    axes.axvline(limit / unit, color="#c00000", linestyle="--")
-    label = f"{gpu or 'budget'}, {format_bytes(limit)}"
-    axes.text(limit / unit, 1.02, label, color="#c00000", ha="center", transform=axes.get_xaxis_transform())
-
-    axes.set_yticks(rows, ["\n+ ".join(trial.job.changes) or "as written" for trial in trials])
-    counted = "on the card" if gpu else "live tensors"
-    axes.set(xlabel=f"{counted} at the peak ({unit_name})", xlim=(0, 1.1 * top / unit))
-    axes.invert_yaxis()
-    figure.legend(loc="outside lower center", ncols=4 if gpu else 6)
+def _facts(checked: Checked, outcome: Outcome) -> dict[str, str]:
+    limit = format_bytes(outcome.memory.limit)
+    facts = {
+        "Script": checked.script,
+        "Arguments": shlex.join(checked.arguments) or "none",
+        "Changes": ", ".join(checked.changes) or "none",
+        "Limit": f"the {checked.gpu}, with {limit}" if checked.gpu else f"{limit} of tensors",
+    }
+    if checked.ram is not None:
+        facts["Limit"] += f", and {format_bytes(checked.ram)} of tensors on the host"
+    if checked.nproc:
+        facts["Ranks"] = f"the first of {checked.nproc}"
+    facts["Method"] = "a plan, which is a dry run on a pretended GPU" if checked.planned else "a real run"
+    facts["Time"] = f"{outcome.seconds:.1f} s, until {outcome.finished}"
+    return facts
 
 
-def _segments(trials: list[Trial]) -> Iterator[tuple[list[int], dict[str, Any]]]:
-    """Yield each segment of the bars: its bytes in each plan, and its style."""
-    peaks = [trial.memory for trial in trials]
-    for owner, colour in zip(OWNERS, COLOURS, strict=True):
-        yield [peak.by_owner[owner] for peak in peaks], {"label": owner, "color": colour}
-    if trials[0].job.gpu:
-        overhead = {"label": "context, workspaces, fragmentation", "color": "#555555"}
-        yield [peak.total - peak.tensors for peak in peaks], overhead
-        margin = {"label": "margin", "color": "white", "edgecolor": "#555555", "hatch": "////", "linewidth": 0}
-        yield [peak.margin for peak in peaks], margin
+def _host_chart(outcome: Outcome) -> Chart | None:
+    if outcome.checked.ram is None:
+        return None
+    bar = Bar(label="the host", parts={"tensors": outcome.memory.host})
+    return Chart(bars=[bar], counted="the host's tensors", limit=outcome.checked.ram, limit_name="--ram")
+
+
+def _before_and_after(summary: Summary) -> Chart:
+    """Return the peak of the script as it was given, and with each remedy."""
+    first = summary.first
+    trials = [first, *(remedy.trial for remedy in summary.remedies)]
+    return Chart(
+        bars=list(map(_peak_bar, trials)),
+        counted="on the card" if first.job.gpu else "live tensors",
+        limit=first.memory.limit,
+        limit_name=first.job.gpu or "budget",
+    )
+
+
+def _peak_bar(trial: Trial) -> Bar:
+    memory = trial.memory
+    parts = memory.by_owner | {OVERHEAD: memory.total - memory.tensors, MARGIN: memory.margin}
+    return Bar(label="\n+ ".join(trial.job.changes) or "as written", parts=parts)

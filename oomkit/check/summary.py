@@ -6,9 +6,9 @@ from typing import Any
 
 from oomkit.check.catalog import CHANGES, is_exact
 from oomkit.check.largest import PLACEHOLDER, accumulation
-from oomkit.check.outcome import wrapped
 from oomkit.check.trial import Trial
 from oomkit.support import system
+from oomkit.support.account import wrapped
 from oomkit.support.resources import fixes_by_kind
 from oomkit.support.units import format_bytes
 
@@ -160,7 +160,7 @@ def describe_largest(largest: int | None, values: range, trial: Trial) -> str:
     answer = f"The largest value of {PLACEHOLDER} that {fits} is {largest}"
     if largest == values[-1]:
         return f"{answer}, the end of the range."
-    return wrapped(f"{answer}, and {largest + 1} does not. {_advice_on_accumulation(largest, values[-1], trial)}")
+    return f"{answer}, and {largest + 1} does not. {_advice_on_accumulation(largest, values[-1], trial)}"
 
 
 def _advice_on_accumulation(largest: int, wanted: int, trial: Trial) -> str:

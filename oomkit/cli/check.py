@@ -14,9 +14,10 @@ from oomkit.check.outcome import Outcome
 from oomkit.check.process import PlanInterrupted, warn_of_missing_barriers
 from oomkit.check.ranks import describe_fewest, find_fewest
 from oomkit.check.search import find_remedies
-from oomkit.check.summary import describe_largest, summarise
+from oomkit.check.summary import Summary, describe_largest, summarise
 from oomkit.check.trial import Trial, plan, with_unused_graphs
 from oomkit.runs.outputs import checked_output
+from oomkit.support.account import wrapped
 from oomkit.support.files import atomic_write, write_text
 from oomkit.support.messages import InputError
 
@@ -41,7 +42,8 @@ class _Answer:
 
     outcome: Outcome
     json: dict[str, object] = field(default_factory=dict)
-    html: str = ""
+    words: str | None = None  # what a search for a value has found
+    remedies: Summary | None = None
     signal_number: int | None = None  # if it was interrupted
 
 
@@ -77,9 +79,13 @@ def _write(answer: _Answer, outputs: dict[str, Path]) -> None:
     if outcome.opened:
         raise InputError(f"{outcome.opened[0]} is an input of the script, and is not replaced. Choose another name.")
     if "json" in outputs:
-        write_text(outputs["json"], json.dumps(outcome.to_json() | answer.json, indent=2) + "\n")
+        write_text(
+            outputs["json"], json.dumps(outcome.to_json() | {"answer": answer.words} | answer.json, indent=2) + "\n"
+        )
     if "html" in outputs:
-        write_text(outputs["html"], outcome.to_html(remedies=answer.html))
+        from oomkit.check.page import render_page
+
+        write_text(outputs["html"], render_page(outcome, answer.words, answer.remedies))
     if "snapshot" in outputs and outcome.snapshot:
         with atomic_write(outputs["snapshot"]) as file:
             pickle.dump(outcome.snapshot, file)
@@ -123,13 +129,8 @@ def _fix(job: Job) -> _Answer:
             return _Answer(first.outcome, signal_number=interrupt.signal_number)
     summary = summarise(first, trials, refused)
     print(summary, flush=True)
-
-    section = ""
-    if job.html:
-        from oomkit.check.page import render_remedies
-
-        section = render_remedies(summary)
-    return _Answer(first.outcome, {"remedies": [remedy.to_dict() for remedy in summary.remedies]}, section)
+    remedies = [remedy.to_dict() for remedy in summary.remedies]
+    return _Answer(first.outcome, {"remedies": remedies}, remedies=summary)
 
 
 def _largest(job: Job, values: range) -> _Answer:
@@ -137,17 +138,20 @@ def _largest(job: Job, values: range) -> _Answer:
         raise InputError("--largest needs a {} among the script's arguments, as in train.py --batch-size {}.")
     unused_graphs = with_unused_graphs(at_value(job, values[-1])).unused_graphs
     largest, trial = find_largest(replace(job, unused_graphs=unused_graphs, survey=True), values, plan)
-    _show(trial.outcome)
-    print(f"\n{describe_largest(largest, values, trial)}")
-    return _Answer(trial.outcome, {"largest": largest})
+    return _found(trial, {"largest": largest}, describe_largest(largest, values, trial))
 
 
 def _fewest_ranks(job: Job) -> _Answer:
     unused_graphs = with_unused_graphs(replace(job, nproc=2)).unused_graphs
     fewest = find_fewest(replace(job, unused_graphs=unused_graphs), plan)
-    _show(fewest.trial.outcome)
-    print(f"\n{describe_fewest(fewest)}")
-    return _Answer(fewest.trial.outcome, {"nproc": fewest.ranks})
+    return _found(fewest.trial, {"nproc": fewest.ranks}, describe_fewest(fewest))
+
+
+def _found(trial: Trial, keys: dict[str, object], words: str) -> _Answer:
+    """Show the plan that ended a search, and the search's answer."""
+    _show(trial.outcome)
+    print(f"\n{wrapped(words)}")
+    return _Answer(trial.outcome, keys, words)
 
 
 def _show(outcome: Outcome) -> None:

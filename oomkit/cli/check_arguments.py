@@ -44,7 +44,6 @@ def _job(options: argparse.Namespace) -> Job:
         nproc=None if options.nproc in (None, "auto") else int(options.nproc),
         changes=[] if options.changes is None else parse_changes(options.changes),
         allow_side_effects=options.allow_side_effects,
-        html=bool(options.html),
         snapshot=bool(options.snapshot),
         show_output=options.show_output,
     )

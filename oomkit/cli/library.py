@@ -13,7 +13,7 @@ from oomkit.cli.export import export
 from oomkit.cli.train import train
 from oomkit.config.compose import Composed, command_config
 from oomkit.config.launch import launch
-from oomkit.data.frames import is_frame, saved
+from oomkit.data.frames import SCRATCH_PREFIX, is_frame, saved
 from oomkit.runs.folder import RunFolder
 from oomkit.support.console import show_notes
 from oomkit.support.messages import InputError, unprefixed_keys
@@ -31,7 +31,7 @@ def train_from_python(settings: Sequence[str | dict[str, Any]]) -> dict[str, Any
 
     accept_any_text(encoding=None)  # the encoding is the calling program's choice
     show_notes()
-    with TemporaryDirectory(prefix="oomkit-") as scratch:
+    with TemporaryDirectory(prefix=SCRATCH_PREFIX) as scratch:
         words = [word for setting in settings for word in _as_words(setting, scratch)]
         options = Namespace(settings=words, config_dir=None, config_name="train", multirun=False, info=None, cfg=None)
         status = launch(options, run)
@@ -43,7 +43,7 @@ def train_from_python(settings: Sequence[str | dict[str, Any]]) -> dict[str, Any
 
 
 def evaluate_from_python(settings: dict[str, Any]) -> dict[str, Any]:
-    with TemporaryDirectory(prefix="oomkit-") as scratch, unprefixed_keys():
+    with TemporaryDirectory(prefix=SCRATCH_PREFIX) as scratch, unprefixed_keys():
         return scores_of(command_config("evaluate", _as_words(settings, scratch)))
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from rich.table import Table
 
+from oomkit.cli.origin import Cure, cure_in_words
 from oomkit.memory import Report
 from oomkit.support.console import console
 from oomkit.support.messages import log
@@ -20,15 +21,23 @@ class Result(TypedDict):
     """What result.json says beside the memory."""
 
     case: str
+    recipe: str
+    size: str | None
+    bug: list[str]
     status: str
-    message: str | None  # why the run did not end well
+    message: str | None  # why the run did not end well, or ended too early
+    cure: Cure | None  # after a bug flag
     metrics: Scores
     start: Scores | None  # of the trained weights that the run began with
+    score_names: dict[str, str]  # what each score is, in words
+    source: dict[str, str]  # of each split
     data: dict[str, int]  # counts of what was read and scored
+    settings: dict[str, Any]  # those that differ from the recipe's
     monitor: str | None
     headline: str | None
     device: str | None
     seconds: float
+    finished: str
 
 
 def metrics_of(fit: Fit) -> Scores:
@@ -49,6 +58,12 @@ def start_of(fit: Fit) -> Scores | None:
     """Return the validation scores of the trained weights that the run began with, if it began with any."""
     start = fit.history.start
     return _named("val", start.scores) if start else None
+
+
+def score_names_of(fit: Fit, metrics: Scores) -> dict[str, str]:
+    """Return the task's words for each score, by its name without the split's."""
+    names = [key.partition("_")[2] for key in metrics if key.startswith(("val_", "test_"))]
+    return {name: fit.task.score_name(name) for name in names}
 
 
 def _named(split: str, scores: dict[str, float]) -> Scores:
@@ -75,6 +90,8 @@ def headline_of(fit: Fit) -> str | None:
 
 def _caveats(fit: Fit, is_scored: bool) -> Iterator[str]:
     """Yield a sentence for each reason to doubt the scores."""
+    if fit.data.is_generated:
+        yield "The data is generated, so the scores say nothing of real data."
     for split, word in (("val", "validation"), ("test", "test")):
         count = fit.scored_samples.get(f"{split}_samples", _FEWEST_TRUSTED)
         if count < _FEWEST_TRUSTED:
@@ -100,29 +117,39 @@ def _against_start(monitor: str, start: Row, best: Row) -> str:
 
 
 def print_results(result: Result, report: Report) -> None:
-    metrics = result["metrics"]
     console.print()
-    table = score_table(result)
-    if table:
-        shown = Table(*table[0], box=None)
-        for row in table[1:]:
+    if table := score_table(result):
+        headings, *rows = table
+        shown = Table(*headings, box=None)
+        for row in rows:
             shown.add_row(*row)
         console.print(shown)
-    if table and metrics["steps"]:
-        best = metrics["best_epoch"] or "none, so the weights from before training are kept"
-        console.print(
-            f"Best epoch: {best}. A whole epoch takes {metrics['epoch_seconds']:.1f} s, "
-            f"{metrics['data_share']:.0%} of it for making batches. The run took {result['seconds']:.0f} s.\n"
-        )
+        console.print(timing_in_words(result), end="\n\n")
     if result["headline"]:
         console.print(result["headline"], end="\n\n")
     console.print(str(report))
+    if cure := result["cure"]:
+        console.print(f"\n{cure_in_words(cure)}\n  {cure['command']}\n")
     if result["message"]:
         log.warning("%s", result["message"])
 
 
+def timing_in_words(result: Result) -> str:
+    """Say which epoch was kept, and how long an epoch and the run took."""
+    metrics = result["metrics"]
+    sentences = []
+    if metrics.get("steps"):
+        if "best_epoch" in metrics:
+            kept = metrics["best_epoch"] or "none, so the weights from before training are kept"
+            sentences.append(f"Best epoch: {kept}.")
+        seconds, share = metrics.get("epoch_seconds"), metrics.get("data_share")
+        if seconds is not None and share is not None:
+            sentences.append(f"A whole epoch takes {seconds:.1f} s, {share:.0%} of it for making batches.")
+    return " ".join([*sentences, f"The run took {result['seconds']:.0f} s."])
+
+
 def score_table(result: Result) -> list[list[str]]:
-    """Return the scores as rows of text under a header, with the number of samples that each column rests on."""
+    """Return the scores as rows of text under a header, with their meaning and the samples that they rest on."""
     columns = {
         "start": _column(result["start"] or {}, "val", result["data"]),
         "val": _column(result["metrics"], "val", result["data"]),
@@ -133,8 +160,9 @@ def score_table(result: Result) -> list[list[str]]:
         return []
     names = list(dict.fromkeys(name for cells in columns.values() for name in cells))
     names.sort(key=lambda name: name == "samples")  # that row comes last
-    rows = [[name, *(cells.get(name, "-") for cells in columns.values())] for name in names]
-    return [["", *columns], *rows]
+    meanings = result["score_names"] | {"samples": "how many the scores rest on"}
+    rows = [[name, *(cells.get(name, "-") for cells in columns.values()), meanings.get(name, "")] for name in names]
+    return [["", *columns, ""], *rows]
 
 
 def _column(scores: Scores, split: str, counts: dict[str, int]) -> dict[str, str]:

@@ -4,23 +4,22 @@ import copy
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
+from oomkit.cli.origin import cure_of, source_of
+from oomkit.cli.page import write_page
 from oomkit.cli.plan import advise_sharding, make_trace
-from oomkit.cli.results import Result, headline_of, metrics_of, print_results, score_table, start_of
+from oomkit.cli.results import Result, headline_of, metrics_of, print_results, score_names_of, start_of
 from oomkit.config.build import build, build_callbacks
-from oomkit.config.tree import Config
+from oomkit.config.compose import Composed
 from oomkit.data import DataModule
 from oomkit.memory import MemoryCallback, Report
 from oomkit.memory.cuda.machine import is_out_of_memory
-from oomkit.report import write_page
 from oomkit.runs import checkpoint, lineage
 from oomkit.runs.confine import check_links
 from oomkit.runs.folder import RunFolder
@@ -28,7 +27,7 @@ from oomkit.runs.outputs import check_place
 from oomkit.support.console import is_first_process
 from oomkit.support.messages import InputError, log, shell_word
 from oomkit.support.signals import Interrupted, interrupt_now, on_signals
-from oomkit.support.system import peak_rss
+from oomkit.support.system import peak_rss, time_of_day
 from oomkit.training import Task
 from oomkit.training.device import WarnWithoutTritonKernel, chosen_kernels, working_device
 from oomkit.training.fit import Fit
@@ -42,9 +41,13 @@ _EXIT_STATUS = {"ok": 0, "failed": 1, "over_budget": 3, "diverged": 4}
 class Run:
     """One call of `oomkit train`."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, job: Composed) -> None:
+        config = self.config = job.config
+        self._config_dir = job.config_dir
         self.folder = RunFolder(config["out"])
+        self._changed = job.changed
+        if config["resume"]:
+            self._changed = self.folder.changed_settings() | job.changed
         self.is_first = is_first_process()
         self.writes = self.is_first and not (config["plan"] and config["resume"])
         self.fallback: dict[str, Any] = {}  # the Trainer's options that change if the card cannot be used
@@ -94,7 +97,9 @@ class Run:
                 return self._finish_without_a_process()
             self._clean_up_after(error)
             raise
-        return self._finish(report.status if self.config["plan"] else "ok", report)
+        if not self.fit:  # a plan
+            return self._finish(report.status, report)
+        return self._finish("ok", report, self.fit.advice)
 
     def _finish_without_a_process(self) -> int:
         message = f"Another process has died or cannot be reached. Go on with resume={shell_word(self.folder.path)}"
@@ -163,7 +168,7 @@ class Run:
         """Store the config, and what the model knows of the data."""
         if self.is_first:
             # The config comes first: with it, a run that a full disk stops here can be resumed or started again.
-            self.folder.write_config(self.config, data.fingerprint, data.found)
+            self.folder.write_config(self.config, self._changed, data.fingerprint, data.found)
             if not self.goes_on and not self.fit:
                 lineage.store(data, self.folder)
             try:
@@ -191,12 +196,13 @@ class Run:
             return exit_status
         result = self._result(status, message)
         if not self.fit and not self.config["resume"]:
-            self.folder.write_config(self.config, None)
+            self.folder.write_config(self.config, self._changed, None)
         if self._repeats_stored(result):
             log.info("Nothing was left to train, so the run's report stands. To go on, raise its trainer.max_* limit.")
             return 0
         if self.writes:
-            self._write_page(result, report)
+            history = self.fit.history.to_dicts() if self.fit else self.folder.rows()
+            write_page(self.folder.report, result, report, history, self.fit)
             report.peak_rss_bytes = peak_rss()
             self.folder.write_result({**report.to_dict(), **result})
         print_results(result, report)
@@ -210,20 +216,6 @@ class Run:
         stored = self.folder.result()
         return stored.get("status") == "ok" and stored["metrics"] == result["metrics"] and self.folder.report.exists()
 
-    def _write_page(self, result: Result, report: Report) -> None:
-        title = f"case={self.config['case']} recipe={self.config['recipe']}"
-        if self.config["bug"]:
-            title += f" bug=[{','.join(self.config['bug'])}]"
-        rows = self.fit.history.to_dicts() if self.fit else self.folder.rows()
-        html = ""
-        draw = None
-        if self.fit and result["status"] == "ok":
-            html = self.fit.task.results_html(self.fit.data)
-            if self.fit.task.records:
-                draw = partial(_draw_results, self.fit)
-        shown = {**result, "scores": score_table(result)}
-        write_page(self.folder.report, title, report, shown, rows, draw, html)
-
     def _result(self, status: str, message: str | None) -> Result:
         fit = self.fit
         if fit and fit.history.rows:
@@ -236,20 +228,24 @@ class Run:
         counts = dict(self.data.counts) if self.data else {}
         if fit:
             counts |= fit.scored_samples
+        config = self.config
         return Result(
-            case=self.config["case"],
+            case=config["case"],
+            recipe=config["recipe"],
+            size=config.get("size"),
+            bug=config["bug"],
             status=status,
             message=message,
+            cure=cure_of(config, self._changed, self._config_dir, has_failed=status in ("over_budget", "diverged")),
             metrics=metrics,
             start=start,
+            score_names=score_names_of(fit, metrics) if fit else {},
+            source=source_of(config, self.data),
             data=counts,
+            settings=self._changed,
             monitor=f"val_{fit.task.monitor}" if fit else None,
             headline=headline_of(fit) if fit and status == "ok" else None,
             device=fit.device if fit else None,
             seconds=round(perf_counter() - self.began, 2),
+            finished=time_of_day(),
         )
-
-
-@torch.no_grad()
-def _draw_results(fit: Fit, figure: Figure) -> None:
-    fit.task.eval().plot(figure, fit.data)

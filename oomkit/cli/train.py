@@ -21,7 +21,7 @@ from oomkit.training.trainer import quiet_lightning
 
 def train(job: Composed) -> int:
     quiet_lightning()
-    run = Run(job.config)
+    run = Run(job)
     return run.execute(partial(_steps, job, run))
 
 

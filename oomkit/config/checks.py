@@ -15,7 +15,7 @@ from oomkit.support.units import parse_bytes
 # A key added here is an argument of some class, which refuses it if it is unknown.
 _OPEN = ("trainer.", "callbacks.", "logger.", "optimizer.", "schedule.", "model.", "loss.")
 # The `data.*` settings that describe a file.
-READING = "columns|header|encoding|layout|time_format|sanity_checks|ignore|skip_bad"
+READING = "columns|header|encoding|layout|time_format|sanity_checks|ignore|features_per_step|skip_bad"
 READING += "|label_scores.*|min_rating|events|keyword_.*"
 # What may differ when a run is resumed. Files may have moved or be described anew, as what is read is checked instead.
 _FREE_ON_RESUME = rf"(memory|logger|trainer)\.(?!accumulate_grad).*|data\.(workers|micro_batch_size|encoder|{READING})"

@@ -24,6 +24,8 @@ from oomkit.support.messages import InputError
 from oomkit.support.resources import CONFIGS, read_yaml
 
 _OUR_GROUPS = (*SELECTORS, "logger", "optimizer", "experiment")
+# Settings that a result names elsewhere, or that only say where it goes. A logger's may hold a password.
+_NO_BEARING = r"out|resume|plan|data\.(train|val|test)|(trainer\.)?logger\b.*"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Composed:
     options: list[Option]  # its files that were made in memory
     is_shipped: bool  # whether it is no more than a case, a recipe, a size and flags of oomkit's own
     user_keys: set[str]  # the settings that the command line names, or that a file of the user's changes
+    changed: Config  # what differs from the recipe, or from a resumed run, by its key as a command line has it
+    config_dir: Path | None
     moved: dict[str, str]  # the places outside its folder that a resumed run's config named, by key
 
 
@@ -80,6 +84,7 @@ class Composer:
             with explained():
                 selection = self._selector.select(groups, values)
                 defaults = plain(selection.defaults, selection.chosen)
+                recipe = plain(selection.recipe, selection.chosen) if selection.recipe else defaults
             choices = [word for word in groups if not _is_selected(word)] + selection.files
             preliminary = _placeholders_to_delete(values, defaults)
             if selection.stored:
@@ -101,6 +106,8 @@ class Composer:
             options=selection.options,
             is_shipped=self._selector.is_shipped(groups),
             user_keys=set(map(key_of, overrides)) | _changed_keys(config, defaults),
+            changed=_differences(config, recipe),
+            config_dir=self.config_dir,
             moved=selection.moved,
         )
 
@@ -140,6 +147,21 @@ def _placeholders_to_delete(values: Sequence[str], defaults: Config) -> list[str
 def _changed_keys(config: Config, defaults: Config) -> set[str]:
     before = dict(leaves(defaults))
     return {key for key, value in leaves(config) if value != before.get(key)}
+
+
+def _differences(config: Config, recipe: Config) -> Config:
+    """Return the overrides that turn the recipe into this config, as far as they can bear on a result."""
+    now = dict(leaves(config))
+    before = dict(leaves(recipe))
+    differences = {f"~{key}": None for key in before if key not in now}
+    for key, value in now.items():
+        if key not in before:
+            differences[f"+{key}"] = value
+        elif value != before[key]:
+            differences[key] = value
+    if now.get("data.seed") == now["seed"]:  # which it follows
+        differences.pop("data.seed", None)
+    return {key: value for key, value in differences.items() if not re.fullmatch(_NO_BEARING, key.lstrip("+~"))}
 
 
 def plain(composed: DictConfig, chosen: Config | None = None) -> Any:

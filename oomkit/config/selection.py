@@ -45,6 +45,7 @@ class Selection:
     files: list[str]  # the overrides that load files from the disk
     options: list[Option]  # and the files that are made in memory
     defaults: DictConfig  # what all of them give, before the user changes anything
+    recipe: DictConfig | None = None  # the same without `init_from` and `optimizer=`, if those add anything
     stored: Config = field(default_factory=dict)  # a resumed run's config
     moved: dict[str, str] = field(default_factory=dict)  # the places outside its folder that it named, by key
 
@@ -100,7 +101,8 @@ class Selector:
         settings = {key: escaped(stored[key]) for key in stored if key in (*SHARED_SETTINGS, *_CASE_SECTIONS)}
         settings |= {key: case_file.get(key, {}) for key in ("paths", "limits")}
         case = _case_option(settings)
-        return Selection(chosen, ["recipe=[]", "size=[]", "bug=[]"], [case], _under(SHARED, [case]), stored, moved)
+        files = ["recipe=[]", "size=[]", "bug=[]"]
+        return Selection(chosen, files, [case], _under(SHARED, [case]), stored=stored, moved=moved)
 
     def _for_new_run(self, request: Request, earlier: Config, mappings: set[str]) -> Selection:
         """Stack the case's files, what `init_from` brings from `earlier`, and the chosen optimizer."""
@@ -124,7 +126,8 @@ class Selector:
             above.append(_earlier_option(earlier, chosen, own, request.has_data, mappings))
         if request.asked.get("optimizer"):
             above.append(self._optimizer_option(request.asked["optimizer"], case_file))
-        return Selection(chosen, files, [*inline, *above], _under(own, above))
+        recipe = _under(own, []) if above else None
+        return Selection(chosen, files, [*inline, *above], _under(own, above), recipe)
 
     def _variant_names(self, chosen: Config, case_file: Config, has_files: bool) -> dict[str, list[str]]:
         """Return the names that apply in the groups `recipe`, `size` and `bug`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -10,6 +10,7 @@ from oomkit.data.damage import NoTable
 from oomkit.support.messages import InputError, examples, quoted
 
 Columns = Sequence[str | int]
+PANDAS_INDEX = "", "Unnamed: 0", "__index_level_0__"  # the headers that pandas gives its row numbers
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,15 @@ class Role:
     def matches(self, *names: str) -> bool:
         """Tell whether any of these column names is a usual one for this role."""
         return self.find(names) is not None
+
+
+class Unassigned(InputError):
+    """Raised for a header that does not name every role. It has each role's position, or None, and the spare ones."""
+
+    def __init__(self, message: str, found: Mapping[str, int | None] | None = None, spare: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.found = found or {}
+        self.spare = spare
 
 
 def normalised(name: str) -> str:
@@ -136,10 +146,10 @@ def _assign_by_header(
     has_no_choice = len(spare) == len(missing)
     wants_first_only = len(required) == 1 and len(spare) > 0
     if missing and not has_no_choice and not wants_first_only:
-        raise InputError(
-            f"{where}: cannot tell which of the columns {examples(header, 12)} is the {' and the '.join(missing)}. "
-            + cure
+        problem = (
+            f"{where}: cannot tell which of the columns {examples(header, 12)} is the {' and the '.join(missing)}."
         )
+        raise Unassigned(f"{problem} {cure}", {role.name: found.get(role.name) for role in required}, spare)
     found.update(zip(missing, spare, strict=False))
     return {role.name: found[role.name] for role in roles if role.name in found}
 

@@ -36,7 +36,8 @@ def leave_out(first: str, lines: list[int], total: int, skip_bad: bool, kind: ty
     if 2 * len(lines) >= total:  # the file is being misread
         raise kind(first)
     if not skip_bad:
-        raise kind(f"{first} To go on without {len(lines):,} such row(s), set {reading_key('skip_bad')}=true.")
+        cure = f"To go on without {len(lines):,} such row(s), set {reading_key('skip_bad')}=true."
+        raise kind(f"{first} {cure}").passed_by(skip_bad=True)
     named = ", ".join(map(str, lines[:_MAX_NAMED]))
     if len(lines) > _MAX_NAMED:
         named += ", ..."

@@ -58,6 +58,8 @@ def read_delimited(path: Path, encoding: str | None, min_columns: int, prose: bo
     sample = [line for line in head[start : start + _SAMPLE_LINES] if _has_content(line)]
     if not separator:
         separator = choose_separator(sample, path, min_columns, prose)
+        if separator == ";":
+            _check_semicolons_separate(sample, path, min_columns)
     text = chain(["\n".join(head[start:])], blocks)
 
     if not prose and uses_double_colons(sample, separator, path, min_columns):
@@ -79,6 +81,16 @@ def read_delimited(path: Path, encoding: str | None, min_columns: int, prose: bo
     if unclosed:
         cells.damaged += [(start + 1 + number, _UNCLOSED) for number in unclosed]
     return cells
+
+
+def _check_semicolons_separate(sample: list[str], path: Path, min_columns: int) -> None:
+    """Refuse rows of cells between commas that end in a semicolon, which would be read as one column."""
+    only_at_end = sum(line.count(";") == 1 and line.rstrip().endswith(";") for line in sample)
+    commas = fit_of(sample, ",")
+    if only_at_end > len(sample) / 2 and commas.share > 0.5 and commas.width >= (2 if min_columns > 1 else 3):
+        raise InputError(
+            f"{path} has commas between its cells, but its rows end in a semicolon. Remove the semicolons."
+        )
 
 
 def _has_content(line: str) -> bool:

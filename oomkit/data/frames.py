@@ -1,12 +1,15 @@
 """Tables in memory: a pandas or Polars frame, or an Arrow table, serves wherever a table's path does."""
 
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oomkit.support.messages import InputError
+
+SCRATCH_PREFIX = "oomkit-"  # of the temporary folders that frames are saved in
 
 
 def is_frame(source: Any) -> bool:
@@ -27,3 +30,9 @@ def saved(frame: Any, folder: str | Path) -> Path:
     path = Path(folder, f"{type(frame).__name__}.parquet")
     pq.write_table(to_arrow(frame), path)
     return path
+
+
+def was_frame(path: Path) -> bool:
+    """Tell whether a path is that of a frame's temporary copy."""
+    is_temporary = any(folder.name.startswith(SCRATCH_PREFIX) for folder in path.parents[:2])
+    return is_temporary and path.suffix == ".parquet" and path.is_relative_to(gettempdir())

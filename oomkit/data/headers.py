@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from oomkit.data.columns import Columns, Role, normalised, required_roles
 from oomkit.data.damage import NoRows, NoTable
 from oomkit.data.delimited import Cells
+from oomkit.data.ragged import under_wider_header
 from oomkit.data.settings import Settings
 from oomkit.support.messages import InputError, examples, log, quoted
 
@@ -29,7 +30,9 @@ def below_header(
     """
     is_delimited = cells.names is None and unit == "line"
     has_header = reading.header
-    if is_delimited and has_header is not False:
+    if is_delimited and has_header is not False and not _names_wanted(cells.row(0), roles, reading.columns):
+        cells = under_wider_header(cells, lambda title: _is_wider_header(title, cells, roles, reading))
+    if cells.names is None and is_delimited and has_header is not False:
         cells = _without_titles(cells, roles, reading.columns, known)
         if not has_header:
             has_header = _detect_header(cells, roles, reading, known)
@@ -53,6 +56,19 @@ def _names_all_required(row: Sequence[str], roles: Sequence[Role]) -> bool:
     return all(role.matches(*row) for role in required_roles(roles))
 
 
+def _names_wanted(row: Sequence[str], roles: Sequence[Role], chosen: Columns | None) -> bool:
+    """Tell whether a row has the names that the user has chosen, or else a usual one for each role."""
+    chosen_names = {normalised(name) for name in chosen or () if isinstance(name, str)}
+    return chosen_names <= set(map(normalised, row)) if chosen_names else _names_all_required(row, roles)
+
+
+def _is_wider_header(title: list[str], cells: Cells, roles: Sequence[Role], reading: Settings) -> bool:
+    """Tell whether a line above narrower rows names their columns, as the first of those rows does not."""
+    if _names_wanted(title, roles, reading.columns):
+        return True
+    return not any(map(_NUMBER.fullmatch, title)) and not _starts_with_header(cells, roles)
+
+
 def _without_titles(cells: Cells, roles: Sequence[Role], chosen: Columns | None, known: pa.Array | None) -> Cells:
     """Set aside the titles that happen to have as many cells as a row, as `Clicks, March` has two."""
     count = _count_titles(cells, roles, chosen)
@@ -70,10 +86,8 @@ def _without_titles(cells: Cells, roles: Sequence[Role], chosen: Columns | None,
 
 def _count_titles(cells: Cells, roles: Sequence[Role], chosen: Columns | None) -> int:
     """Return how many rows stand above a header that names every column needed, or 0 if there is no such header."""
-    chosen_names = {normalised(name) for name in chosen or () if isinstance(name, str)}
     for number, row in enumerate(cells.first_rows(TOP_ROWS)):
-        is_header = chosen_names <= set(map(normalised, row)) if chosen_names else _names_all_required(row, roles)
-        if is_header:
+        if _names_wanted(row, roles, chosen):
             return number
         if _NUMBER.fullmatch(row[0]):
             break

@@ -106,4 +106,4 @@ def suggesting_adjacency(condition: str) -> Iterator[None]:
     try:
         yield
     except NoTable as error:
-        raise Ambiguous(str(error), {condition: {"layout": "adjacency"}}) from None
+        raise Ambiguous(str(error), {condition: {"layout": "adjacency"}}).passed_by(**error.trial) from None

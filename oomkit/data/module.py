@@ -13,7 +13,7 @@ import numpy as np
 from oomkit.data.batching import Samples
 from oomkit.data.columns import Columns, Role
 from oomkit.data.fingerprint import Content, Fingerprint
-from oomkit.data.frames import is_frame, saved
+from oomkit.data.frames import SCRATCH_PREFIX, is_frame, saved
 from oomkit.data.leaks import SampleKeys, among, copy_groups, distinct, shares_a_key, with_copies
 from oomkit.data.loaders import SplitLoaders
 from oomkit.data.reader import ReadOptions
@@ -313,7 +313,7 @@ class DataModule(SplitLoaders, Generic[R]):
 
     def scratch_folder(self) -> Path:
         """Return a new temporary folder, which lasts as long as the datamodule."""
-        folder = tempfile.mkdtemp(prefix="oomkit-")
+        folder = tempfile.mkdtemp(prefix=SCRATCH_PREFIX)
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
 
@@ -321,6 +321,11 @@ class DataModule(SplitLoaders, Generic[R]):
         """Add what was read to the fingerprint by which a resumed run notices changed data."""
         for content in contents:
             self._fingerprint.add(content)
+
+    @property
+    def is_generated(self) -> bool:
+        """Tell whether `read` has made the data up. A case with a `read` of its own may find files by itself."""
+        return not self.train and type(self).read is DataModule.read
 
     @property
     def fingerprint(self) -> str:

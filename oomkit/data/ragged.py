@@ -13,6 +13,8 @@ from oomkit.data.delimited import Cells
 from oomkit.support.messages import log, quoted
 
 _MAX_OTHER_WIDTHS = 2  # lines of many lengths are lists, and no table
+_HABIT = 0.2  # a share of the rows
+_FEWEST_OF_A_HABIT = 3
 
 
 def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool) -> Cells:
@@ -23,6 +25,8 @@ def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool)
     width = len(cells.columns)
     sound = _sound_rows(cells, needed, explicit)
     cure = f"Complete the row, or put quotes around a cell that holds {quoted(cells.separator)}."
+    if cells.names is None and any(len(_split(text, cells)) == width + 1 for _, text in cells.ragged[:10]):
+        cure += " If it has a last column that the others leave off, add a header that names all the columns."
     damaged = cells.damaged + [
         (line, f"{quoted(text)} does not have the {width} cells of the other rows. {cure}")
         for line, text in cells.ragged
@@ -48,6 +52,8 @@ def _sound_rows(cells: Cells, needed: int | None, explicit: bool) -> dict[int, l
 def _test_of_soundness(cells: Cells, needed: int, explicit: bool) -> Callable[[list[str]], bool]:
     """Return the test by which a row's first `needed` cells are known not to have moved."""
     width = len(cells.columns)
+    if cells.names and needed < width and _often_lacks_last(cells):
+        return lambda row: len(row) == width - 1
     if cells.separator == "\t":  # no value holds a tab
         return lambda row: explicit or needed < width < len(row)
     if cells.separator == " " and explicit:  # a name with a space would move the cells after it
@@ -55,6 +61,33 @@ def _test_of_soundness(cells: Cells, needed: int, explicit: bool) -> Callable[[l
     if needed < width and _only_last_is_prose(cells):
         return lambda row: len(row) > width and " " not in "".join(row[: width - 1])
     return lambda row: False
+
+
+def _often_lacks_last(cells: Cells) -> bool:
+    """Tell whether so many rows are one cell short that it is the writer's habit, and no damage."""
+    short = sum(len(_split(text, cells)) == len(cells.columns) - 1 for _, text in cells.ragged)
+    return short >= max(_HABIT * (len(cells.lines) + len(cells.ragged)), _FEWEST_OF_A_HABIT)
+
+
+def under_wider_header(cells: Cells, is_header: Callable[[list[str]], bool]) -> Cells:
+    """Take the last title for the header, if it names last columns that a few rows have and most leave off."""
+    if not cells.titles or cells.separator == " ":  # there, a name with a space makes a longer row too
+        return cells
+    header = _split(cells.titles[-1][1], cells)
+    width = len(cells.columns)
+    rows = {line: _split(text, cells) for line, text in cells.ragged}
+    longer = {line: row for line, row in rows.items() if width < len(row) <= len(header)}
+    if not any(len(row) == len(header) for row in longer.values()) or not is_header(header):
+        return cells
+    empty = pa.chunked_array([pa.repeat("", len(cells.lines))])
+    widened = replace(
+        cells,
+        columns=[*cells.columns, *[empty] * (len(header) - width)],
+        names=header,
+        titles=cells.titles[:-1],
+        ragged=[(line, text) for line, text in cells.ragged if line not in longer],
+    )
+    return _with_rows(widened, longer)
 
 
 def _with_rows(cells: Cells, rows: dict[int, list[str]]) -> Cells:

@@ -1,5 +1,6 @@
 """The one table reader: from a file or a frame to the columns that a case asks for."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from os import PathLike
@@ -10,18 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oomkit.data.columns import Role, assign, columns_as_trained, distinct_labels, required_roles
+from oomkit.data.columns import Role, Unassigned, assign, columns_as_trained, distinct_labels, required_roles
 from oomkit.data.damage import NoTable, leave_out
 from oomkit.data.delimited import Cells, read_delimited
 from oomkit.data.frames import is_frame, to_arrow
 from oomkit.data.headers import TOP_ROWS, below_header
 from oomkit.data.ragged import with_sound_rows
-from oomkit.data.records import NESTED, from_arrow, read_json_lines, read_parquet
+from oomkit.data.records import NESTED, from_arrow, read_json, read_json_lines, read_parquet
 from oomkit.data.settings import Settings
 from oomkit.data.table import Table
 from oomkit.data.text import WORKBOOKS, extension, open_bytes, text_lines
 from oomkit.data.workbooks import read_workbook
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, examples
 
 Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[object]
 
@@ -37,7 +38,7 @@ class ReadOptions(Settings):
         quiet: bool = False,
         uses_all: bool = False,
     ) -> Table:
-        """Read delimited text, JSON Lines, Parquet or a workbook, or take a frame, an Arrow table or a list of rows.
+        """Read delimited text, JSON, Parquet or a workbook, or take a frame, an Arrow table or a list of rows.
 
         Args:
             source: the file's path, or the table itself.
@@ -53,8 +54,10 @@ class ReadOptions(Settings):
             width = _width(cells)
             header = None if cells.names is None else cells.names[:width]
             positions = assign(roles, header, width, reading.columns, name, f"{self.prefix}columns")
-        except InputError:
+        except InputError as error:
             _without_damage(cells, name, None, reading)  # raises for damaged rows, which are the likelier cause
+            if isinstance(error, Unassigned) and not uses_all and not any(role.prose for role in roles):
+                _look_ahead(error, cells, reading)
             raise
         needed = None if uses_all else max(positions.values()) + 1
         cells = _without_damage(cells, name, needed, reading)
@@ -93,7 +96,7 @@ def read_table(source: Source, roles: Sequence[Role], *, known: pa.Array | None 
     """Read a table, and find the column of each role. What the settings leave open is worked out from the file.
 
     Args:
-        source: the path of delimited text, JSON Lines, Parquet or a workbook; or a frame, an Arrow table or a list
+        source: the path of delimited text, JSON, Parquet or a workbook; or a frame, an Arrow table or a list
             of rows.
         roles: the columns that are wanted, in the order that a table without a header has them.
         known: ids that the first column is expected to have, which help to tell a header from data.
@@ -130,6 +133,10 @@ def _read_cells(
     if head.startswith(b"PAR1") or extension(path) == ".parquet":
         keep_nested = any(role.expected or role.listed for role in roles)
         return str(path), "row", read_parquet(path, keep_nested)
+    starts_with_records = re.match(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"', head)
+    may_be_one_value = starts_with_records or extension(path) == ".json"
+    if may_be_one_value and (cells := read_json(path, reading.encoding)):
+        return str(path), "record", cells
     return str(path), "line", _read_lines(path, head, reading, roles, known)
 
 
@@ -190,6 +197,19 @@ def _without_damage(cells: Cells, name: str, needed: int | None, reading: ReadOp
         lines = sorted(number for number, _ in cells.damaged)
         leave_out(f"{name}, line {line}: {problem}", lines, len(cells.lines) + len(lines), reading.skip_bad, NoTable)
     return cells
+
+
+def _look_ahead(error: Unassigned, cells: Cells, reading: ReadOptions) -> None:
+    """Say what else the user's choice of ids may need, and let a trial go on with columns that could be those."""
+    names = cells.names or []
+    with_gaps = [place for place in error.spare if pc.any(pc.equal(cells.columns[place], "")).as_py()]
+    if with_gaps and not reading.skip_bad:
+        gaps = examples(names[place] for place in with_gaps)
+        error.args = (f"{error} If you choose one with empty cells ({gaps}), add {reading.prefix}skip_bad=true.",)
+    full = [place for place in error.spare if place not in with_gaps]
+    chosen = list(error.found.values())
+    if len(full) >= chosen.count(None):
+        error.passed_by(columns=[full.pop(0) if place is None else place for place in chosen])
 
 
 def _check_not_nested(table: Table, roles: Sequence[Role]) -> None:

@@ -1,9 +1,11 @@
-"""JSON Lines and Parquet to columns of strings."""
+"""JSON, JSON Lines and Parquet to columns of strings."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,47 +13,119 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from oomkit.data.delimited import Cells
-from oomkit.data.text import open_bytes, text_lines
-from oomkit.support.messages import InputError
+from oomkit.data.text import open_bytes, text_blocks, text_lines
+from oomkit.support.messages import InputError, examples
+from oomkit.support.units import MiB, format_bytes
 
 NESTED = "\0nested"  # stands for an object or bytes. Before a list of texts, it is followed by that list as JSON
 _CHUNK_LINES = 65_536
 _CELLS_FREE = 2**22
 _CELLS_PER_VALUE = 100  # past the free cells
 _JSON_LINES = 'JSON Lines has one {"name": value} a line.'
+_RECORDS = 'A JSON file is [{"name": value}, ...], as pandas writes it with orient="records".'
+_MAX_DOCUMENT = 256 * MiB  # of JSON that is parsed whole, which takes ten times as much memory
+# Arrow's own reader would round an id of 22 digits to a float.
+_NUMBERS_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": str}
+
+Records = dict[int, dict[str, object]]  # by their lines, or their places in a list
+
+
+def read_json(path: Path, encoding: str | None) -> Cells | None:
+    """Read a list of records, or an object with one such list in it. Return None for what may be JSON Lines."""
+    document = _document(path, encoding)
+    if isinstance(document, dict):
+        document = _records_in(document, path)
+    if not isinstance(document, list):
+        return None
+    if not _is_records(document):
+        raise InputError(f"{path} is a list, but not of records. {_RECORDS}")
+    numbered = enumerate(document, 1)
+    return _cells_of(iter(lambda: dict(islice(numbered, _CHUNK_LINES)), {}), path)
+
+
+def _document(path: Path, encoding: str | None) -> object:
+    """Return the file as one JSON value, or None if it is none. One that begins as a list must be."""
+    with open_bytes(path) as file:
+        content = file.read(_MAX_DOCUMENT + 1)
+    is_list = content[:64].translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip().startswith(b"[")
+    if len(content) > _MAX_DOCUMENT:
+        if is_list:
+            raise InputError(f"{path} is a JSON list of over {format_bytes(_MAX_DOCUMENT)}. Save it as JSON Lines.")
+        return None
+    try:
+        return json.loads("".join(text_blocks(path, encoding)) if encoding else content, **_NUMBERS_AS_TEXT)
+    except UnicodeError:
+        return None  # the reader of lines says where
+    except (ValueError, RecursionError) as error:
+        if is_list:
+            raise InputError(f"{path} is no valid JSON ({error}). Write it again.") from None
+        return None
+
+
+def _records_in(document: dict[str, object], path: Path) -> object:
+    """Return an object's one list of records, or None if the object may be a record itself."""
+    keys = [key for key, value in document.items() if _is_records(value)]
+    if len(keys) > 1:
+        raise InputError(f"{path} has several lists of records, under {examples(keys)}. Save one by itself.")
+    if keys:
+        return document[keys[0]]
+    if len(document) > 1 and all(_cell(value).startswith(NESTED) for value in document.values()):
+        raise InputError(f"{path} holds columns, and no records. {_RECORDS}")
+    return None
+
+
+def _is_records(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 0 and all(isinstance(entry, dict) for entry in value)
 
 
 def read_json_lines(path: Path, encoding: str | None) -> Cells:
-    """Read one JSON object a line, into a column for every name that any of them has."""
-    chunks: dict[str, list[pa.Array]] = {}  # of each column
-    line_numbers: list[np.ndarray] = []  # of each chunk's rows
-    damaged = []
+    """Read one JSON object a line."""
+    damaged: list[tuple[int, str]] = []
+
+    def chunks() -> Iterator[Records]:
+        lines = text_lines(path, encoding)
+        while chunk := list(islice(lines, _CHUNK_LINES)):
+            records = _decode_objects(chunk)
+            damaged.extend(
+                (number, f"not a JSON object. {_JSON_LINES}") for number, _ in chunk if number not in records
+            )
+            yield records
+
+    return replace(_cells_of(chunks(), path), damaged=damaged)
+
+
+def _cells_of(chunks: Iterable[Records], path: Path) -> Cells:
+    """Return a column for every name that any record has."""
+    columns: dict[str, list[pa.Array]] = {}
+    numbers: list[np.ndarray] = []  # of each chunk's records
     row_count = 0
     value_count = 0
-    lines = text_lines(path, encoding)
-    while chunk := list(islice(lines, _CHUNK_LINES)):
-        records = _decode_objects(chunk)
-        damaged += [(number, f"not a JSON object. {_JSON_LINES}") for number, _ in chunk if number not in records]
-        names = dict.fromkeys(name for record in records.values() for name in record)
+    for chunk in filter(None, chunks):
+        records = list(map(_unwrapped, chunk.values()))
+        names = dict.fromkeys(name for record in records for name in record)
         row_count += len(records)
-        value_count += sum(map(len, records.values()))
-        _check_density(len(chunks.keys() | names), row_count, value_count, path, last_line=chunk[-1][0])
+        value_count += sum(map(len, records))
+        _check_density(len(columns.keys() | names), row_count, value_count, path, last_line=max(chunk))
         for name in names:
-            if name not in chunks:
-                chunks[name] = [pa.repeat("", len(earlier)) for earlier in line_numbers]
-        for name, arrays in chunks.items():
-            arrays.append(_column_of(records.values(), name, path))
-        line_numbers.append(np.array(list(records), dtype=int))
-    if not chunks:
-        raise InputError(f"{path} has no rows as JSON Lines. Write one object a line, with no list around them.")
-    columns = [pa.chunked_array(arrays) for arrays in chunks.values()]
-    return Cells(columns, np.concatenate(line_numbers), list(chunks), damaged=damaged)
+            if name not in columns:
+                columns[name] = [pa.repeat("", len(earlier)) for earlier in numbers]
+        for name, arrays in columns.items():
+            arrays.append(_column_of(records, name, path))
+        numbers.append(np.array(list(chunk), dtype=int))
+    if not columns:
+        raise InputError(f"{path} has no records. {_JSON_LINES} {_RECORDS}")
+    return Cells([pa.chunked_array(arrays) for arrays in columns.values()], np.concatenate(numbers), list(columns))
 
 
-def _decode_objects(lines: list[tuple[int, str]]) -> dict[int, dict[str, object]]:
-    """Return the lines that are JSON objects, by their numbers."""
-    # Numbers stay text: Arrow's own reader would round an id of 22 digits to a float.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+def _unwrapped(record: dict[str, object]) -> dict[str, object]:
+    """Return the inner record of `{"row": {...}}`, which holds nothing else, and any other as it is."""
+    inner = next(iter(record.values()), None)
+    return inner if len(record) == 1 and isinstance(inner, dict) else record
+
+
+def _decode_objects(lines: list[tuple[int, str]]) -> Records:
+    """Return the lines that are JSON objects."""
+    decoder = json.JSONDecoder(**_NUMBERS_AS_TEXT)
     records = {}
     for number, text in lines:
         try:

@@ -1,6 +1,7 @@
 """Refusing a file that could be read in another way.
 
 Such a refusal carries cures: settings under which the file may be readable. Each is tried before it is suggested.
+And reading goes on past a refusal where it can, so that one message names all the settings that a file needs.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Cures = Mapping[str, Mapping[str, Any]]  # from a condition, such as "If each row is a step", to its settings
 _KEYS_OF_PREDICT = {"columns", "encoding", "header", "skip_bad"}
+_MAX_REFUSALS = 6
 
 
 class Ambiguous(InputError):
@@ -37,6 +39,51 @@ class Implausible(Ambiguous):
 class Undecided(InputError):
     """Raised for a readable file that needs a choice that only its owner can make, such as the lowest good rating."""
 
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key  # of the setting that gives the choice
+
+
+def with_all_refusals(read: Callable[[S], T], reading: S) -> T:
+    """Return `with_cures(read, reading)`. If the file is refused, add the refusals that would follow that one."""
+    try:
+        return with_cures(read, reading)
+    except InputError as error:
+        with _muted():
+            later = _later_refusals(error, read, reading)
+        if later:
+            error.args = ("\n".join([str(error), "That is not all that it needs:", *later]),)
+        raise
+
+
+def _later_refusals(error: InputError, read: Callable[[S], object], reading: S) -> list[str]:
+    """Get past each refusal in turn, with its cure or with a stand-in for the user's answer, and list the next."""
+    refusals: list[str] = []
+    for _ in range(_MAX_REFUSALS):
+        passed = reading._replace(**error.trial)
+        if isinstance(error, Undecided):
+            passed = passed._replace(settled=reading.settled | {error.key})
+        if passed == reading:
+            break
+        reading = passed
+        try:
+            with_cures(read, reading)
+        except InputError as following:
+            if str(following) == str(error):
+                break
+            condition = f"With {error.choice}: " if isinstance(error, _Cured) and error.choice else ""
+            refusals.append(f"- {condition}{following}")
+            error = following
+        else:
+            break
+    return refusals
+
+
+class _Cured(InputError):
+    """An `Ambiguous` refusal whose cures have been tried."""
+
+    choice = ""  # the cure that is its `trial`, as it is typed, if there are others
+
 
 def with_cures(read: Callable[[S], T], reading: S) -> T:
     """Return `read(reading)`. If the file is ambiguous, name the settings under which its first rows can be read."""
@@ -45,9 +92,15 @@ def with_cures(read: Callable[[S], T], reading: S) -> T:
     except Ambiguous as error:
         problem = error.problem
         cures = error.cures
+        trial = error.trial
     with first_block_only(), _muted():
         working = {condition: cure for condition, cure in cures.items() if _works(cure, read, reading, depth=2)}
-    raise InputError(problem + _advice(working, reading.prefix))
+    refusal = _Cured(problem + _advice(working, reading.prefix))
+    if working and not trial:
+        trial, *others = working.values()
+        if others:
+            refusal.choice = _assignments(trial, reading.prefix)
+    raise refusal.passed_by(**trial)
 
 
 def _works(cure: Mapping[str, Any], read: Callable[[S], object], reading: S, depth: int) -> bool:
@@ -75,11 +128,11 @@ def _works(cure: Mapping[str, Any], read: Callable[[S], object], reading: S, dep
 
 def _advice(cures: Cures, prefix: str) -> str:
     """Write each cure as a sentence, such as `If each row is a step, set data.layout=long.`"""
-    advice = ""
-    for condition, settings in cures.items():
-        assignments = " ".join(f"{prefix}{key}={_as_typed(value)}" for key, value in settings.items())
-        advice += f" {condition}, set {assignments}."
-    return advice
+    return "".join(f" {condition}, set {_assignments(settings, prefix)}." for condition, settings in cures.items())
+
+
+def _assignments(settings: Mapping[str, Any], prefix: str) -> str:
+    return " ".join(f"{prefix}{key}={_as_typed(value)}" for key, value in settings.items())
 
 
 def _as_typed(value: object) -> str:

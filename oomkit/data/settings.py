@@ -17,9 +17,11 @@ class Settings(NamedTuple):
     time_format: str | None = None
     sanity_checks: bool = True
     ignore: Columns | None = None  # columns to leave out, where all others are used
+    features_per_step: int | None = None  # of a row that holds a whole sequence
     separator: str | None = None  # set by a format that has its own
     trained_columns: Columns | None = None  # the training file's, for a file that has them, if `columns` is unset
     is_predicting: bool = False  # whether the file is an input of `predict`
+    settled: frozenset[str] = frozenset()  # the keys of `Undecided` choices for which a trial may take any answer
 
     @property
     def checks_plausibility(self) -> bool:

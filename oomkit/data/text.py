@@ -149,6 +149,7 @@ def _check_characters(block: str, path: Path, first_line: int, encoding: str) ->
     """Refuse a zero byte, or a byte that the encoding does not have, by its line."""
     undecoded = None if block.isascii() else _ESCAPED_BYTE.search(block)
     key = reading_key("encoding")
+    trial = {}
     if "\0" in block:
         position = block.index("\0")
         problem = f"holds a zero byte, so it is binary, or UTF-16 without a BOM. For that, set {key}=utf-16-le"
@@ -158,10 +159,11 @@ def _check_characters(block: str, path: Path, first_line: int, encoding: str) ->
             f"is not {encoding.removesuffix('-sig')}. Save the file as UTF-8, or name its code page, such as "
             f"{key}=cp1252 (Western) or {key}=cp1251 (Cyrillic)"
         )
+        trial["encoding"] = "latin-1"  # which has every byte
     else:
         return
     line = first_line + block.count("\n", 0, position)
-    raise InputError(f"{path}, line {line}: the text {problem}.")
+    raise InputError(f"{path}, line {line}: the text {problem}.").passed_by(**trial)
 
 
 def text_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:

@@ -2,10 +2,8 @@
 
 import base64
 import io
-import math
 import warnings
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -15,9 +13,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from oomkit.memory.analysis.report import Report
-from oomkit.memory.records.ledger import OWNERS, STEP, Point
-from oomkit.support.units import GiB, MiB
+from oomkit.support.account import GROWTH, MARGIN, OVERHEAD, Chart
+from oomkit.support.units import GiB, MiB, format_bytes
+
+Rows = Sequence[dict[str, Any]]  # of metrics.jsonl
 
 _STYLE: Any = {
     "axes.spines.top": False,
@@ -26,17 +25,23 @@ _STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # users' text may hold dollar signs
 }
-_EVALUATING = "validation", "inference"
-COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
+_OWNER_COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#009e73", "#e69f00", "#b0b0b0")  # safe for colour blindness
+_OTHER_PARTS: dict[str, dict[str, Any]] = {
+    GROWTH: {"facecolor": "#cc79a7"},
+    OVERHEAD: {"facecolor": "#555555"},
+    MARGIN: {"facecolor": "white", "edgecolor": "#555555", "hatch": "////"},
+}
+_LIMIT: dict[str, Any] = {"color": "#c00000", "linestyle": "--", "linewidth": 1.2}
+_FARTHEST_LIMIT = 20  # times the highest bar. A limit beyond that would flatten the bars, and is not drawn.
 _MAX_LABELLED = 30
-_MAX_EVALUATING_BARS = 16  # for one pass
+_HALF_PAGE = 4.5, 3.8  # inches
 
 
 def embedded(draw: Callable[[Figure], None]) -> str | None:
     """Return the drawing as a data URL, or None if it is empty."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(9, 3.6), dpi=130, layout="constrained")
+        figure = Figure(figsize=(9, 4), dpi=130, layout="constrained")
         draw(figure)
         if not figure.axes:
             return None
@@ -45,97 +50,134 @@ def embedded(draw: Callable[[Figure], None]) -> str | None:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def draw_memory(figure: Figure, report: Report) -> None:
-    """Draw a bar for the peak of each phase, in the order they ran."""
-    points = _fewer_validation_batches(report.timeline)
-    top = max(sum(point.by_owner.values()) for point in points)
-    unit, name = (GiB, "GiB") if top >= GiB else (MiB, "MiB")
+def legend_below(figure: Figure, columns: int = 4) -> None:
+    """Put the legend under the axes, where it can cover nothing."""
+    figure.legend(loc="outside lower center", ncols=columns)
+
+
+def draw_timeline(chart: Chart, figure: Figure) -> None:
+    """Draw a chart's bars upright, in the order of time."""
+    bars = chart["bars"]
+    if not bars:
+        return
+    highest = max(_totals(chart))
+    limit = chart["limit"] or 0
+    shows_limit = 0 < limit < _FARTHEST_LIMIT * highest
+    unit, unit_name = _unit(max(highest, limit) if shows_limit else highest)
+
     axes = figure.subplots()
-    stacked = np.zeros(len(points))
-    for owner, colour in zip(OWNERS, COLOURS, strict=True):
-        heights = stacked + [point.by_owner[owner] / unit for point in points]
-        axes.stairs(heights, np.arange(len(points) + 1) - 0.5, baseline=stacked, fill=True, color=colour, label=owner)
-        stacked = heights
-    if report.budget_bytes and report.budget_bytes < 100 * top:
-        axes.axhline(report.budget_bytes / unit, color="#c00000", linestyle="--", label="budget")
-    ticks = np.unique(np.linspace(0, len(points) - 1, min(len(points), _MAX_LABELLED)).round().astype(int))
-    axes.set_xticks(ticks, [_label(points[tick]) for tick in ticks], rotation=60, ha="right", fontsize=7)
-    axes.set(ylabel=f"live tensors ({name})", xlim=(-0.5, len(points) - 0.5), ylim=(0, None))
-    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), reverse=True)
-    _set_margins(figure, left=0.08, right=0.81, bottom=0.22, top=0.97)
+    edges = np.arange(len(bars) + 1) - 0.5
+    stacked = np.zeros(len(bars))
+    for sizes, style in _layers(chart):
+        axes.stairs(stacked + sizes / unit, edges, baseline=stacked, fill=True, **style)
+        stacked = stacked + sizes / unit
+    if shows_limit:
+        axes.axhline(limit / unit, label=_limit_label(chart), **_LIMIT)
+    ticks = np.unique(np.linspace(0, len(bars) - 1, min(len(bars), _MAX_LABELLED)).round().astype(int))
+    axes.set_xticks(ticks, [bars[tick]["label"] for tick in ticks], rotation=60, ha="right", fontsize=7)
+    axes.set(ylabel=f"{chart['counted']} ({unit_name})", xlim=(edges[0], edges[-1]), ylim=(0, None))
+    legend_below(figure)
 
 
-def _set_margins(figure: Figure, **margins: float) -> None:
-    """Set fixed margins, as the layout engine doubles the time of a drawing."""
-    figure.set_layout_engine(None)
-    figure.subplots_adjust(**margins)
+def draw_peaks(chart: Chart, figure: Figure) -> None:
+    """Draw a chart's bars lying, each with its total, to be compared with each other and with the limit."""
+    bars = chart["bars"]
+    totals = _totals(chart)
+    limit = chart["limit"] or 0
+    top = max(limit, *totals)
+    unit, unit_name = _unit(top)
+
+    figure.set_figheight(1.5 + 0.45 * len(bars))
+    axes = figure.subplots()
+    rows = np.arange(len(bars))
+    stacked = np.zeros(len(bars))
+    for sizes, style in _layers(chart):
+        axes.barh(rows, sizes / unit, 0.6, stacked, **style)
+        stacked = stacked + sizes / unit
+    for row, (bar, total) in enumerate(zip(bars, totals, strict=True)):
+        needs = format_bytes(total - bar["parts"].get(MARGIN, 0))  # the figure that the text gives
+        axes.text((total + 0.01 * top) / unit, row, needs, va="center", bbox={"color": "white", "pad": 1})
+    axes.axvline(limit / unit, label=_limit_label(chart), **_LIMIT)
+    axes.set_yticks(rows, [bar["label"] for bar in bars])
+    axes.set(xlabel=f"{chart['counted']} at the peak ({unit_name})", xlim=(0, 1.12 * top / unit))
+    axes.invert_yaxis()
+    legend_below(figure)
 
 
-def _fewer_validation_batches(points: list[Point]) -> list[Point]:
-    """Thin out long validation passes, keeping their peaks. They would squeeze the training steps into a corner."""
-    kept = []
-    for phase, group in groupby(points, key=lambda point: point.phase):
-        run = list(group)
-        stride = math.ceil(len(run) / _MAX_EVALUATING_BARS) if phase in _EVALUATING else 1
-        for start in range(0, len(run), stride):
-            kept.append(max(run[start : start + stride], key=lambda point: sum(point.by_owner.values())))
-    return kept
+def _totals(chart: Chart) -> list[int]:
+    return [sum(bar["parts"].values()) for bar in chart["bars"]]
 
 
-def _label(point: Point) -> str:
-    """Name a bar by its phase, with the iteration's number if that counts this kind of phase."""
-    if point.iteration is None or point.phase == "data":
-        return point.phase
-    counts_steps = point.iteration.loop == STEP
-    is_training = point.phase not in _EVALUATING
-    if counts_steps == is_training:
-        return f"{point.phase} {point.iteration.number}"
-    return point.phase
+def _unit(size: int) -> tuple[int, str]:
+    return (GiB, "GiB") if size >= GiB else (MiB, "MiB")
 
 
-def draw_curves(figure: Figure, history: Sequence[dict[str, Any]]) -> None:
-    """Draw the losses and the validation scores by epoch, side by side."""
-    loss, scores = figure.subplots(1, 2)
-    style: dict[str, Any] = {"marker": "o", "markersize": 3 if len(history) < 60 else 0}
+def _limit_label(chart: Chart) -> str:
+    return f"{chart['limit_name']}, {format_bytes(chart['limit'] or 0)}"
+
+
+def _layers(chart: Chart) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+    """Yield each part that is not empty: its bytes in each bar, and its style. The owners come first, in every bar."""
+    parts = [bar["parts"] for bar in chart["bars"]]
+    owners = [name for name in parts[0] if name not in _OTHER_PARTS]
+    styles = {name: {"facecolor": colour} for name, colour in zip(owners, _OWNER_COLOURS, strict=False)}
+    for name, style in (styles | _OTHER_PARTS).items():
+        sizes = np.array([one.get(name, 0) for one in parts])
+        if sizes.any():
+            yield sizes, {"label": name, "linewidth": 0, **style}
+
+
+def draw_losses(history: Rows, figure: Figure) -> None:
+    """Draw the losses by epoch."""
     trained = [row for row in history if row["stage"] == "train"]
-    loss.plot(*_curve(trained, "train_loss"), label="training", **style)
     refit = history[len(trained) :]
+    axes = _by_epoch(figure, "loss")
+    style = _markers(history)
+    axes.plot(*_curve(trained, "train_loss"), label="training", **style)
+    if any("val_loss" in row for row in trained):
+        axes.plot(*_curve(trained, "val_loss"), label="validation", **style)
     if refit:
         epochs, losses = _curve(refit, "train_loss", epochs_before=trained[-1]["epoch"])
-        loss.plot(epochs, losses, label="refit, with the validation data", **style)
-    names = list(dict.fromkeys(name for row in trained for name in row if name.startswith("val_")))
-    if "val_loss" in names:
-        names.remove("val_loss")
-        loss.plot(*_curve(trained, "val_loss"), label="val_loss", **style)
-    _draw_scores(scores, trained, names, style)
-
-    _set_margins(figure, left=0.08, right=0.82, bottom=0.13, top=0.97, wspace=0.26)
-    for axes, label in ((loss, "loss"), (scores, "validation score")):
-        axes.set(xlabel="epoch", ylabel=label)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    loss.legend()
-    if scores.lines:
-        scores.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        axes.plot(epochs, losses, label="refit, with the validation data", **style)
+    legend_below(figure, columns=2)
 
 
-def _draw_scores(axes: Axes, rows: Sequence[dict[str, Any]], names: list[str], style: dict[str, Any]) -> None:
-    """Draw each score. A rival's, such as `val_bm25_mrr` beside `val_mrr`, gets that one's colour and a broken line."""
+def draw_scores(history: Rows, figure: Figure) -> None:
+    """Draw the validation scores by epoch. A rival's, such as `bm25_mrr`, has the colour of ours and a broken line."""
+    trained = [row for row in history if row["stage"] == "train"]
+    keys = dict.fromkeys(key for row in trained for key in row if key.startswith("val_") and key != "val_loss")
+    if not keys:
+        return
+    axes = _by_epoch(figure, "validation score")
     colours: dict[str, Any] = {}
     rivals: dict[str, str] = {}  # the style of each one's lines
-    for name in sorted(names, key=lambda name: name.count("_")):
+    for key in sorted(keys, key=lambda key: key.count("_")):
+        name = key.removeprefix("val_")
         own = next((score for score in colours if name.endswith(f"_{score}")), None)
         if own is None:
-            (line,) = axes.plot(*_curve(rows, name), label=name, zorder=3, **style)
-            colours[name.removeprefix("val_")] = line.get_color()
+            (line,) = axes.plot(*_curve(trained, key), label=name, zorder=3, **_markers(history))
+            colours[name] = line.get_color()
             continue
-        rival = name.removeprefix("val_").removesuffix(f"_{own}")
-        dashes = rivals.setdefault(rival, ("--", ":", "-.")[len(rivals) % 3])
-        axes.plot(*_curve(rows, name), color=colours[own], linestyle=dashes, linewidth=1, marker="_")
+        dashes = rivals.setdefault(name.removesuffix(f"_{own}"), ("--", ":", "-.")[len(rivals) % 3])
+        axes.plot(*_curve(trained, key), color=colours[own], linestyle=dashes, linewidth=1, marker="_")
     for rival, dashes in rivals.items():
         axes.plot([], [], color="gray", linestyle=dashes, linewidth=1, label=rival)
+    legend_below(figure, columns=3)
 
 
-def _curve(rows: Sequence[dict[str, Any]], name: str, epochs_before: int = 0) -> tuple[list[int], list[float]]:
+def _by_epoch(figure: Figure, label: str) -> Axes:
+    figure.set_size_inches(_HALF_PAGE)
+    axes = figure.subplots()
+    axes.set(xlabel="epoch", ylabel=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return axes
+
+
+def _markers(history: Rows) -> dict[str, Any]:
+    return {"marker": "o", "markersize": 3 if len(history) < 60 else 0}
+
+
+def _curve(rows: Rows, name: str, epochs_before: int = 0) -> tuple[list[int], list[float]]:
     """Return the epochs that have a value of this name, and those values."""
     rows = [row for row in rows if name in row]
     return [epochs_before + row["epoch"] for row in rows], [row[name] for row in rows]

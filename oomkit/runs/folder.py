@@ -57,6 +57,9 @@ def _claim_dated_folder(name: str) -> Path:
             time.sleep(0.2)
 
 
+_NOT_SETTINGS = "format", "data_fingerprint", "data_files", "changed"  # in config.yaml
+
+
 class RunFolder:
     """The files of one run."""
 
@@ -162,7 +165,7 @@ class RunFolder:
         """Return the stored config as plain data, once it is known to name no code but a case's."""
         config = self._stored()
         check_targets(config, self.path)
-        return {key: value for key, value in config.items() if key not in ("format", "data_fingerprint", "data_files")}
+        return {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
 
     def _stored(self) -> dict[str, Any]:
         if not self._config.is_file():
@@ -198,9 +201,17 @@ class RunFolder:
             return json.loads(self._result.read_bytes())
         return {}
 
-    def write_config(self, config: dict[str, Any], fingerprint: str | None, found: Iterable[Path] = ()) -> None:
-        """Store the config, the data's fingerprint, and the files that were `found` beside those that it names."""
-        content = {"format": FORMAT} | config | {"data_fingerprint": fingerprint, "data_files": sorted(map(str, found))}
+    def changed_settings(self) -> dict[str, Any]:
+        """Return the settings that the run's earlier commands changed from its recipe's."""
+        changed = self._stored().get("changed")
+        return changed if isinstance(changed, dict) else {}
+
+    def write_config(
+        self, config: dict[str, Any], changed: dict[str, Any], fingerprint: str | None, found: Iterable[Path] = ()
+    ) -> None:
+        """Store the config and what it has `changed`, the data's fingerprint, and the files `found` for it."""
+        about_data = {"data_fingerprint": fingerprint, "data_files": sorted(map(str, found))}
+        content = {"format": FORMAT} | config | {"changed": changed} | about_data
         write_text(self._config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:

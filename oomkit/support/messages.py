@@ -3,10 +3,12 @@
 import logging
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import islice
+from pathlib import Path
+from typing import Any, Self
 
 log = logging.getLogger("oomkit")
 _KEY_PREFIX = ContextVar("key_prefix", default="data.")
@@ -14,6 +16,13 @@ _KEY_PREFIX = ContextVar("key_prefix", default="data.")
 
 class InputError(ValueError):
     """A file or a setting that cannot be used. The message says where, what, and what to do."""
+
+    trial: Mapping[str, Any] = {}  # settings under which reading gets past it, to find what else the file needs
+
+    def passed_by(self, **settings: Any) -> Self:
+        """Set `trial`. Its values need not be right: what is read with them is only looked at, and never used."""
+        self.trial = settings
+        return self
 
 
 def reading_key(name: str) -> str:
@@ -38,6 +47,12 @@ def quoted(value: object) -> str:
         text = text[:57] + "..."
     printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
     return f'"{printable}"'
+
+
+def shown_path(path: str | Path) -> str:
+    """Return a path relative to the working directory, if it lies under that."""
+    path = Path(path)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def shell_word(path: object) -> str:

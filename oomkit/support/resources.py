@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, shown_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs and the manual inside the package, and a checkout beside it.
@@ -61,10 +61,7 @@ def shipped_cases() -> dict[str, Path]:
 
 def manual_page(name: str) -> str:
     """Return the path of a page of the manual, as it can be opened from the current folder."""
-    path = _HOME / "docs" / f"{name}.md"
-    if path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
-    return str(path)
+    return shown_path(_HOME / "docs" / f"{name}.md")
 
 
 def pages_by_kind() -> dict[str, str]:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 
@@ -61,3 +62,8 @@ def release_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         if hasattr(libc, "malloc_trim"):  # glibc's
             libc.malloc_trim(0)
+
+
+def time_of_day() -> str:
+    """Return the local date and time, with the zone's offset, in ISO 8601."""
+    return datetime.now().astimezone().isoformat(" ", "seconds")

@@ -50,6 +50,7 @@ class Fit:
     test_scores: dict[str, float] = field(default_factory=dict)
     scored_samples: dict[str, int] = field(default_factory=dict)  # how many the validation and the test rest on
     device: str | None = None
+    advice: str | None = None  # if it has ended too early
 
     def __post_init__(self) -> None:
         self.history = History(self.folder)
@@ -85,7 +86,7 @@ class Fit:
             return None
         has_recipes_length = last.epoch == self.options["max_epochs"] == self.task.overtime_at
         if not has_recipes_length or self.options["max_steps"] > 0:
-            log.warning("The run has ended, though %s. Go on with resume= and a higher trainer.max_* limit.", reason)
+            self.advice = f"The run has ended, though {reason}. Go on with resume= and a higher trainer.max_* limit."
             return None
         epochs = 2 * last.epoch
         log.info("Going on to epoch %d, as %s.", epochs, reason)
@@ -167,9 +168,8 @@ class Fit:
         if self._has_got_worse():
             log.warning("The refit made the validation score worse, though it trained on that data. It is dropped.")
             self._load(trainer, self.folder.best)
-        self.task.to(
-            trainer.strategy.root_device
-        )  # Lightning has moved it to the CPU, whose tensors NCCL does not take
+        # Lightning has moved it to the CPU, whose tensors NCCL does not take.
+        self.task.to(trainer.strategy.root_device)
         checkpoint.save_weights(self.task, {"rows": self.history.to_dicts()}, self.folder.refit, trainer.is_global_zero)
         if trainer.is_global_zero:
             checkpoint.remove(self.folder.refit_last)

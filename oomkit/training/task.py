@@ -29,6 +29,7 @@ from oomkit.training.optim import Schedule, make_optimizer, make_scheduler
 from oomkit.training.own_trainer import RecipeDefaults
 from oomkit.training.processes import check_sharding, rescale_position
 from oomkit.training.records import Records, as_records, gather_batches, join_batches
+from oomkit.training.score_names import score_in_words
 from oomkit.training.trainer import CommandTrainer
 
 if TYPE_CHECKING:
@@ -177,6 +178,10 @@ class Task(LightningModule):
             return headline(self, data)
         return f"{self.monitor} is {self.scores[self.monitor]:.4f}"
 
+    def score_name(self, name: str) -> str:
+        """Return what one of the scores is, in a few words."""
+        return score_in_words(name, self._report_part("SCORES") or {}, self._report_part("RIVALS") or {})
+
     def plot(self, figure: Figure, data: Any) -> None:
         """Draw the trained model's results for the report."""
         if plot := self._report_part("plot"):
@@ -188,7 +193,7 @@ class Task(LightningModule):
             return results_html(self, data)
         return ""
 
-    def _report_part(self, name: str) -> Callable[..., Any] | None:
+    def _report_part(self, name: str) -> Any:
         if not self.serving:
             return None
         return getattr(import_module(f"{self.serving}.report"), name, None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from oomkit.data.formats import Format, recognise
 from oomkit.data.lists import read_lists, suggesting_adjacency
 from oomkit.data.plausible import rows_without_id
 from oomkit.data.reader import ReadOptions, Source
-from oomkit.data.refusals import Implausible, Undecided, with_cures
+from oomkit.data.refusals import Implausible, Undecided, with_all_refusals
 from oomkit.data.table import Table
 from oomkit.support.messages import InputError, examples, log, quoted
 from recsys_dssm.io.roles import (
@@ -113,13 +113,18 @@ class LogReader:
         return roles
 
     def __call__(self, source: Source) -> Log:
-        return with_cures(lambda reading: replace(self, reading=reading)._read(source), self.reading)
+        return with_all_refusals(lambda reading: self._under(reading)._read(source), self.reading)
+
+    def _under(self, reading: ReadOptions) -> "LogReader":
+        """Return this reader with other settings. For a choice that those take as settled, every row is a click."""
+        any_row: dict[str, Any] = {"events": [], "min_rating": -math.inf}
+        return replace(self, reading=reading, **{key: any_row[key] for key in reading.settled})
 
     def _read(self, source: Source) -> Log:
         if not isinstance(source, str | PathLike):
             return self._without_missing_ids(self._read_table(source), "the input")
         # A run on lists may be tested on a table, whose ending then tells.
-        table_endings = (".parquet",) if self.strict else (".csv", ".parquet", ".jsonl")
+        table_endings = (".parquet",) if self.strict else (".csv", ".parquet", ".jsonl", ".json")
         formats = [Format("table", self._read_table, table_endings), Format("adjacency", self._read_lists)]
         file_format = recognise(Path(str(source)), formats, self.reading.layout or "table")
         return self._without_missing_ids(file_format.read(source), source)
@@ -252,14 +257,15 @@ class LogReader:
         )
         if not self.strict:
             message += " For a run without that setting, give a file of clicks alone."
-        raise Undecided(message)
+        raise Undecided(message, "min_rating")
 
 
 def _check_one_kind_of_event(table: Table) -> None:
     if kinds := _differing_values(table, "event"):
         raise Undecided(
             f"{table.source} has the events {kinds}. Name the clicks in data.events=[a,b], or set data.events=[] "
-            "if every row is one."
+            "if every row is one.",
+            "events",
         )
 
 

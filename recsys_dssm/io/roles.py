@@ -49,7 +49,8 @@ def _assign_click(table: Table, events_are_set: bool) -> None:
     elif flags and not events_are_set:
         raise Undecided(
             f"{table.source}: the 0/1 column {quoted(flags[0])} may say which rows are clicks. If so, add it to "
-            "data.columns=[user,item]. If every row is a click, set data.events=[]."
+            "data.columns=[user,item]. If every row is a click, set data.events=[].",
+            "events",
         )
 
 

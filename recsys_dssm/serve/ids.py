@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from oomkit.data.columns import Role
+from oomkit.data.columns import PANDAS_INDEX, Role
 from oomkit.data.ids import FORMULA_START
 from oomkit.support.messages import InputError, examples
 from recsys_dssm.io.files import ITEM
 
 _AS_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
 _GUARDED = re.compile(rf"'({FORMULA_START}.*)", re.DOTALL)
-_ROW_NUMBERS = re.compile(r"|Unnamed: 0|index|__index_level_0__")  # the headers that pandas gives its index
 
 
 class Numbers:
@@ -95,5 +94,5 @@ def _likeliest_headers(headers: list[str]) -> list[str]:
     """Return those that say "item", or else those that say "id" or name a kind of item, or else all but row numbers."""
     own = [name for name in headers if Role(ITEM.name).matches(name)]
     usual = [name for name in headers if ITEM.matches(name) or name.casefold() == "id"]
-    others = [name for name in headers if not _ROW_NUMBERS.fullmatch(name)]
+    others = [name for name in headers if name not in (*PANDAS_INDEX, "index")]
     return own[:1] or usual or others or headers

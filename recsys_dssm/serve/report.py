@@ -3,15 +3,21 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from oomkit.report.figures import legend_below
 from recsys_dssm.data import Clicks
 from recsys_dssm.task import Recommender
 
+SCORES = {
+    "recall": "the share of a user's held-out clicks that their top {k} hold",
+    "ndcg": "the same, with more credit for a higher place; 1 is the best list",
+}
+_BASELINES = {"ease": "EASE", "userknn": "UserKNN", "followers": "counting what follows", "buy_again": "buying again"}
+RIVALS = _BASELINES | {"popularity": "the most popular items", "towers": "the towers alone, without the second stage"}
 _BAR = 0.27  # its width
-_RIVALS = {"ease": "EASE", "userknn": "UserKNN", "followers": "counting what follows", "buy_again": "buying again"}
 
 
 def _rival(task: Recommender) -> str:
-    return next(name for name in _RIVALS if f"{name}_recall" in task.records)
+    return next(name for name in _BASELINES if f"{name}_recall" in task.records)
 
 
 def headline(task: Recommender, data: Clicks) -> str:
@@ -21,7 +27,7 @@ def headline(task: Recommender, data: Clicks) -> str:
     popular = task.scores.get(f"popularity_recall@{task.k}", np.nan)
     return (
         f"a user's top {task.k} hold {ours:.1%} of their held-out clicks, against {theirs:.1%} for "
-        f"{_RIVALS[rival]} and {popular:.1%} for the most popular items"
+        f"{RIVALS[rival]} and {popular:.1%} for the most popular items"
     )
 
 
@@ -30,7 +36,7 @@ def plot(task: Recommender, figure: Figure) -> None:
     groups = np.ceil(np.log2(task.records["history"] + 1)).astype(int)  # 0, 1, 2-3, 4-7 and so on
     present = np.unique(groups)
     rival = _rival(task)
-    bars = {"this model": "recall", _RIVALS[rival]: f"{rival}_recall", "most popular": "popularity_recall"}
+    bars = {"this model": "recall", RIVALS[rival]: f"{rival}_recall", "most popular": "popularity_recall"}
     axes = figure.subplots()
     for place, (label, name) in enumerate(bars.items(), -1):
         means = [task.records[name][groups == group].mean() for group in present]
@@ -39,4 +45,4 @@ def plot(task: Recommender, figure: Figure) -> None:
     ticks = [f"{span}\n({np.sum(groups == group):,})" for span, group in zip(ranges, present, strict=True)]
     axes.set_xticks(range(len(present)), ticks)
     axes.set(xlabel="clicks in the user's history (users)", ylabel=f"Recall@{task.k}")
-    axes.legend()
+    legend_below(figure)

@@ -14,7 +14,7 @@ from oomkit.data import Role, Table
 from oomkit.data.damage import Damaged
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.records import NESTED
-from oomkit.data.refusals import Implausible, with_cures
+from oomkit.data.refusals import Implausible, with_all_refusals
 from oomkit.support.messages import InputError, log, quoted
 from siamese_lstm.io.labels import (
     BY_COLUMNS,
@@ -81,12 +81,14 @@ def read_pairs(
     source: Source, reading: ReadOptions, scores: Scores | None, allowed: np.ndarray | None, is_train: bool
 ) -> Labelled | Ranked:
     """Read a table of pairs or triplets. `allowed` are the two labels of training, if it has only two."""
-    return with_cures(lambda reading: _read_pairs(source, reading, scores, allowed, is_train), reading)
+    return with_all_refusals(lambda reading: _read_pairs(source, reading, scores, allowed, is_train), reading)
 
 
 def _read_pairs(
     source: Source, reading: ReadOptions, scores: Scores | None, allowed: np.ndarray | None, is_train: bool
 ) -> Labelled | Ranked:
+    if "label_scores" in reading.settled:
+        scores = {}
     table = _read_table(source, _PAIR_ROLES, reading)
     if not reading.columns:
         _check_texts(table)

@@ -126,7 +126,8 @@ def _check_not_classes(table: Table, values: np.ndarray) -> None:
         blanks = ",".join(f"{value:g}:?" for value in values)
         raise Undecided(
             f"{table.source}: the labels may be classes, such as entailment, neutral and contradiction, or grades. "
-            f"Say how alike each is in data.label_scores={{{blanks}}}, leaving out any whose rows are to be dropped."
+            f"Say how alike each is in data.label_scores={{{blanks}}}, leaving out any whose rows are to be dropped.",
+            "label_scores",
         )
 
 

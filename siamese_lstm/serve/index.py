@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
-from oomkit.data.columns import distinct_labels
+from oomkit.data.columns import PANDAS_INDEX, distinct_labels
 from oomkit.data.frames import is_frame, to_arrow
 from oomkit.data.ids import unguarded
 from oomkit.data.writer import WRITERS, vector_column, write_blocks, written_columns
@@ -21,7 +21,6 @@ from oomkit.support.messages import InputError
 from siamese_lstm.io.texts import FEATURE, name_for
 
 _ROWS_PER_BLOCK = 4096
-_ROW_NUMBERS = "", "Unnamed: 0", "__index_level_0__"  # the columns that pandas adds in saving a file again
 
 
 class Index:
@@ -142,7 +141,7 @@ def _split(block: pa.Table) -> tuple[pa.Table, np.ndarray]:
         vectors = np.column_stack([block[name].to_numpy() for name in features])
     if not np.isfinite(vectors).all():
         raise ValueError("a vector lacks a number")
-    left_out = {"text", *features, *_ROW_NUMBERS}
+    left_out = {"text", *features, *PANDAS_INDEX}
     others = [field.name for field in block.schema if field.name not in left_out and not pa.types.is_nested(field.type)]
     columns = [block[name].cast(pa.large_string()).fill_null("") for name in ("text", *others)]
     return pa.table(columns, distinct_labels(["text", *map(name_for, others)])), vectors

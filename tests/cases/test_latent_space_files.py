@@ -161,3 +161,18 @@ def test_a_further_file_without_a_header_may_lack_the_named_weights(tmp_path):
     listing = read_listing(tmp_path / "g.txt", ReadOptions(), True, WeightColumn("strength", required=False))
     assert listing.pairs.shape == (2, 12)
     assert listing.weights is None
+
+
+@pytest.mark.parametrize("form", ["", " 1", " 10", " 011 2"])
+@pytest.mark.parametrize("graph", [nx.cycle_graph(9), nx.petersen_graph(), nx.gnm_random_graph(30, 25, seed=1)])
+def test_metis_is_refused_as_a_table_or_as_lists_and_read_as_itself(tmp_path, graph, form):
+    node_weights = {" 10": ["4"], " 011 2": ["4", "99"]}.get(form, [])
+    edge_weight = " 77" if form in (" 1", " 011 2") else ""
+    lines = [" ".join([*node_weights, *(f"{other + 1}{edge_weight}" for other in graph[node])]) for node in graph]
+    (path := tmp_path / "a.graph").write_text("\n".join(["% mesh", f"{len(graph)} {len(graph.edges)}{form}", *lines]))
+    for layout in (None, "adjacency"):
+        with pytest.raises(InputError, match=r"data\.layout=metis"):
+            read_listing(path, ReadOptions(layout=layout))
+    listing = read_listing(path, ReadOptions(layout="metis"))
+    assert len(listing.names) == len(graph)
+    assert set(map(frozenset, listing.pairs.T.tolist())) == set(map(frozenset, graph.edges))

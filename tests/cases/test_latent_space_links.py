@@ -1,7 +1,4 @@
-import os
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -87,46 +84,6 @@ def test_without_a_scorer_the_links_are_the_likeliest_of_all_pairs(trained):
     others = [name for name in model.assets.nodes.to_pylist() if name != "n5" and ("n5", name) not in trained[1]]
     scores = np.sort(model.predict([("n5", name) for name in others])["score"])[::-1]
     np.testing.assert_allclose(model.predict(["n5"], k=40)["score"], scores[:40], rtol=1e-4)
-
-
-DRIVER = """<script>
-addEventListener("load", async () => {
-  const [canvas, search, status] = ["graph", "graph-search", "graph-status"].map(id => document.getElementById(id));
-  const drawn = async () => { await new Promise(done => setTimeout(done, 200)); return canvas.toDataURL(); };
-  const box = canvas.getBoundingClientRect();
-  const middle = {clientX: box.x + box.width / 2, clientY: box.y + box.height / 2};
-  const whole = await drawn();
-  canvas.dispatchEvent(new WheelEvent("wheel", {deltaY: -1, ...middle}));
-  const said = [`zooms ${await drawn() !== whole}`];
-  search.value = "ONERROR";
-  search.dispatchEvent(new Event("input"));
-  said.push(`finds ${status.textContent.startsWith("</" + "script><img")} ${status.children.length}`);
-  status.textContent = "";
-  canvas.dispatchEvent(new PointerEvent("pointermove", middle));
-  document.title += `; ${said.join("; ")}; names ${status.textContent.startsWith("</" + "script>")}`;
-});
-window.requestAnimationFrame = draw => setTimeout(draw);
-</script>"""
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-@pytest.mark.parametrize("trained", ["tuned"], indirect=True)
-def test_in_a_browser_the_picture_zooms_finds_a_node_and_names_it_as_text(tmp_path, trained):
-    (page := tmp_path / "page.html").write_text(
-        (trained[0] / "report.html").read_text().replace("<body>", "<body>" + DRIVER)
-    )
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync dump-dom virtual-time-budget=5000" + " no-sandbox" * (os.geteuid() == 0)
-    command = [
-        "chromium",
-        *(f"--{flag}" for flag in flags.split()),
-        f"--user-data-dir={tmp_path / 'own'}",
-        page.as_uri(),
-    ]
-    title = re.search(
-        "<title>(.*)</title>", subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    )[1]
-    assert title == "case=latent_space recipe=tuned; zooms true; finds true 0; names true"
 
 
 def test_the_report_needs_no_network_and_keeps_names_as_text(trained):

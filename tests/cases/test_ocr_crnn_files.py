@@ -4,9 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from helpers import train
 from PIL import Image
 
+import oomkit
 from ocr_crnn.io.files import list_images, list_labelled
+from ocr_crnn.io.generate import draw_text
 from ocr_crnn.io.images import read_image
 from oomkit import InputError
 from oomkit.data.reader import ReadOptions
@@ -157,3 +160,51 @@ def test_the_transcribed_lines_of_a_page_are_cut_from_its_image(tmp_path, tmp_pa
         "scan.xml#a",
         "scan.xml#b",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("scan.xml", '<TextLine ID="c" BASELINE="1 2 9 2"><String CONTENT="x"/></TextLine>'),
+        ("scan.xml", '<TextLine ID="c"><Shape><Polygon POINTS=""/></Shape><String CONTENT="x"/></TextLine>'),
+        ("page/scan.xml", '<TextLine id="c"><TextEquiv><Unicode>x</Unicode></TextEquiv></TextLine>'),
+    ],
+)
+def test_a_line_without_an_outline_is_named_and_can_be_skipped(tmp_path, tmp_path_factory, name, line):
+    Image.new("L", (100, 50)).save(tmp_path / "scan.png")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(PAGES[name].replace("</Page>", f"{line}</Page>"))
+    scratch = tmp_path_factory.mktemp("lines")
+    with pytest.raises(InputError, match=r'(?s)line "c" has no outline.*skip_bad=true'):
+        list_labelled(tmp_path, None, ReadOptions(), scratch)
+    assert [line.text for line in list_labelled(tmp_path, None, ReadOptions(skip_bad=True), scratch)] == ["to be-"]
+
+
+def test_an_image_with_two_labels_can_be_skipped(tmp_path):
+    files = {"labels.csv": "image,text\na.png,one\nb.png,two\n./b.png,three\n"}
+    assert labels(tmp_path, ["a.png", "b.png"], files, "labels.csv", skip_bad=True) == ["one"]
+
+
+@pytest.mark.parametrize("form", ["{}", '{{"annotations": {}}}'])
+def test_labels_may_be_a_json_list_of_records(tmp_path, form):
+    records = [{"file_name": f"{n}.png", "text": text} for n, text in enumerate(TEXTS)]
+    files = {"labels.json": form.format(json.dumps(records, indent=1))}
+    assert labels(tmp_path, ["0.png", "1.png", "2.png"], files) == TEXTS
+
+
+@pytest.mark.parametrize("recipe", ["reference", "tuned"])
+def test_tight_plates_are_widened_in_training_and_ever_after(tmp_path, recipe):
+    (plates := tmp_path / "plates").mkdir()
+    for number in range(14):
+        text = f"AA{number * 7919 % 10_000:04}B"
+        draw_text(text, None, number).resize((60, 50)).save(plates / f"{text}.png")
+    run = tmp_path / "run"
+    settings = "case=ocr_crnn", f"recipe={recipe}", f"data.train={plates}", "trainer.max_steps=2"
+    assert train(run, *settings)["data"]["images"] == 14
+    train(run, f"resume={run}", "trainer.max_steps=3")
+    model = oomkit.load(run)
+    assert model.assets.stretch == 2
+    widths = []
+    model.model.register_forward_pre_hook(lambda _, inputs: widths.extend(inputs[1].tolist()))
+    model.predict(plates)
+    assert set(widths) == {round(2 * 32 * 60 / 50)}

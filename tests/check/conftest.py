@@ -16,6 +16,7 @@ from oomkit.check.child.sandbox.held import HeldBack
 from oomkit.check.child.sandbox.shadow import Shadow
 from oomkit.check.job import Job
 from oomkit.check.outcome import Outcome
+from oomkit.check.page import render_page
 from oomkit.support.units import GiB
 
 
@@ -41,14 +42,14 @@ def plan_here(job, folder):
 def plan(tmp_path, monkeypatch):
     """Plans a script's source in this process, and returns its JSON with its text and its page."""
 
-    def plan(source, *arguments, budget=8 * GiB, **options):
+    def plan(source, *arguments, budget=8 * GiB, html=False, **options):
         script = tmp_path / "script.py"
         script.write_text(source)
         job = Job(str(script), list(map(str, arguments)), budget, **options)
         outcome = plan_here(job, tmp_path)
         return outcome.to_json() | {
             "text": outcome.text + outcome.errors,
-            "html": outcome.to_html() if job.html else "",
+            "html": render_page(outcome) if html else "",
         }
 
     monkeypatch.chdir(tmp_path)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from oomkit.check.catalog import CHANGES
 from oomkit.check.job import Job
 from oomkit.check.largest import accumulation, find_largest
-from oomkit.check.outcome import Memory, Outcome, Survey, Wording
-from oomkit.check.page import render_remedies
+from oomkit.check.outcome import Memory, Outcome, Survey
+from oomkit.check.page import render_page
 from oomkit.check.search import find_remedies, rank
 from oomkit.check.summary import summarise
 from oomkit.check.trial import Trial
@@ -112,8 +112,8 @@ def test_the_price_of_offload_is_in_bytes():
 
 
 def test_the_page_draws_the_remedies_and_shows_their_text_as_text():
-    outcome = Outcome("over_budget", Memory(0, 0, 0), wording=Wording(page="<!-- remedies -->"))
-    page = outcome.to_html(remedies=render_remedies(Arithmetic(100, 10, room=450).search()))
+    summary = Arithmetic(100, 10, room=450).search()
+    page = render_page(summary.first.outcome, summary=summary)
     assert "Edit &lt;single_tensor_step&gt;." in page
     assert "data:image/png" in page
 

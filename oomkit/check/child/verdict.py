@@ -14,10 +14,12 @@ from oomkit.check.child.monitor import TraceController
 from oomkit.check.child.sandbox.held import HeldBack
 from oomkit.check.child.script import Script
 from oomkit.check.job import Job
-from oomkit.check.outcome import Memory, Outcome, Status
+from oomkit.check.outcome import Checked, Memory, Outcome, Status
 from oomkit.memory.analysis.report import Report, where
 from oomkit.memory.internals import untraced
+from oomkit.support.messages import shown_path
 from oomkit.support.resources import pages_by_kind
+from oomkit.support.system import time_of_day
 
 _LEFT_OUT = "Not counted: the CUDA context, the kernels' workspaces and fragmentation. A plan with --gpu counts them."
 
@@ -145,17 +147,22 @@ class Evidence:
         monitor = self.monitor
         report = replace(report, pages=pages_by_kind(), notes=[*report.notes, *self._notes(report, held_back)])
         status = _status(report, job.ram, unreached, failure)
+        verdict, host_warning = wording.verdict_with_host(report, job.ram, monitor.host.site)
         outcome = Outcome(
             status,
             _memory(report),
             survey=self.changes.survey(report, monitor.samples_meet),
-            wording=wording.word(report, job.ram, monitor.host.site),
+            checked=_checked(job, report),
+            verdict=verdict,
+            host_warning=host_warning,
+            account=report.account(),
             unreached=unreached,
             guesses=list(monitor.guesses),
             opened=self.opened,
             report=report.to_dict(),
             held_back={**held_back, "barrier": self.held.barrier} if self.held else None,
             seconds=round(perf_counter() - self.began, 2),
+            finished=time_of_day(),
         )
         if failure:
             # An error for want of a cut loop's results is only noise once the limit has been passed.
@@ -163,9 +170,6 @@ class Evidence:
             outcome = replace(outcome, message=failure.message, errors="" if is_noise else failure.errors)
         if in_full and job.snapshot:
             outcome = replace(outcome, snapshot=monitor.snapshot(report))
-        if in_full and job.html:
-            page = wording.render_page(self.program.name, report, outcome)
-            outcome = replace(outcome, wording=replace(outcome.wording, page=page))
         return outcome
 
     def _notes(self, report: Report, held_back: dict[str, list[str]]) -> list[str]:
@@ -187,6 +191,18 @@ def _status(report: Report, ram: int | None, unreached: list[str], failure: Fail
     if unreached:
         return "incomplete"
     return "failed" if failure else "ok"
+
+
+def _checked(job: Job, report: Report) -> Checked:
+    return Checked(
+        script=f"-m {job.script}" if job.module else shown_path(job.script),
+        arguments=list(job.arguments),
+        changes=list(job.changes),
+        gpu=job.gpu,
+        ram=job.ram,
+        nproc=job.nproc,
+        planned=report.planned,
+    )
 
 
 def _memory(report: Report) -> Memory:

@@ -1,15 +1,10 @@
 """The words of a report, as far as the script's process knows them. `Outcome` adds the rest."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from markupsafe import Markup
 
 from oomkit.check.child.monitor import TraceController
 from oomkit.check.child.sandbox.journal import FLAG_ADVICE
-from oomkit.check.outcome import VERDICT_SLOT, Outcome, Wording
 from oomkit.memory.analysis.report import Report, where
 from oomkit.memory.records.sites import Site
 from oomkit.support import system
@@ -27,20 +22,11 @@ _HELD_BACK = {
 _MAX_LISTED = 8
 
 
-@dataclass
-class _WithoutVerdict(Report):
-    """A report that leaves the place of its verdict open."""
+def verdict_with_host(report: Report, ram: int | None, host_site: Site | None) -> tuple[str, str]:
+    """Return the verdict, and a warning about the host if it needs one.
 
-    slot: str = ""
-
-    @property
-    def verdict(self) -> str:
-        return self.slot
-
-
-def word(report: Report, ram: int | None, host_site: Site | None) -> Wording:
-    """Word a report. `ram` is the host's limit, and `host_site` the line that made most of the host's tensors."""
-    body = str(_WithoutVerdict(**vars(report))).removeprefix("\n")  # the verdict's empty line
+    `ram` is the host's limit, and `host_site` the line that made most of the host's tensors.
+    """
     on_host = f"{format_bytes(report.peak_host_bytes)} of tensors on the host"
     has_culprit = False
     if host_site and host_site.file:
@@ -50,22 +36,12 @@ def word(report: Report, ram: int | None, host_site: Site | None) -> Wording:
     if ram is not None and report.peak_host_bytes > ram:
         too_much = f"keeps {on_host}, and --ram is {format_bytes(ram)}."
         if report.stopped_in:
-            return Wording(report.verdict, f"It also {too_much}", body)
-        return Wording(f"Does not fit: it {too_much}", "", body)
+            return report.verdict, f"It also {too_much}"
+        return f"Does not fit: it {too_much}", ""
     if ram is None and has_culprit and report.peak_host_bytes > system.total_memory():
         warning = f"Warning: it keeps {on_host}. This machine has {format_bytes(system.total_memory())} of RAM."
-        return Wording(report.verdict, warning, body)
-    return Wording(report.verdict, "", body)
-
-
-def render_page(title: str, report: Report, outcome: Outcome) -> str:
-    """Render report.html, with a slot for its verdict."""
-    from oomkit.report import write_page
-
-    with TemporaryDirectory() as folder:
-        page = Path(folder, "report.html")
-        write_page(page, title, _WithoutVerdict(**vars(report), slot=Markup(VERDICT_SLOT)), outcome.to_json())
-        return page.read_text("utf-8")
+        return report.verdict, warning
+    return report.verdict, ""
 
 
 def describe_held_back(held_back: dict[str, list[str]]) -> list[str]:

@@ -82,7 +82,7 @@ class Cause:
             phase=phase,
             file=self.shown.site.file,
             line=self.shown.site.line,
-            shape=list(self.shown.shape),
+            shape=list(self.shown.storage_shape),
             bytes=total_bytes(self.allocations) if self.bytes is None else self.bytes,
             cause=self.text,
             fix=advisor.fix(self.remedy, grows_with_batch=smaller_batch_helps and phase != "validation"),
@@ -176,4 +176,4 @@ def shape_text(shape: tuple[int, ...] | list[int]) -> str:
 def arithmetic(allocation: Allocation) -> str:
     """Spell out an allocation's size, as in `512 × 512 float32 = 1 MiB`."""
     dtype = str(allocation.dtype).removeprefix("torch.")
-    return f"{shape_text(allocation.shape)} {dtype} = {format_bytes(allocation.bytes)}"
+    return f"{shape_text(allocation.storage_shape)} {dtype} = {format_bytes(allocation.bytes)}"

@@ -1,18 +1,26 @@
 """What a trace found, as data and as a few lines for the terminal."""
 
 import linecache
-import textwrap
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypedDict
 
-from oomkit.memory.analysis.findings import Finding
+from oomkit.memory.analysis.findings import Finding, shape_text
+from oomkit.memory.analysis.timeline import bars_of
 from oomkit.memory.cuda.usage import Usage
 from oomkit.memory.records.ledger import Point
 from oomkit.memory.records.sites import Site
+from oomkit.support.account import MARGIN, OVERHEAD, Account, Chart, Line, WordedFinding, account_text
+from oomkit.support.messages import shown_path
 from oomkit.support.units import format_bytes
 
-_NOT_IN_MEMORY = "findings", "timeline", "extra", "pages", "usage"  # the fields that are no keys of `memory`
+_NOT_IN_MEMORY = (
+    "findings",
+    "timeline",
+    "projection",
+    "extra",
+    "pages",
+    "usage",
+)  # the fields that are no keys of `memory`
 NO_BATCH_FITS = "No batch size fits"  # starts a note that a report has at most once
 
 
@@ -50,6 +58,7 @@ class Report:
         notes: Further remarks, such as that no batch size fits.
         uncertain: What a plan could not know, each with its line.
         timeline: The peaks of the successive phases, by owner.
+        projection: The same for some of the iterations that a plan did not run, if memory would grow in them.
         extra: Further keys for result.json: CUDA's figures, and a plan's largest batch size.
         pages: For a kind of finding, the page that shows its fix.
         usage: In a plan for a card, all that the card would hold.
@@ -70,6 +79,7 @@ class Report:
     notes: list[str]
     uncertain: list[str]
     timeline: list[Point] = field(repr=False)
+    projection: list[Point] = field(default_factory=list, repr=False)
     extra: dict[str, Any] = field(default_factory=dict)
     pages: dict[str, str] = field(default_factory=dict)
     usage: Usage | None = None
@@ -137,62 +147,69 @@ class Report:
             text += f"; CUDA {_listed(cuda)}"
         return text
 
-    def advice(self, finding: Finding) -> str:
-        """Say whether a smaller batch would help with a finding, and which page shows its fix."""
-        text = "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
-        page = self.pages.get(finding.kind)
-        if page and finding.like_a_case:
-            text += f" A worked fix: {page}"
-        return text
+    def account(self) -> Account:
+        """Return all that follows the verdict, as plain data."""
+        return Account(
+            findings=list(map(self._worded, self.findings)),
+            details=self.details,
+            largest=list(map(_tensor_row, self.largest)),
+            chart=self._chart(),
+        )
 
     def __str__(self) -> str:
-        lines = [self.verdict]
-        for number, finding in enumerate(self.findings, 1):
-            lines += ["", *self._lines_of(number, finding)]
-        if self.findings:
-            lines.append("")
-        lines += [_wrapped(text, "  ") for text in self.details]
-        return "\n".join(lines)
+        return f"{self.verdict}\n{account_text(self.account())}"
 
-    def _lines_of(self, number: int, finding: Finding) -> list[str]:
-        share = f", {format_bytes(finding.bytes)}" if finding.bytes else ""
-        lines = [f"{number}. {finding.kind}{share}, {place(finding)}"]
-        if code := source_line(finding):
-            lines.append(f"     {code}")
-        if kept := kept_elsewhere(finding):
-            lines += [f"   kept at {where(*kept)}", f"     {source_line(kept)}"]
-        paragraphs = finding.cause, f"Fix: {finding.fix}", self.advice(finding)
-        return lines + [_wrapped(text, "   ") for text in paragraphs]
+    def _worded(self, finding: Finding) -> WordedFinding:
+        made_at = Site(finding.file, finding.line)
+        made = _line(made_at)
+        if finding.module:
+            made["place"] += f", in {finding.module}"
+        advice = "A smaller batch would help." if finding.smaller_batch_helps else "A smaller batch will not help."
+        if finding.like_a_case and finding.kind in self.pages:
+            advice += f" A worked fix: {self.pages[finding.kind]}"
+        return WordedFinding(
+            heading=f"{finding.kind}, {format_bytes(finding.bytes)}" if finding.bytes else finding.kind,
+            made=made,
+            kept=_line(finding.kept_at) if finding.kept_at and finding.kept_at != made_at else None,
+            cause=finding.cause,
+            fix=finding.fix,
+            advice=advice,
+        )
+
+    def _chart(self) -> Chart:
+        """Return the timeline with all that the verdict counts, so that its highest bar is what the run needs.
+
+        What a card holds beside tensors is known only at the peak, and is put on every bar.
+        """
+        if self.usage:
+            beside = {OVERHEAD: self.usage.total - self.usage.tensors, MARGIN: self.needed_bytes - self.usage.total}
+            bars = bars_of(self.timeline, self.projection, beside)
+            return Chart(bars=bars, counted="on the card", limit=self.budget_bytes, limit_name=self.usage.card.name)
+        return Chart(
+            bars=bars_of(self.timeline, self.projection, {}),
+            counted="live tensors",
+            limit=self.free_memory_cap_bytes or self.budget_bytes,
+            limit_name="free memory" if self.free_memory_cap_bytes else "budget",
+        )
 
 
 def where(file: str, line: int) -> str:
-    """Return `file:line`, with the path relative to the working directory if it lies under that."""
-    path = Path(file)
-    if path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
-    return f"{path}:{line}"
+    return f"{shown_path(file)}:{line}"
 
 
-def place(finding: Finding) -> str:
-    """Name a finding's line and submodule."""
-    line = f"at {where(finding.file, finding.line)}"
-    return f"{line}, in {finding.module}" if finding.module else line
+def _line(site: Site) -> Line:
+    return Line(place=f"at {where(*site)}", code=linecache.getline(*site).strip())
 
 
-def kept_elsewhere(finding: Finding) -> Site | None:
-    """Return the line that keeps a finding's tensor, unless that is the line that makes it."""
-    return None if finding.kept_at == (finding.file, finding.line) else finding.kept_at
-
-
-def source_line(at: Finding | Site) -> str:
-    return linecache.getline(at.file, at.line).strip()
+def _tensor_row(tensor: TensorSummary) -> dict[str, str]:
+    return {
+        "size": format_bytes(tensor["bytes"]),
+        "shape": f"{shape_text(tensor['shape'])} {tensor['dtype']}",
+        "owner": tensor["owner"],
+        "made in": tensor["phase"],
+        "line": where(tensor["file"], tensor["line"]),
+    }
 
 
 def _listed(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "none"
-
-
-def _wrapped(text: str, indent: str) -> str:
-    return textwrap.fill(
-        text, 118, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
-    )

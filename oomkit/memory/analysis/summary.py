@@ -7,6 +7,7 @@ from oomkit.memory.analysis.diagnose import Diagnosis
 from oomkit.memory.analysis.findings import Finding, evaluation_finding, growth_finding, workspace_finding
 from oomkit.memory.analysis.peak import Peak, find_peak
 from oomkit.memory.analysis.report import NO_BATCH_FITS, Report, TensorSummary, where
+from oomkit.memory.analysis.timeline import projected_points
 from oomkit.memory.cuda import machine
 from oomkit.memory.cuda.usage import Usage, usage
 from oomkit.memory.records.ledger import (
@@ -41,6 +42,7 @@ def summarise(iterations: Iterations, tracer: Tracer, card: Card | None, advisor
     on_card = _usage_on(card, storages, peak) if card and storages.plan else None
     if on_card:
         peak.stopped_in = on_card.full_in
+    projection = projected_points(peak, growth)
     if growth and _is_harmless(growth, peak, storages.plan):
         growth = None
 
@@ -65,6 +67,7 @@ def summarise(iterations: Iterations, tracer: Tracer, card: Card | None, advisor
         notes=notes,
         uncertain=[f"{where(*site)}: {reason}." for reason, site in tracer.uncertainties.items()],
         timeline=_timeline(storages),
+        projection=projection,
         usage=on_card,
     )
     if not storages.plan and not storages.pretending:
@@ -256,7 +259,7 @@ def _counted(number: int, one: str, several: str) -> str:
 def _summarise_tensor(allocation: Allocation) -> TensorSummary:
     return {
         "bytes": allocation.bytes,
-        "shape": list(allocation.shape),
+        "shape": list(allocation.storage_shape),
         "dtype": str(allocation.dtype).removeprefix("torch."),
         "owner": allocation.owner,
         "phase": allocation.phase,

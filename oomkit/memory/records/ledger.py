@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -44,6 +45,7 @@ class Allocation:
     phase: str
     iteration: Iteration | None
     counted: bool = True  # False for host memory beside a device
+    base_shape: tuple[int, ...] | None = None  # if it was first seen through a view, that of the tensor under it
     module: Node | None = None
     operator: str = ""
     owner: str = TEMPORARIES
@@ -64,6 +66,15 @@ class Allocation:
     unbacked: bool = False  # in a plan: not backed by memory
     unknown: bool = False  # in a plan: its values were not computed
     sample: Callable[[], torch.Tensor] | None = None  # of such values, where their distribution is known
+
+    @property
+    def storage_shape(self) -> tuple[int, ...]:
+        """Return a shape that accounts for all of `bytes`, which that of a view does not. Failing all, a flat one."""
+        values = self.bytes // self.dtype.itemsize
+        for shape in (self.shape, self.base_shape):
+            if shape is not None and math.prod(shape) == values:
+                return shape
+        return (values,)
 
     @property
     def in_graph(self) -> bool:

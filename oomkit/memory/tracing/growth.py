@@ -78,9 +78,9 @@ class Growth:
     @property
     def final_peak(self) -> int:
         """Return the peak with the iterations that were not run."""
-        return self._peak_after(self.iterations_to_come)
+        return self.peak_after(self.iterations_to_come)
 
-    def _peak_after(self, iterations: int) -> int:
+    def peak_after(self, iterations: int) -> int:
         if self.stops_at is not None:
             iterations = min(iterations, max(self.stops_at - self.last.number, 0))
         in_loop = self.trends or [Trend(self.peak, self.rate, 0)]
@@ -95,7 +95,7 @@ class Growth:
             if without_join.final_peak > budget:  # before the results could be joined
                 return without_join.passes(budget)
         candidates = range(budget // self.rate + 2)
-        return self.last.number + bisect_right(candidates, budget, key=self._peak_after)
+        return self.last.number + bisect_right(candidates, budget, key=self.peak_after)
 
     def describe(self, budget: int | None, loop: str) -> str:
         """Say how fast it grows, and where that leads. `loop` is what to call an iteration."""
@@ -103,7 +103,7 @@ class Growth:
         if budget is None or self.peak > budget:
             return text + "."
         if self.stops_at is not None:
-            highest = self._peak_after(self.stops_at)
+            highest = self.peak_after(self.stops_at)
             if highest <= budget:
                 return f"{text}, up to {format_bytes(highest)}."
         length = f" of {self.total_iterations:,}" if self.total_iterations and not self.endless else ""

@@ -167,7 +167,7 @@ class Storages:
         ledger = self.ledger
         module = self.modules.running[-1] if self.modules.running else None
         site = self.locator.here()
-        return Allocation(size, tuple(shape), dtype, site, ledger.phase, ledger.iteration, counted, module)
+        return Allocation(size, tuple(shape), dtype, site, ledger.phase, ledger.iteration, counted, module=module)
 
     def find_or_adopt(self, tensors: list[Tensor], refuse: bool = True, literal: bool = False) -> list[Allocation]:
         """Return the allocation of each strided tensor, and count those that are not known yet."""
@@ -189,6 +189,7 @@ class Storages:
             counted = self.place_result(tensor.device, [])
             counted |= self.literals_on_device and self.call.to_device is None
         allocation = self.new_allocation(tensor.shape, tensor.dtype, storage.nbytes(), counted)
+        allocation.base_shape = tuple(base_of(tensor).shape)
         lineage.mark_outside_tensor(allocation, tensor)
         self.register(allocation, tensor, refuse)
         if isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter):

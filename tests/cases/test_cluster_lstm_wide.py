@@ -1,0 +1,98 @@
+"""Wide rows of several features a step, and tables that are refused with a way that works."""
+
+import numpy as np
+import pytest
+from helpers import train
+
+import oomkit
+from cluster_lstm.io.files import read_series
+from cluster_lstm.io.series import Known
+from oomkit import InputError
+from oomkit.data.reader import ReadOptions
+
+WEEK = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
+
+
+def walks(steps, features, count=24):
+    """[count, steps, features], smooth, with each feature at its own level."""
+    rng = np.random.default_rng(0)
+    return (rng.normal(size=(count, steps, features)).cumsum(axis=1) + 9 * np.arange(features)).round(2)
+
+
+def written(path, values, header=None, label_last=False):
+    rows = [["label", *header]] if header else []
+    rows += [["ab"[number % 2], *map(str, row.ravel())] for number, row in enumerate(values)]
+    path.write_text("\n".join(",".join([*row[1:], row[0]] if label_last else row) for row in rows))
+    return path
+
+
+def read(path, **settings):
+    return read_series(path, ReadOptions(**settings), Known())
+
+
+@pytest.mark.parametrize(("features", "header"), [(2, None), (3, "v{}"), (6, None), (2, "xy")])
+def test_features_in_turn_are_refused_until_their_number_is_set(tmp_path, features, header):
+    values = walks(12, features)
+    names = header and ([*header] * 12 if header == "xy" else [header.format(n) for n in range(12 * features)])
+    path = written(tmp_path / "a.csv", values, names)
+    with pytest.raises(InputError, match=f"data.features_per_step={features}"):
+        read(path, layout="wide")
+    series = read(path, layout="wide", features_per_step=features)
+    np.testing.assert_allclose(series.values.reshape(values.shape), values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["walk", "noise", "wave"])
+def test_one_series_a_row_needs_no_setting(tmp_path, kind):
+    noise = np.random.default_rng(1).normal(size=(24, 24, 1)).round(2)
+    values = {"walk": walks(24, 1), "noise": noise, "wave": (np.sin(np.arange(24) / 3)[:, None] + noise / 9).round(2)}
+    assert read(written(tmp_path / "a.csv", values[kind]), layout="wide").values.shape == (24 * 24, 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        WEEK * 3,
+        [f"{day}.{week}" if week else day for week in range(3) for day in WEEK],
+        [f"W{week} {day}" for week in (1, 2, 3) for day in WEEK],
+        [f"{day}.{week}" if week else day for week in range(3) for day in ["Mo", "Di", "Mi", "Do", "Fr", "Sa", "So"]],
+    ],
+)
+def test_weekdays_that_come_round_again_are_not_taken_for_features(tmp_path, names):
+    values = walks(21, 1)
+    path = written(tmp_path / "a.csv", values, names)
+    with pytest.raises(InputError, match=r"data\.features_per_step=1"):
+        read(path, layout="wide")
+    np.testing.assert_allclose(read(path, layout="wide", features_per_step=1).values, values.reshape(-1, 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("header", [None, "t{}", "V{}"])
+def test_a_wide_table_whose_label_comes_last_is_told_its_layout(tmp_path, header):
+    path = written(tmp_path / "a.csv", walks(10, 1), header and [header.format(n) for n in range(10)], label_last=True)
+    with pytest.raises(InputError, match=r"data\.layout=wide"):
+        read(path)
+    assert read(path, layout="wide").labels.to_pylist()[:2] == ["a", "b"]
+
+
+def test_the_number_of_features_holds_for_predict_evaluate_and_a_second_run(tmp_path):
+    values = walks(8, 2, count=40)
+    path = written(tmp_path / "a.csv", values)
+    settings = f"data.train={path}", "trainer.max_steps=2"
+    first = train(tmp_path / "run", "case=cluster_lstm", "data.layout=wide", "data.features_per_step=2", *settings)
+    second = train(tmp_path / "next", f"init_from={tmp_path / 'run'}", *settings)
+    scored = oomkit.evaluate(tmp_path / "run", path, prevent_leaks=False)
+    assert {(result["data"]["steps"], result["data"]["features"]) for result in (first, second, scored)} == {(8, 2)}
+    model = oomkit.load(tmp_path / "run")
+    assert model.predict(path).equals(model.predict(values))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("{n},walk,{t},0.5,1.5;", "rows end in a semicolon"), ("{n},c{half},{t},0.5,1.5", "stretch or window its own id")],
+)
+def test_a_raw_recording_is_refused_with_its_cause(tmp_path, row, message):
+    lines = [row.format(n=n, t=t, half=t // 3) for n in range(4) for t in range(6)]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "a.txt", columns=[0, 1, 2])
+    with pytest.raises(InputError, match="Join the files"):
+        read(tmp_path)
