@@ -15,6 +15,7 @@ test: $(READY)  ## lint, and beside it the tests, with one example of each slow 
 
 test-all: lint  ## every test; those of the pages need chromium, and those on real data OOMKIT_TEST_DATA
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[sweeps,browser]"
+	$(BIN)/pip install --quiet --no-deps aeon==1.6.0  # for the data sets that it ships
 	$(PYTEST)
 
 # These two test the built package, and not the checkout, in environments of their own.

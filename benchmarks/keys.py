@@ -12,11 +12,31 @@ from oomkit.support.resources import CONFIGS, shipped_cases
 
 _NO_SETTINGS = {"defaults", "hydra", "help", "needs", "paths", "limits", "about", "tuned_gains", "cures", "bugs"}
 _NO_SETTINGS |= {"fine_tuning", "inherits", "extras"}
-_OF_LIBRARIES = {"trainer": "as in Lightning's Trainer", "optimizer": "as in torch.optim"}
+_OF_OPTIMIZERS = {
+    "lr": "the highest learning rate",
+    "eps": "what keeps the step's divisor from 0",
+    "weight_decay": "how fast the weights shrink, in proportion to the learning rate",
+    "foreach": "step all weights at once, which takes a temporary as large as they are",
+    "fused": "step them in one kernel, with no such temporary",
+}
+_OPTIMIZED = {"sparse": "for the tables: ", "dense": "for the other weights: "}
 _HEAD = """# Keys
 
 This page is written from the files in [configs/](../configs). A case's keys add to those of `train`, or change their
-defaults. `--cfg` prints the values that a command would use.
+defaults, and a recipe's do the same to its case's. `--cfg` prints the values that a command would use.
+"""
+_GENERATED = """
+## `data.generated`
+
+`size=` sets these, the sizes of the data that a run without `data.train` makes up.
+
+| case | keys |
+|---|---|
+| `recsys_dssm` | how many `users`, `items` and `clicks` |
+| `latent_space` | how many `nodes`, and their mean `degree` |
+| `siamese_lstm` | how many `pairs` and `words`, the vectors' `dim`, and the tokens of the `longest` text |
+| `ocr_crnn` | how many lines to `train` on and for `val`, how many `symbols`, the `longest` text, and the images' `width` |
+| `cluster_lstm` | the `count` of sequences, their `steps`, `features` and `classes`, and whether their lengths are `ragged` |
 """
 
 
@@ -40,17 +60,30 @@ def _read(path: Path) -> list[tuple[str, str, str]]:
     return list(_rows(root, text.splitlines()))
 
 
-def _section(title: str, path: Path) -> str:
-    """Return a file's table. A key without a comment means what it does in train.yaml, or in its library."""
-    shared = {key: comment for key, _, comment in _read(CONFIGS / "train.yaml")}
-    lines = [f"\n## {title}\n", "| key | default | meaning |", "|---|---|---|"]
+def _section(title: str, path: Path, above: dict[str, str]) -> str:
+    """Return a file's table. A key without a comment means what it does in the files `above`."""
+    lines = [f"\n## `{title}`\n", "| key | default | meaning |", "|---|---|---|"]
     for key, default, comment in _read(path):
-        meaning = comment or shared.get(key) or _OF_LIBRARIES.get(key.partition(".")[0], "")
-        lines.append(f"| `{key}` | `{default}` | {meaning} |")
+        lines.append(f"| `{key}` | `{default}` | {comment or above.get(key) or _of_an_optimizer(key)} |")
     return "\n".join([*lines, ""])
 
 
+def _of_an_optimizer(key: str) -> str:
+    section, *path = key.split(".")
+    return _OPTIMIZED.get(path[0], "") + _OF_OPTIMIZERS[path[-1]] if section == "optimizer" else ""
+
+
+def _comments(path: Path) -> dict[str, str]:
+    return {key: comment for key, _, comment in _read(path) if comment}
+
+
 def page() -> str:
-    files = {"train": CONFIGS / "train.yaml"} | {f"train case={name}": path for name, path in shipped_cases().items()}
-    files |= {name: CONFIGS / f"{name}.yaml" for name in ("predict", "evaluate", "export")}
-    return _HEAD + "".join(_section(f"`{title}`", path) for title, path in files.items())
+    shared = _comments(CONFIGS / "train.yaml")
+    sections = [_section("train", CONFIGS / "train.yaml", {})]
+    for case, path in shipped_cases().items():
+        sections.append(_section(f"train case={case}", path, shared))
+        for recipe in sorted((CONFIGS / "recipe" / case).glob("[!_]*.yaml")):
+            if recipe.stem != "reference":  # which is the case's own file
+                sections.append(_section(f"case={case} recipe={recipe.stem}", recipe, shared | _comments(path)))
+    sections += [_section(name, CONFIGS / f"{name}.yaml", {}) for name in ("predict", "evaluate", "export")]
+    return _HEAD + "".join(sections) + _GENERATED

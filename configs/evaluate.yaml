@@ -1,7 +1,7 @@
 run: null        # a run's folder
 input: null      # labelled data, in any form that the case trains on
 output: null     # a .json file for the scores and counts
-columns: null    # these six are the run's own data.* settings if unset
+columns: null    # names or 0-based positions. This and the next five are the run's own if unset
 encoding: null   # for text that is neither UTF-8 nor marked by a BOM
 header: null     # whether the input has one
 skip_bad: null   # true: go on without the rows or images that cannot be read

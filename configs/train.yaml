@@ -53,23 +53,23 @@ callbacks: {}       # Lightning callbacks, by name
 logger: {}          # Lightning loggers, by name
 
 trainer:            # Lightning's Trainer; add its other arguments with +trainer.NAME=VALUE
-  max_epochs: 20
-  max_steps: -1
-  accelerator: auto
-  devices: 1
-  num_nodes: 1
-  strategy: auto
-  precision: 32-true
-  gradient_clip_val: null
-  gradient_clip_algorithm: null
-  accumulate_grad_batches: 1
-  check_val_every_n_epoch: 1
-  limit_train_batches: null
-  limit_val_batches: null
-  max_time: null
-  log_every_n_steps: 50
-  enable_progress_bar: true
-  logger: false
+  max_epochs: 20                 # passes over the data; the schedule is spread over them
+  max_steps: -1                  # or so many steps of the optimizer, if that is fewer; -1 sets no limit
+  accelerator: auto              # cpu, gpu or mps; auto takes a card that torch can drive
+  devices: 1                     # processes on each machine, or a list of cards
+  num_nodes: 1                   # machines
+  strategy: auto                 # how processes work together; auto is DDP for several
+  precision: 32-true             # or bf16-mixed, or 16-mixed
+  gradient_clip_val: null        # the largest gradient that is stepped with
+  gradient_clip_algorithm: null  # whether that limits the norm, as when unset, or each value
+  accumulate_grad_batches: 1     # batches whose gradients add up to one step
+  check_val_every_n_epoch: 1     # epochs between validations
+  limit_train_batches: null      # batches in an epoch, as a count or a share
+  limit_val_batches: null        # the same for a validation
+  max_time: null                 # when to stop, as in 00:01:30:00 for an hour and a half
+  log_every_n_steps: 50          # steps between two entries of a logger
+  enable_progress_bar: true      # whether a terminal shows one
+  logger: false                  # a logger as a `_target_`, beside those of the group
 
 hydra:              # `out` names the folder, so Hydra makes none of its own
   run: {dir: .}

@@ -106,4 +106,6 @@ def _has_labels(path: Path, folder: Path, reading: ReadOptions) -> bool:
     except InputError as error:
         problem = f"{path} names these images, but is not read as their labels. {error} See data.labels."
         raise InputError(problem).passed_by(**error.trial) from None
+    if extension(path) == ".json" and not any(row.text for row in rows):  # as COCO's, whose texts stand apart
+        raise InputError(f"{path} names these images, but its records have no texts. Give a table in data.labels.")
     return any(row.text and row.path.resolve().is_relative_to(folder.resolve()) for row in rows)

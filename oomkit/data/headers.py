@@ -32,7 +32,7 @@ def below_header(
     has_header = reading.header
     if is_delimited and has_header is not False and not _names_wanted(cells.row(0), roles, reading.columns):
         cells = under_wider_header(cells, lambda title: _is_wider_header(title, cells, roles, reading))
-    if cells.names is None and is_delimited and has_header is not False:
+    if is_delimited and has_header is not False and cells.names is None:
         cells = _without_titles(cells, roles, reading.columns, known)
         if not has_header:
             has_header = _detect_header(cells, roles, reading, known)

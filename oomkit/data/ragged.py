@@ -70,22 +70,27 @@ def _often_lacks_last(cells: Cells) -> bool:
 
 
 def under_wider_header(cells: Cells, is_header: Callable[[list[str]], bool]) -> Cells:
-    """Take the last title for the header, if it names last columns that a few rows have and most leave off."""
-    if not cells.titles or cells.separator == " ":  # there, a name with a space makes a longer row too
+    """Take a title for the header, if it names last columns that a few rows have and most leave off."""
+    if cells.separator == " ":  # there, a name with a space makes a longer row too
         return cells
-    header = _split(cells.titles[-1][1], cells)
     width = len(cells.columns)
-    rows = {line: _split(text, cells) for line, text in cells.ragged}
+    above = [_split(text, cells) for _, text in cells.titles]
+    place = next((place for place, row in enumerate(above) if len(row) > width and is_header(row)), None)
+    if place is None:
+        return cells
+    header = above[place]
+    odd = [*cells.titles[place + 1 :], *cells.ragged]  # a longer first row has been taken for a title too
+    rows = {line: _split(text, cells) for line, text in odd}
     longer = {line: row for line, row in rows.items() if width < len(row) <= len(header)}
-    if not any(len(row) == len(header) for row in longer.values()) or not is_header(header):
+    if not any(len(row) == len(header) for row in longer.values()):
         return cells
     empty = pa.chunked_array([pa.repeat("", len(cells.lines))])
     widened = replace(
         cells,
         columns=[*cells.columns, *[empty] * (len(header) - width)],
         names=header,
-        titles=cells.titles[:-1],
-        ragged=[(line, text) for line, text in cells.ragged if line not in longer],
+        titles=cells.titles[:place],
+        ragged=[(line, text) for line, text in odd if line not in longer],
     )
     return _with_rows(widened, longer)
 

@@ -151,7 +151,7 @@ def _muted() -> Iterator[None]:
     def drop(record: LogRecord) -> bool:
         return False
 
-    log.addFilter(drop)
+    log.filters.insert(0, drop)
     try:
         yield
     finally:

@@ -1,8 +1,9 @@
 import re
 
+import networkx as nx
 import numpy as np
 import pytest
-from helpers import matrix, predict, train
+from helpers import figure, matrix, predict, train
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
@@ -159,3 +160,21 @@ def test_held_out_files_are_read_with_their_weights_too(tmp_path):
         (tmp_path / f"{split}.csv").write_text(f"source,target,day,calls\n{rows}")
     (data := Graph(*(tmp_path / f"{split}.csv" for split in files), weights="calls")).setup()
     assert sorted(data.assets.weights) == [*range(1, 10), 50] and data.splits["test"].is_edge.sum() == 1
+
+
+@pytest.mark.slow
+def test_two_dimensions_make_a_picture_and_more_make_features(tmp_path):
+    communities = np.repeat(np.arange(40), 50)
+    graph = nx.planted_partition_graph(40, 50, p_in=0.12, p_out=0.002, seed=0)
+    nx.write_edgelist(graph, edges := tmp_path / "edges.txt", data=False)
+    accuracy = {}
+    for dim in (2, 8, 16, 32):
+        train(tmp_path / str(dim), CASE, "recipe=tuned", f"data.train={edges}", f"model.dim={dim}")
+        vectors = oomkit.load(tmp_path / str(dim)).predict().to_pydict()
+        points, truth = np.array(vectors["position"]), communities[np.array(vectors["node"], dtype=int)]
+        is_known = np.arange(len(points)) % 2 == 0
+        centres = np.stack([points[is_known & (truth == one)].mean(axis=0) for one in range(40)])
+        guess = np.linalg.norm(points[~is_known, None] - centres, axis=2).argmin(axis=1)
+        accuracy[dim] = np.mean(guess == truth[~is_known])
+        figure("dimensions", "planted", str(dim), accuracy[dim])
+    assert accuracy[16] > accuracy[2] + 0.2

@@ -203,8 +203,8 @@ def test_tight_plates_are_widened_in_training_and_ever_after(tmp_path, recipe):
     assert train(run, *settings)["data"]["images"] == 14
     train(run, f"resume={run}", "trainer.max_steps=3")
     model = oomkit.load(run)
-    assert model.assets.stretch == 2
+    assert model.assets.stretch == 1.5
     widths = []
     model.model.register_forward_pre_hook(lambda _, inputs: widths.extend(inputs[1].tolist()))
     model.predict(plates)
-    assert set(widths) == {round(2 * 32 * 60 / 50)}
+    assert set(widths) == {round(1.5 * 32 * 60 / 50)}

@@ -6,7 +6,7 @@ import shlex
 
 import numpy as np
 import pytest
-from helpers import CASES, ROOT, command, matrix, train
+from helpers import CASES, ROOT, command, kinds, matrix, result_of, train
 
 from benchmarks import keys
 from benchmarks.results import stored
@@ -16,6 +16,7 @@ from oomkit.cli import main
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 LESSONS = [ROOT / case / "README.md" for case in CASES]
+FLAGS = [(case, flag) for case in CASES for flag in CASES[case]["bugs"]]
 
 
 def write_users_files(folder):
@@ -28,6 +29,9 @@ def write_users_files(folder):
         "items.csv": ["i1"],
         "orders.csv": [f"u{n % 20},i{n * n % 31},2024-{1 + n // 20:02}-01" for n in range(200)],
         "new_clicks.csv": ["newcomer,i1"],
+        "next_week.csv": [f"u{n % 25},i{n * 7 % 35}" for n in range(100)],
+        "new_edges.txt": [f"{a} {b}" for a, b in rng.integers(35, size=(40, 2))],
+        "more_pairs.tsv": [f"a hen {n}\ta dog {n % 3}\t{n % 5}" for n in range(40)],
         "questions.txt": ["a cat"],
         "faq.csv": ["question,answer", *(f"where is cat {n},in room {n % 4}" for n in range(40))],
         "articles.csv": ["id,text", "1,the cat", "2,a dog"],
@@ -43,7 +47,8 @@ def write_users_files(folder):
         (folder / name).mkdir()
         for text in texts:
             draw_text(text, None, 0).save(folder / name / f"{text}.png")
-    np.savez(folder / "sequences.npz", x=rng.random((20, 5, 2)), y=np.arange(20) % 2)
+    for name in ("sequences.npz", "more_sequences.npz"):
+        np.savez(folder / name, x=rng.random((20, 5, 2)), y=np.arange(20) % 2)
 
 
 def is_the_crash(words):
@@ -53,8 +58,10 @@ def is_the_crash(words):
 
 def run(words):
     """The exit status."""
+    if words[1].endswith("run_model.py"):
+        return command(*words[1:], cwd=None).returncode
     name, *arguments = [words[1].removesuffix(".py"), *words[2:]]
-    if name == "train" and not is_the_crash(words):
+    if name == "train" and not {"size=source", "plan=true"} <= set(words):
         arguments += ["trainer.max_steps=2"] + ["size=smoke"] * (not any("data.train" in word for word in words))
     if name == "check" or any(word.startswith(("trainer.devices", "--config-dir")) for word in words):
         return command("-m", "oomkit", name, *arguments, cwd=None).returncode
@@ -77,10 +84,32 @@ def test_the_commands_and_code_of_a_page_work(tmp_path, monkeypatch, page):
                 assert run(words) == (3 if overflows else 0), words
 
 
-def test_links_lead_to_files():
+@pytest.mark.parametrize(("case", "flag"), matrix(FLAGS, ("latent_space", "unstable_loss")))
+def test_each_flag_has_a_command_on_its_page_that_shows_what_the_page_says(tmp_path, case, flag):
+    (row,) = (line for line in PAGES[f"{case}.md"].read_text().splitlines() if line.startswith(f"| `{flag}` |"))
+    *_, typed, promised = row.strip("| ").split(" | ")
+    arguments = [*shlex.split(typed.strip("`"))[2:], f"out={tmp_path / 'run'}"]
+    if "-m" in arguments:  # the flag beside its absence
+        assert main(["train", *arguments, "size=smoke"]) == 0
+        without, *_, flagged = (result_of(job) for job in sorted((tmp_path / "run").glob("[0-9]")))
+        losses = [[run["metrics"].get(name) for name in ("train_loss", "val_loss")] for run in (without, flagged)]
+        assert (without["bug"], flagged["bug"]) == ([], [flag]) and losses[0] != losses[1]
+        return
+    status = main(["train", *arguments])
+    kind = re.search(r"finding `(\w+)`", promised)
+    assert kind[1] in kinds(result_of(tmp_path / "run")) if kind else status == 4
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_to_their_headings():
     for page in (*PAGES.values(), *LESSONS, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+        for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), (page.name, name, anchor)
 
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=CASES)

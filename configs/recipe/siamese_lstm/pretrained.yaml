@@ -2,7 +2,8 @@
 defaults: [_no_model, _self_]
 
 task: {calibrate: true}
-data: {encoder: "${model.encoder}"}
+data:
+  encoder: ${model.encoder}  # whose tokenizer reads the texts
 model:
   _target_: siamese_lstm.PretrainedEncoder
   _partial_: true
