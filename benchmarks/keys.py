@@ -35,8 +35,8 @@ _GENERATED = """
 | `recsys_dssm` | how many `users`, `items` and `clicks` |
 | `latent_space` | how many `nodes`, and their mean `degree` |
 | `siamese_lstm` | how many `pairs` and `words`, the vectors' `dim`, and the tokens of the `longest` text |
-| `ocr_crnn` | how many lines to `train` on and for `val`, how many `symbols`, the `longest` text, and the images' `width` |
-| `cluster_lstm` | the `count` of sequences, their `steps`, `features` and `classes`, and whether their lengths are `ragged` |
+| `ocr_crnn` | how many lines for `train` and `val`, how many `symbols`, the `longest` text, and the images' `width` |
+| `cluster_lstm` | the `count` of sequences, their `steps`, `features` and `classes`, and whether they are `ragged` |
 """
 
 

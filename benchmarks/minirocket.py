@@ -11,9 +11,10 @@ from aeon.classification.convolution_based import MiniRocketClassifier
 from aeon.datasets import load_classification
 from aeon.transformations.collection.unequal_length import Padder
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[0] = str(ROOT)
 
-from benchmarks.results import record
+from benchmarks.results import record  # noqa: E402
 
 SETS = "ItalyPowerDemand", "BasicMotions", "GunPoint", "PickupGestureWiimoteZ", "ArrowHead"
 
