@@ -7,11 +7,11 @@ import numpy as np
 from oomkit.data.refusals import Ambiguous
 from oomkit.support.messages import InputError
 
-_SAMPLE_ROWS = 1000
-_MOST_FEATURES = 12
+_SAMPLE_ROWS = 300
+_MOST_FEATURES = 64
 _FEWEST_STEPS = 3
 # Values a step apart differ by less than this share of what nearer ones do. A longer period may be a week's rhythm.
-_CLEARLY_NEARER = {2: 0.85, 3: 0.85}
+_CLEARLY_NEARER = {2: 0.8, 3: 0.8}
 _FAR_NEARER = 0.5
 
 

@@ -19,7 +19,6 @@ from cluster_lstm.io.rows import (
     to_series,
 )
 from cluster_lstm.io.series import Known, Series
-from cluster_lstm.io.steps import are_steps_of_one
 from cluster_lstm.io.tables import SEQUENCE, numbers, value_columns
 from oomkit.data import Table
 from oomkit.data.reader import ReadOptions
@@ -64,10 +63,21 @@ def _check_is_long(table: Table) -> None:
     if len(spare) > 1 and len(pc.unique(table.columns["sequence"])) == len(table):
         raise Ambiguous(f"{path}: each sequence would have a single step.", _IF_WIDE | _IF_LONG)
     if len(spare) > 1 and not SEQUENCE.matches(header):
-        if 2 * len(pc.unique(table.columns["sequence"])) > len(table) or are_steps_of_one([header, *spare]):
+        if not _could_be_ids(table):
             raise Ambiguous(f"{path}: {quoted(header)} does not look like a sequence's id.", _IF_WIDE | _IF_LONG)
         text = "%s: taking %s for the sequence's id. If each row is a sequence, set data.layout=wide."
         log.warning(text, path, header)
+
+
+def _could_be_ids(table: Table) -> bool:
+    """Tell whether the sequence's column gives sequences of several rows, most of them with one label."""
+    sequences = len(pc.unique(table.columns["sequence"]))
+    if 2 * sequences > len(table):
+        return False
+    if "label" not in table:
+        return True
+    pairs = pa.table(table.columns).group_by(["sequence", "label"]).aggregate([])
+    return len(pairs) < 1.5 * sequences
 
 
 def column_of(feature: str, table: Table) -> str | None:

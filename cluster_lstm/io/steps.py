@@ -15,9 +15,10 @@ from oomkit.support.messages import examples
 
 _MONTHS = [name.lower() for name in calendar.month_abbr[1:]]
 _MONTH = re.compile(rf"(?i)(?<![a-z])({'|'.join([*calendar.month_name[1:], *_MONTHS])})(?![a-z])")
-_WEEKDAY = re.compile(r"(?i)(?<![a-z])(mon|tue|wed|thu|fri|sat|sun)(s?day|nesday|rsday|urday|s|rs?)?(?![a-z])")
+_WEEKDAY = re.compile(r"(?i)(?<![a-z])(mo|tu|we|th|fr|sa|su)")
 _REPEAT = re.compile(r"(.+)[#.]\d+")  # a header's second use, as we and as pandas tell it from the first
-_CYCLES = 5, 7, 12  # of names that come round again, such as the days of a week in any language
+_WEEK = 7
+_CYCLES = 5, 6, _WEEK, 12  # of names that come round again, such as the days of a week in any language
 _NUMBER = r"\d+(?:\.\d+)?"
 
 
@@ -44,14 +45,9 @@ def by_feature_name(names: list[str]) -> dict[str, list[str]]:
     return groups
 
 
-def are_steps_of_one(names: list[str]) -> bool:
-    """Tell whether the headers differ in their numbers alone."""
-    return len(by_feature_name(names)) == 1
-
-
-def name_their_steps(names: list[str]) -> bool:
-    """Tell whether the headers are months, weekdays or dates, so that each is sure to be a step."""
-    return all(_MONTH.search(name) or _WEEKDAY.search(name) for name in names) or _rise_as_dates(names)
+def only_count_columns(names: list[str]) -> bool:
+    """Tell whether the headers are like `v1, v2, v3`, which say nothing of what a step is, as dates or years do."""
+    return all(map(_is_numbered, names)) and min(map(_number_in, names)) <= 1
 
 
 def check_names_do_not_cycle(names: list[str], path: Path) -> None:
@@ -64,6 +60,8 @@ def check_names_do_not_cycle(names: list[str], path: Path) -> None:
     weekdays = {match[1].lower() for match in map(_WEEKDAY.search, names) if match}
     if len(weekdays) >= min(_CYCLES):
         cycle = len(weekdays)
+    elif len(groups) == len(by_feature_name(names[:_WEEK])) == _WEEK:
+        cycle = _WEEK
     elif len(firsts) < len(names) and (repeats_bare or len(firsts) in _CYCLES):
         cycle = len(firsts)
     else:
@@ -72,6 +70,10 @@ def check_names_do_not_cycle(names: list[str], path: Path) -> None:
         f"{path}: the headers {examples(names, 3)} come round again after {cycle} columns, as features of a step may."
     )
     raise one_or_several(problem, cycle)
+
+
+def has_repeats(names: list[str]) -> bool:
+    return any(_first_use(name, names) != name for name in names)
 
 
 def _first_use(name: str, names: list[str]) -> str:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from cluster_lstm.io.interleaved import check_is_one_series, in_turn
 from cluster_lstm.io.series import Known, Series, joined, unpadded
-from cluster_lstm.io.steps import by_feature, by_feature_name, check_names_do_not_cycle, name_their_steps
+from cluster_lstm.io.steps import by_feature, by_feature_name, check_names_do_not_cycle, has_repeats, only_count_columns
 from cluster_lstm.io.tables import GAP, LABEL, SEQUENCE, numbers, value_columns
 from oomkit.data import Role, Table
 from oomkit.data.columns import Columns
@@ -40,7 +40,9 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool 
     if is_open and table.has_header:
         check_names_do_not_cycle(names, path)
     groups = _by_feature(table, names, features, path)
-    may_alternate = is_open and len(groups) == 1 and not (table.has_header and name_their_steps(names))
+    may_alternate = (
+        is_open and len(groups) == 1 and (not table.has_header or only_count_columns(names) or has_repeats(names))
+    )
     for name in names:
         table.columns[f"value {name}"] = table.spare.pop(name).cast(pa.string()).combine_chunks()
     firsts = examples(group[0] for group in groups)

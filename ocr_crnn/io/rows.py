@@ -17,7 +17,9 @@ from oomkit.data import digests
 from oomkit.support.console import track
 from oomkit.support.messages import InputError, quoted
 
-_STRETCHES = 1.5, 2.0, 3.0, 4.0
+_STRETCHES: tuple[float, ...] = 1.5, 2.0, 3.0, 4.0
+_MANY_NARROW = 0.1  # of the lines
+_FEW_NARROW = 0.01
 _ROOMY = 1.5  # frames for each one that a label needs
 _VERSION = re.compile(r"(?<=.)\.[a-z]{3}$")  # as in a.bin.png and a.nrm.png
 
@@ -71,16 +73,24 @@ def _decoded(entry: Entry) -> Decoded:
 def stretch_needed(lines: list[Decoded], height: int, least: float) -> float:
     """Return how much wider to make all images, so that narrow symbols get the frames that CTC needs.
 
-    That is for sets that are tight throughout, as number plates are. Among roomy lines, a tight one has a wrong label.
+    That is for sets with many tight lines, as number plates are. One among roomy lines rather has a wrong label.
     """
 
     def room(stretch: float) -> np.ndarray:
         return np.array([line.frames(height, stretch) / frames_needed(line.text) for line in lines])
 
-    if not lines or room(least).min() >= 1 or np.median(room(least)) >= _ROOMY:
+    too_narrow = np.sum(room(least) < 1)
+    if not too_narrow:
         return least
-    enough = (stretch for stretch in _STRETCHES if stretch > least and np.median(room(stretch)) >= _ROOMY)
-    return next(enough, least)
+    if np.median(room(least)) < _ROOMY:
+        candidates = _STRETCHES
+    elif too_narrow >= max(_MANY_NARROW * len(lines), 3):
+        candidates = _STRETCHES[:2]
+    else:
+        return least
+    roomy = [stretch for stretch in candidates if stretch > least and np.median(room(stretch)) >= _ROOMY]
+    enough = [stretch for stretch in roomy if np.mean(room(stretch) < 1) < _FEW_NARROW]
+    return (enough or roomy or [least])[0]
 
 
 def split_off_narrow(lines: list[Decoded], height: int, stretch: float) -> tuple[list[Decoded], list[str]]:

@@ -16,7 +16,7 @@ def render_page(outcome: Outcome, answer: str | None = None, summary: Summary | 
     """Return the page. `answer` is what a search has found, and `summary` what `--fix` has."""
     checked = outcome.checked
     has_failed = outcome.status == "failed"
-    lead = [f"The script failed, so there is no verdict. {outcome.message}"] if has_failed else outcome.verdict_lines()
+    lead = [str(outcome.message), "So there is no verdict."] if has_failed else outcome.verdict_lines()
     if checked.changes:
         lead.append(f"That is with --with {','.join(checked.changes)}, and not the script as it is written.")
     if answer:
@@ -48,7 +48,7 @@ def _facts(checked: Checked, outcome: Outcome) -> dict[str, str]:
     if checked.nproc:
         facts["Ranks"] = f"the first of {checked.nproc}"
     facts["Method"] = "a plan, which is a dry run on a pretended GPU" if checked.planned else "a real run"
-    facts["Time"] = f"{outcome.seconds:.1f} s, until {outcome.finished}"
+    facts["Time"] = f"{outcome.seconds:.1f} s in the script, until {outcome.finished}"
     return facts
 
 

@@ -45,7 +45,8 @@ def cure_of(config: Config, changed: dict[str, Any], config_dir: Path | None, ha
     settings = {"case": config["case"]}
     files = {f"data.{split}": config["data"][split] for split in _SPLITS if config["data"].get(split)}
     settings |= {key: shown_path(path) for key, path in files.items()} or {"size": config["size"]}
-    words = ["oomkit", "train", *settings_as_typed(settings | changed)]
+    settings |= {key: value for key, value in changed.items() if key != "resume"}
+    words = ["oomkit", "train", *settings_as_typed(settings)]
     if config_dir:
         words.insert(2, f"--config-dir {shell_word(shown_path(config_dir))}")
     return Cure(file=_fix_file(config) if has_failed else None, command=" ".join(words))

@@ -62,7 +62,7 @@ def _facts(result: Result, report: Report) -> dict[str, str]:
         facts["Counts"] = ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in result["data"].items())
     facts["Changed settings"] = " ".join(settings_as_typed(result["settings"])) or "none"
     facts["Device"] = "none, as this is a plan" if report.planned else result["device"] or "none was reached"
-    facts["Time"] = f"{timing_in_words(result)} It ended at {result['finished']}."
+    facts["Time"] = f"Ended at {result['finished']}. {timing_in_words(result)}"
     return facts
 
 

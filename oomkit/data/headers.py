@@ -30,9 +30,10 @@ def below_header(
     """
     is_delimited = cells.names is None and unit == "line"
     has_header = reading.header
-    if is_delimited and has_header is not False and not _names_wanted(cells.row(0), roles, reading.columns):
-        cells = under_wider_header(cells, lambda title: _is_wider_header(title, cells, roles, reading))
-    if is_delimited and has_header is not False and cells.names is None:
+    may_have_header = is_delimited and has_header is not False
+    if may_have_header and cells.titles and not _starts_with_header(cells, roles):
+        cells = under_wider_header(cells, lambda title: _names_wanted(title, roles, reading.columns))
+    if may_have_header and cells.names is None:
         cells = _without_titles(cells, roles, reading.columns, known)
         if not has_header:
             has_header = _detect_header(cells, roles, reading, known)
@@ -60,13 +61,6 @@ def _names_wanted(row: Sequence[str], roles: Sequence[Role], chosen: Columns | N
     """Tell whether a row has the names that the user has chosen, or else a usual one for each role."""
     chosen_names = {normalised(name) for name in chosen or () if isinstance(name, str)}
     return chosen_names <= set(map(normalised, row)) if chosen_names else _names_all_required(row, roles)
-
-
-def _is_wider_header(title: list[str], cells: Cells, roles: Sequence[Role], reading: Settings) -> bool:
-    """Tell whether a line above narrower rows names their columns, as the first of those rows does not."""
-    if _names_wanted(title, roles, reading.columns):
-        return True
-    return not any(map(_NUMBER.fullmatch, title)) and not _starts_with_header(cells, roles)
 
 
 def _without_titles(cells: Cells, roles: Sequence[Role], chosen: Columns | None, known: pa.Array | None) -> Cells:

@@ -13,8 +13,9 @@ from oomkit.data.delimited import Cells
 from oomkit.support.messages import log, quoted
 
 _MAX_OTHER_WIDTHS = 2  # lines of many lengths are lists, and no table
-_HABIT = 0.2  # a share of the rows
+_HABIT = 0.05  # a share of the rows
 _FEWEST_OF_A_HABIT = 3
+_SAMPLE_ROWS = 10_000
 
 
 def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool) -> Cells:
@@ -53,7 +54,8 @@ def _test_of_soundness(cells: Cells, needed: int, explicit: bool) -> Callable[[l
     """Return the test by which a row's first `needed` cells are known not to have moved."""
     width = len(cells.columns)
     if cells.names and needed < width and _often_lacks_last(cells):
-        return lambda row: len(row) == width - 1
+        is_in_place = _test_of_place(cells, width - 1)
+        return lambda row: len(row) == width - 1 and is_in_place(row)
     if cells.separator == "\t":  # no value holds a tab
         return lambda row: explicit or needed < width < len(row)
     if cells.separator == " " and explicit:  # a name with a space would move the cells after it
@@ -69,20 +71,41 @@ def _often_lacks_last(cells: Cells) -> bool:
     return short >= max(_HABIT * (len(cells.lines) + len(cells.ragged)), _FEWEST_OF_A_HABIT)
 
 
-def under_wider_header(cells: Cells, is_header: Callable[[list[str]], bool]) -> Cells:
-    """Take a title for the header, if it names last columns that a few rows have and most leave off."""
-    if cells.separator == " ":  # there, a name with a space makes a longer row too
+def _test_of_place(cells: Cells, count: int) -> Callable[[list[str]], bool]:
+    """Return the test of whether a row's first cells are each of a kind that its column has, as moved ones are not."""
+    kinds = [set(map(_kind, column[:_SAMPLE_ROWS].to_pylist())) for column in cells.columns[:count]]
+    return lambda row: all(_kind(cell) in own for cell, own in zip(row, kinds, strict=False))
+
+
+def _kind(cell: str) -> tuple[bool, ...]:
+    """Tell apart empty cells, words, codes, numbers, and numbers as long as a time stamp."""
+    is_text = " " in cell
+    return (
+        not cell,
+        bool(re.search(r"[^\W\d]", cell)),
+        _has_digit(cell) and not is_text,
+        len(cell) > 8 and cell.isdecimal(),
+    )
+
+
+def under_wider_header(cells: Cells, names_wanted: Callable[[list[str]], bool]) -> Cells:
+    """Take a title for the header, if it names last columns that most rows leave off.
+
+    Its first cells must name the columns that are wanted, or else be words above other values, with some longer rows.
+    """
+    if cells.separator == " " or not cells.titles:  # between spaces, a name with one makes a longer row too
         return cells
     width = len(cells.columns)
-    above = [_split(text, cells) for _, text in cells.titles]
-    place = next((place for place, row in enumerate(above) if len(row) > width and is_header(row)), None)
-    if place is None:
-        return cells
-    header = above[place]
-    odd = [*cells.titles[place + 1 :], *cells.ragged]  # a longer first row has been taken for a title too
-    rows = {line: _split(text, cells) for line, text in odd}
-    longer = {line: row for line, row in rows.items() if width < len(row) <= len(header)}
-    if not any(len(row) == len(header) for row in longer.values()):
+    is_in_place = _test_of_place(cells, width)
+    for place, (_, title) in enumerate(cells.titles):
+        header = _split(title, cells)
+        odd = [*cells.titles[place + 1 :], *cells.ragged]  # a longer first row has been taken for a title too
+        rows = {line: _split(text, cells) for line, text in odd}
+        longer = {line: row for line, row in rows.items() if width < len(row) <= len(header) and is_in_place(row)}
+        stands_out = not is_in_place(header) and not any(map(str.isdecimal, header))
+        if len(header) > width and (names_wanted(header[:width]) or (longer and stands_out)):
+            break
+    else:
         return cells
     empty = pa.chunked_array([pa.repeat("", len(cells.lines))])
     widened = replace(
@@ -92,7 +115,7 @@ def under_wider_header(cells: Cells, is_header: Callable[[list[str]], bool]) -> 
         titles=cells.titles[:place],
         ragged=[(line, text) for line, text in odd if line not in longer],
     )
-    return _with_rows(widened, longer)
+    return _with_rows(widened, longer) if longer else widened
 
 
 def _with_rows(cells: Cells, rows: dict[int, list[str]]) -> Cells:

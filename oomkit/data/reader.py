@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -25,6 +26,7 @@ from oomkit.data.workbooks import read_workbook
 from oomkit.support.messages import InputError, examples
 
 Source: TypeAlias = str | PathLike[str] | pa.Table | Sequence[object]
+_FLATTEN = "Fields inside an object are not read: flatten the records, as pandas.json_normalize does."
 
 
 class ReadOptions(Settings):
@@ -56,7 +58,9 @@ class ReadOptions(Settings):
             positions = assign(roles, header, width, reading.columns, name, f"{self.prefix}columns")
         except InputError as error:
             _without_damage(cells, name, None, reading)  # raises for damaged rows, which are the likelier cause
-            if isinstance(error, Unassigned) and not uses_all and not any(role.prose for role in roles):
+            if any(column[:1].to_pylist() == [NESTED] for column in cells.columns):
+                error.args = (f"{error} {_FLATTEN}",)
+            elif isinstance(error, Unassigned) and not uses_all and not any(role.prose for role in roles):
                 _look_ahead(error, cells, reading)
             raise
         needed = None if uses_all else max(positions.values()) + 1
@@ -135,9 +139,14 @@ def _read_cells(
         return str(path), "row", read_parquet(path, keep_nested)
     starts_with_records = re.match(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"', head)
     may_be_one_value = starts_with_records or extension(path) == ".json"
-    if may_be_one_value and (cells := read_json(path, reading.encoding)):
+    is_record = partial(_names_several_roles, roles)
+    if may_be_one_value and (cells := read_json(path, reading.encoding, is_record)):
         return str(path), "record", cells
     return str(path), "line", _read_lines(path, head, reading, roles, known)
+
+
+def _names_several_roles(roles: Sequence[Role], names: list[str]) -> bool:
+    return sum(role.matches(*names) for role in roles) > 1
 
 
 def _from_rows(source: Sequence[object]) -> Cells:
@@ -221,7 +230,7 @@ def _check_not_nested(table: Table, roles: Sequence[Role]) -> None:
         is_nested = np.asarray(pc.equal(column, NESTED) if role.listed else pc.starts_with(column, NESTED))
         if is_nested.any():
             where = table.where(int(is_nested.argmax()))
-            raise InputError(f"{where}: the {role.name} is a list, an object or bytes. Give a text.")
+            raise InputError(f"{where}: the {role.name} is a list, an object or bytes. Give a text. {_FLATTEN}")
 
 
 def _check_header_not_repeated(table: Table) -> None:

@@ -1,7 +1,7 @@
 """JSON, JSON Lines and Parquet to columns of strings."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -30,11 +30,15 @@ _NUMBERS_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse
 Records = dict[int, dict[str, object]]  # by their lines, or their places in a list
 
 
-def read_json(path: Path, encoding: str | None) -> Cells | None:
-    """Read a list of records, or an object with one such list in it. Return None for what may be JSON Lines."""
+def read_json(path: Path, encoding: str | None, is_record: Callable[[list[str]], bool]) -> Cells | None:
+    """Read a list of records, or an object with one such list in it. Return None for what may be JSON Lines.
+
+    `is_record` tells by the keys of its plain values an object that is a record itself, whatever else it holds.
+    """
     document = _document(path, encoding)
     if isinstance(document, dict):
-        document = _records_in(document, path)
+        plain = [key for key, value in document.items() if not isinstance(value, list | dict)]
+        document = None if is_record(plain) else _records_in(document, path)
     if not isinstance(document, list):
         return None
     if not _is_records(document):
@@ -64,14 +68,23 @@ def _document(path: Path, encoding: str | None) -> object:
 
 def _records_in(document: dict[str, object], path: Path) -> object:
     """Return an object's one list of records, or None if the object may be a record itself."""
-    keys = [key for key, value in document.items() if _is_records(value)]
-    if len(keys) > 1:
-        raise InputError(f"{path} has several lists of records, under {examples(keys)}. Save one by itself.")
-    if keys:
-        return document[keys[0]]
+    lists = dict(_lists_of_records(document))
+    if len(lists) > 1:
+        raise InputError(f"{path} has several lists of records, under {examples(lists)}. Save one by itself.")
+    if lists:
+        return next(iter(lists.values()))
     if len(document) > 1 and all(_cell(value).startswith(NESTED) for value in document.values()):
         raise InputError(f"{path} holds columns, and no records. {_RECORDS}")
     return None
+
+
+def _lists_of_records(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each list of records with its dotted key, down to the third level."""
+    for key, value in document.items():
+        if _is_records(value):
+            yield prefix + key, value
+        elif isinstance(value, dict) and prefix.count(".") < 2:
+            yield from _lists_of_records(value, f"{prefix}{key}.")
 
 
 def _is_records(value: object) -> bool:

@@ -202,9 +202,12 @@ class RunFolder:
         return {}
 
     def changed_settings(self) -> dict[str, Any]:
-        """Return the settings that the run's earlier commands changed from its recipe's."""
+        """Return the settings that the run's earlier commands changed from its recipe's.
+
+        Without a record of them, `resume` says that the stored config has them.
+        """
         changed = self._stored().get("changed")
-        return changed if isinstance(changed, dict) else {}
+        return changed if isinstance(changed, dict) else {"resume": self.path.name}
 
     def write_config(
         self, config: dict[str, Any], changed: dict[str, Any], fingerprint: str | None, found: Iterable[Path] = ()

@@ -30,7 +30,7 @@ def read(path, **settings):
     return read_series(path, ReadOptions(**settings), Known())
 
 
-@pytest.mark.parametrize(("features", "header"), [(2, None), (3, "v{}"), (6, None), (2, "xy")])
+@pytest.mark.parametrize(("features", "header"), [(2, None), (3, "v{}"), (6, None), (13, None), (2, "xy")])
 def test_features_in_turn_are_refused_until_their_number_is_set(tmp_path, features, header):
     values = walks(12, features)
     names = header and ([*header] * 12 if header == "xy" else [header.format(n) for n in range(12 * features)])
@@ -52,6 +52,7 @@ def test_one_series_a_row_needs_no_setting(tmp_path, kind):
     "names",
     [
         WEEK * 3,
+        [f"{day}{week}" for week in (1, 2, 3) for day in ["Пн", "Вт", "Ср", "Чт", "Пт", "Сб", "Вс"]],
         [f"{day}.{week}" if week else day for week in range(3) for day in WEEK],
         [f"W{week} {day}" for week in (1, 2, 3) for day in WEEK],
         [f"{day}.{week}" if week else day for week in range(3) for day in ["Mo", "Di", "Mi", "Do", "Fr", "Sa", "So"]],
@@ -63,6 +64,18 @@ def test_weekdays_that_come_round_again_are_not_taken_for_features(tmp_path, nam
     with pytest.raises(InputError, match=r"data\.features_per_step=1"):
         read(path, layout="wide")
     np.testing.assert_allclose(read(path, layout="wide", features_per_step=1).values, values.reshape(-1, 1), rtol=1e-6)
+
+
+def test_headers_that_name_their_steps_are_believed_whatever_the_season(tmp_path):
+    values = walks(24, 1) + 30 * (np.arange(24) % 2)[:, None]
+    names = [f"{year}Q{quarter}" for year in range(2015, 2021) for quarter in (1, 2, 3, 4)]
+    assert read(written(tmp_path / "a.csv", values, names), layout="wide").values.shape == (24 * 24, 1)
+
+
+def test_a_wide_table_of_few_values_is_told_its_layout(tmp_path):
+    values = np.random.default_rng(0).integers(4, size=(40, 6))
+    with pytest.raises(InputError, match=r"data\.layout=wide"):
+        read(written(tmp_path / "a.csv", values, list("ABCDEF"), label_last=True))
 
 
 @pytest.mark.parametrize("header", [None, "t{}", "V{}"])

@@ -11,6 +11,7 @@ import oomkit
 from ocr_crnn.io.files import list_images, list_labelled
 from ocr_crnn.io.generate import draw_text
 from ocr_crnn.io.images import read_image
+from ocr_crnn.io.rows import Decoded, stretch_needed
 from oomkit import InputError
 from oomkit.data.reader import ReadOptions
 
@@ -208,3 +209,12 @@ def test_tight_plates_are_widened_in_training_and_ever_after(tmp_path, recipe):
     model.model.register_forward_pre_hook(lambda _, inputs: widths.extend(inputs[1].tolist()))
     model.predict(plates)
     assert set(widths) == {round(1.5 * 32 * 60 / 50)}
+
+
+@pytest.mark.parametrize(
+    ("widths", "stretch"),
+    [([150] * 18 + [55] * 6, 1.5), (range(50, 150, 4), 1.5), ([150] * 23 + [55], 1), ([30] * 9, 3)],
+)
+def test_many_tight_lines_are_widened_and_one_among_roomy_ones_is_not(widths, stretch):
+    lines = [Decoded(None, "AB12CD34", (width, 48), 0, b"") for width in widths]
+    assert stretch_needed(lines, height=32, least=1.0) == stretch

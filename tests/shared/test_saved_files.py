@@ -33,6 +33,7 @@ def columns_of(path, content, **settings):
         ("a.json.gz", gzip.compress(json.dumps(RECORDS).encode(), mtime=0)),
         ("a.txt", json.dumps(RECORDS, indent=1)),
         ("a.json", json.dumps({"version": 2, "data": RECORDS, "notes": ["a"]})),
+        ("a.json", json.dumps({"status": "ok", "result": {"records": RECORDS}})),
         ("a.json", json.dumps({"rows": [{"row": record} for record in RECORDS]}, indent=4)),
         ("a.jsonl", "\n".join(json.dumps({"click": record}) for record in RECORDS)),
         ("a.json", "\n".join(map(json.dumps, RECORDS))),
@@ -54,6 +55,7 @@ def test_any_list_of_records_comes_back(tmp_path, pairs, is_nested):
     [
         (json.dumps({"train": RECORDS, "test": RECORDS}), 'several lists of records, under "train", "test"'),
         (json.dumps({"user": {"0": "a"}, "item": {"0": "b"}}), 'orient="records"'),
+        (json.dumps([{"id": 1, "time": 2, "click": record} for record in RECORDS]), "flatten the records"),
         (json.dumps([["a", "b"]]), "not of records"),
         (json.dumps(RECORDS)[:-3], "no valid JSON"),
         (json.dumps([*RECORDS, {"user": "c"}]), "record 3: the item is empty"),
@@ -65,7 +67,7 @@ def test_other_json_is_refused_with_its_cause(tmp_path, content, message):
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
-@pytest.mark.parametrize("noted", [{7}, {0, 3, 30}, set(range(0, 40, 2)), set(range(28))])
+@pytest.mark.parametrize("noted", [set(), {7}, {0, 3, 30}, set(range(36)), set(range(0, 40, 2)), set(range(28))])
 def test_rows_may_leave_off_an_unused_last_column(tmp_path, separator, noted):
     rows = [["user", "item", "note"], *([f"u{n}", f"i{n % 5}", "gift"][: 2 + (n in noted)] for n in range(40))]
     users, items = columns_of(tmp_path / "a.txt", "\n".join(map(separator.join, rows)))
@@ -76,6 +78,26 @@ def test_one_short_row_among_whole_ones_is_still_damage(tmp_path):
     rows = ["user,item,note", *(f"u{n},i{n},x" for n in range(20)), "i7,x"]
     with pytest.raises(InputError, match="line 22"):
         columns_of(tmp_path / "a.csv", "\n".join(rows))
+
+
+@pytest.mark.parametrize(
+    ("header", "usual", "odd"),
+    [
+        ("user,item,note", "u{0},i{0},web", "i{0},web"),
+        ("user,item,time", "{0},{0},17000000{0:02}", "{0},17000000{0:02}"),
+        ("user,item,note", "u{0},i{0}", "Smith, John,i{0}"),
+        ("u0,i0,gift", "u{0},i{0}", "u{0},i{0},gift"),
+    ],
+)
+def test_rows_whose_cells_have_moved_and_a_first_row_of_data_are_not_taken_for_that(tmp_path, header, usual, odd):
+    rows = [header, *((usual if n % 4 else odd).format(n) for n in range(1, 40))]
+    with pytest.raises(InputError, match="cells of the"):
+        columns_of(tmp_path / "a.csv", "\n".join(rows), columns=[0, 1])
+
+
+def test_one_record_is_not_taken_for_the_list_that_it_holds(tmp_path):
+    record = {"user": "a", "item": "b", "friends": [{"user": "x", "item": "y"}]}
+    assert columns_of(tmp_path / "a.json", json.dumps(record)) == [["a"], ["b"]]
 
 
 def test_a_shops_file_is_refused_once_with_all_that_it_needs(tmp_path):
