@@ -17,7 +17,7 @@ _OF_OPTIMIZERS = {
     "eps": "what keeps the step's divisor from 0",
     "weight_decay": "how fast the weights shrink, in proportion to the learning rate",
     "foreach": "step all weights at once, which takes a temporary as large as they are",
-    "fused": "step them in one kernel, with no such temporary",
+    "fused": "step them in one kernel, with no temporary",
 }
 _OPTIMIZED = {"sparse": "for the tables: ", "dense": "for the other weights: "}
 _HEAD = """# Keys

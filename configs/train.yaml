@@ -32,7 +32,7 @@ memory:
   trace_all: false  # trace every step, not only the first ones
 
 data:
-  train: null       # a file or folder; generated data if unset
+  train: null       # one file or folder; generated data if unset
   val: null         # held out of data.train if unset
   test: null        # scored once, at the end
   columns: null     # names or 0-based positions

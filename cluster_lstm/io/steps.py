@@ -55,7 +55,7 @@ def check_names_do_not_cycle(names: list[str], path: Path) -> None:
     groups = by_feature_name(names)
     if len(groups) in (1, len(names)):
         return
-    firsts = {_first_use(name, names) for name in names}
+    firsts = _first_uses(names)
     repeats_bare = any(name.rpartition("#")[0] in firsts for name in names)
     weekdays = {match[1].lower() for match in map(_WEEKDAY.search, names) if match}
     if len(weekdays) >= min(_CYCLES):
@@ -73,12 +73,14 @@ def check_names_do_not_cycle(names: list[str], path: Path) -> None:
 
 
 def has_repeats(names: list[str]) -> bool:
-    return any(_first_use(name, names) != name for name in names)
+    return len(_first_uses(names)) < len(names)
 
 
-def _first_use(name: str, names: list[str]) -> str:
-    repeat = _REPEAT.fullmatch(name)
-    return repeat[1] if repeat and repeat[1] in names else name
+def _first_uses(names: list[str]) -> set[str]:
+    """Return the headers without those that repeat another."""
+    present = set(names)
+    repeats = {match[0] for match in map(_REPEAT.fullmatch, names) if match and match[1] in present}
+    return present - repeats
 
 
 def _check_equal_groups(groups: list[list[str]], names: list[str], path: Path) -> None:

@@ -22,27 +22,25 @@ _NUMBER_OR_GAP = re.compile(rf"[-−+.,\de]*\d|{GAP}", re.IGNORECASE)
 
 
 def read_ucr(path: Path, reading: ReadOptions, known: Known) -> Series:
-    """Read a file of the UCR archive, whose label comes first."""
-    one_feature = reading._replace(features_per_step=reading.features_per_step or 1)
-    return read_wide(path, one_feature, known, label_first=True)
+    """Read a file of the UCR archive, whose label comes first, and whose rows are one series each."""
+    return read_wide(path, reading, known, is_ucr=True)
 
 
-def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool = False) -> Series:
+def read_wide(path: Path, reading: ReadOptions, known: Known, is_ucr: bool = False) -> Series:
     """Take every column for a step, besides those of `data.columns`, which is `[label]` or `[sequence,label]`."""
     table = _read_all_spare(path, reading)
     first_column = next(iter(table.spare), None)
-    roles = _chosen_roles(table, reading.columns) if reading.columns else _guessed_roles(table, known, label_first)
+    roles = _chosen_roles(table, reading.columns) if reading.columns else _guessed_roles(table, known, is_ucr)
     for role, name in roles.items():
         table.assign(role, name)
     names = _step_columns(table, known)
     features = reading.features_per_step or (known.wide or {}).get("features_per_step")
-    is_open = reading.checks_plausibility and not features and not known.trained  # how many features there are
+    is_open = reading.checks_plausibility and not (features or known.trained or is_ucr)  # how many features there are
     if is_open and table.has_header:
         check_names_do_not_cycle(names, path)
     groups = _by_feature(table, names, features, path)
-    may_alternate = (
-        is_open and len(groups) == 1 and (not table.has_header or only_count_columns(names) or has_repeats(names))
-    )
+    headers_name_steps = table.has_header and not (only_count_columns(names) or has_repeats(names))
+    may_alternate = is_open and len(groups) == 1 and not headers_name_steps
     for name in names:
         table.columns[f"value {name}"] = table.spare.pop(name).cast(pa.string()).combine_chunks()
     firsts = examples(group[0] for group in groups)
@@ -60,8 +58,12 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, label_first: bool 
 
 def _by_feature(table: Table, names: list[str], features: int | None, path: Path) -> list[list[str]]:
     """Return each feature's columns: as the headers name them, or in turn if that gives another number than is set."""
-    if table.has_header and features in (None, len(by_feature_name(names))):
-        return by_feature(names, path, table.reading.checks_plausibility)
+    named_features = len(by_feature_name(names))
+    if table.has_header and (features in (None, named_features) or named_features == 1):
+        groups = by_feature(names, path, table.reading.checks_plausibility)
+        if features in (None, len(groups)):
+            return groups
+        names = groups[0]  # in the order of their numbers
     return in_turn(names, features or 1, path)
 
 

@@ -15,7 +15,7 @@ data:
   weights: null         # the column of an edge's weight; for a matrix or a KONECT file, value
   group_size: 1024      # nodes are sampled in groups of this size, and all pairs within a group count
   exact: false          # true: every step takes all edges and all pairs
-  walk: 0.0             # the chance, three times over, that an end of a training edge moves on to a neighbour
+  walk: 0.0             # the chance that an end of a training edge moves to a neighbour, in each of three tries
   layout: null          # adjacency: each line is a node, then its neighbours. Or another format's name
   keep_earlier: true    # init_from trains on the earlier run's edges too
   sanity_checks: true   # refuse data that reads without an error, but is unlikely to be meant

@@ -6,7 +6,7 @@ cures: [graph_growth, grad_in_eval]  # the kinds of finding for which a report p
 # The classes here do not take the keys that `extras` lists below. One that is on brings in a subclass from tuned/.
 task:
   _target_: ocr_crnn.LineReader
-  easing: 0.3         # the share of training in which these three help it off CTC's early plateau:
+  easing: 0.3         # the share of training in which blank_penalty, presence and flat_start help CTC get going
   blank_penalty: 0.0  # taken off the blank's log-probability at first
   presence: true      # first learn which symbols a line holds, and bring CTC in gradually
   flat_start: false   # first learn each label spread evenly over its line's ink, so that no symbol settles in a margin
@@ -19,7 +19,7 @@ data:
   augment: 0.0        # the strength of the random distortions
   bidi: true          # labels are in logical order; false if right-to-left ones are already in that of the pixels
   epoch_lines: 0      # a smaller set is repeated within an epoch, up to this many lines
-  rendered_lines: 0   # how many to draw before the real ones, after which half are; null: only if those are few
+  rendered_lines: 0   # lines to render before the real ones, and some beside them; null: only for a small set
   fonts: null         # a font or a folder of them to draw with; unset, those that are installed
   render_text: null   # a file of more text to draw, beside the labels' words
   layout: null        # how labels are spelled: counter_first, counter_last, spaced or piped

@@ -32,7 +32,7 @@ data:
   sanity_checks: true      # refuse data that reads without an error, but is unlikely to be meant
   skip_bad: false          # go on without the rows that cannot be read, after naming them
   prevent_leaks: true      # no sample that was trained on, or copy of one, counts in a score
-  val_fraction: null       # unset: 5% of a user's clicks, and more of a small log
+  val_fraction: null       # unset: 5% of the clicks, with times the latest, and more of a small log
   batch_size: 512
   val_batch_size: 2048     # users that are scored at once
 model:

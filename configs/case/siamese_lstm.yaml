@@ -7,7 +7,7 @@ task:
   _target_: siamese_lstm.Similarity
   subword_buckets: 65536  # of the learned vectors, used without data.vectors and by recipe=tuned
   subword_dim: 128        # their width
-  calibrate: false        # fit rising curves from the model's opinions to graded labels, on validation
+  calibrate: false        # map the model's similarities to the labels' grades, by curves fitted on validation data
 data:
   _target_: siamese_lstm.SentencePairs
   vectors: null           # fastText .vec or .bin, word2vec binary or GloVe text

@@ -16,6 +16,7 @@ from latent_space.scoring.pairs import probabilities
 from latent_space.tuned.scorer import LinkScorer, RerankingFinder
 from oomkit import serving
 from oomkit.data.columns import Role
+from oomkit.data.damage import NoTable
 from oomkit.data.ids import as_meant, lookup, vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.writer import ranked_table, vector_column
@@ -97,7 +98,10 @@ class Predictor(serving.Predictor):
         elif export or input is None:
             yield self.positions(self._read_nodes(input, reading, [_NODE, _OTHER_END]))
         else:
-            table = reading.table(input, ROLES, self.assets.nodes)
+            try:
+                table = reading.table(input, ROLES, self.assets.nodes)
+            except NoTable as error:
+                raise InputError(f"{error} For a list of nodes, add k= for their links or export=vectors.") from None
             yield from self.score_pairs(*table.convert(lambda table: (table.ids("source"), table.ids("target"))))
 
     def _read_nodes(self, source: Source | None, reading: ReadOptions, roles: list[Role]) -> pa.Array:

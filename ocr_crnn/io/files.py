@@ -13,7 +13,7 @@ from ocr_crnn.io.scans import cut_lines, find_page_files
 from oomkit.data.reader import ReadOptions
 from oomkit.data.refusals import Implausible, with_cures
 from oomkit.data.text import text_lines
-from oomkit.support.messages import InputError, log
+from oomkit.support.messages import InputError, log, reading_key
 
 _MIN_NAMES = 10  # from which a habit that they all share is no chance
 _SERIAL = re.compile(r"(img|image|im|word|line|crop|scan|page|sample|photo|frame|dsc|train|test)[\W_]*\d+", re.I)
@@ -148,7 +148,7 @@ def _read_transcript(path: Path | None, reading: ReadOptions) -> str | None:
 def _labels_in_names(entries: list[Entry], source: Path, reading: ReadOptions) -> Sequence[str]:
     stems = [entry.path.stem for entry in entries]
     if reading.checks_plausibility and _are_serial_numbers(stems):
-        raise Implausible(f"{source}: the file names are serial numbers. Give their texts in data.labels.")
+        raise Implausible(f"{source}: the file names are serial numbers. Give their texts in {reading_key('labels')}.")
     texts, _, counters = zip(*(stem.rpartition("_") for stem in stems), strict=True)
     if all(texts) and set(counters) == set(map(str, range(len(stems)))):
         return texts  # TRDG numbers its images after their texts

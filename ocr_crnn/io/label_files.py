@@ -8,7 +8,7 @@ from ocr_crnn.io.lists import TABLES, Entry, read_list
 from oomkit.data.reader import ReadOptions
 from oomkit.data.text import extension, open_bytes
 from oomkit.data.writer import WRITERS, written_columns
-from oomkit.support.messages import InputError, examples, log
+from oomkit.support.messages import InputError, examples, log, reading_key
 from oomkit.support.units import MiB
 
 _USUAL_NAMES = ("labels.txt", "gt.txt")
@@ -30,11 +30,13 @@ def find_label_file(folder: Path, entries: list[Entry], reading: ReadOptions) ->
         return None
     if len(found) > 1:
         listed = examples(path.name for path in found)
-        raise InputError(
-            f"{folder} has several files that may hold labels: {listed}. Name one as data.train, or in data.labels."
-        )
+        raise InputError(f"{folder} has several files that may hold labels: {listed}. {_name_it()}")
     log.info("%s: the labels are in %s.", folder, found[0])
     return found[0]
+
+
+def _name_it() -> str:
+    return f"To be sure of the labels, name a table of image and text in {reading_key('labels')}."
 
 
 def _is_named_like_labels(path: Path) -> bool:
@@ -57,7 +59,7 @@ def _search_by_content(folder: Path, inside: list[Path], entries: list[Entry], r
             if _has_labels(path, folder, reading):
                 found.append(path)
         elif _has_stems_and_more(words, stems) and path in inside:
-            raise InputError(f"{path} may hold the labels, by ids without an ending. Give a table in data.labels.")
+            raise InputError(f"{path} may hold the labels, by ids without an ending. {_name_it()}")
     return found
 
 
@@ -65,7 +67,7 @@ def _check_none_named_as_an_image(paths: list[Path], entries: list[Entry]) -> No
     stems = {entry.path.stem for entry in entries}
     for path in paths:
         if path.stem.removeprefix("gt_") in stems:
-            raise InputError(f"{path} may hold a label. Put it beside its image as NAME.gt.txt, or see data.labels.")
+            raise InputError(f"{path} may hold a label. Put it beside its image as NAME.gt.txt. {_name_it()}")
 
 
 def _has_stems_and_more(words: set[bytes], stems: set[bytes]) -> bool:
@@ -104,8 +106,8 @@ def _has_labels(path: Path, folder: Path, reading: ReadOptions) -> bool:
     try:
         rows = read_list(path, folder, reading)
     except InputError as error:
-        problem = f"{path} names these images, but is not read as their labels. {error} See data.labels."
+        problem = f"{path} names these images, but is not read as their labels. {error} {_name_it()}"
         raise InputError(problem).passed_by(**error.trial) from None
     if extension(path) == ".json" and not any(row.text for row in rows):  # as COCO's, whose texts stand apart
-        raise InputError(f"{path} names these images, but its records have no texts. Give a table in data.labels.")
+        raise InputError(f"{path} names these images, but its records have no texts. {_name_it()}")
     return any(row.text and row.path.resolve().is_relative_to(folder.resolve()) for row in rows)

@@ -61,7 +61,7 @@ def bug_flags(chosen: Config, bugs: Collection[str]) -> list[str]:
 
 def unknown_key(key: str, defaults: Config) -> InputError:
     """Return the error for a key that is no setting, with the one that may have been meant."""
-    known = [name for name, _ in leaves(defaults)]
+    known = [name for name, _ in leaves(defaults) if not name.startswith(("paths.", "limits.", "needs."))]
     inner = [name for name in known if name.startswith(f"{key}.")]
     if inner:
         return InputError(f"{key} is a group of settings. Name one, such as {inner[0]}.")

@@ -153,12 +153,13 @@ def _differences(config: Config, recipe: Config) -> Config:
     """Return the overrides that turn the recipe into this config, as far as they can bear on a result."""
     now = dict(leaves(config))
     before = dict(leaves(recipe))
-    differences = {f"~{key}": None for key in before if key not in now}
+    differences = {}
     for key, value in now.items():
         if key not in before:
             differences[f"+{key}"] = value
         elif value != before[key]:
             differences[key] = value
+    differences |= {f"~{key}": None for key in before if key not in now}
     if now.get("data.seed") == now["seed"]:  # which it follows
         differences.pop("data.seed", None)
     return {key: value for key, value in differences.items() if not re.fullmatch(_NO_BEARING, key.lstrip("+~"))}

@@ -156,7 +156,7 @@ def _assign_by_header(
 
 def _how_to_choose(roles: Sequence[Role], required: list[Role], key: str) -> str:
     wanted = _names(required).replace(" ", "")
-    further = "".join(f", and then any {role.name}" for role in roles if role not in required)
+    further = "".join(f", and then the {role.name} if there is one" for role in roles if role not in required)
     return f"Set {key}=[{wanted}] with their names or 0-based positions{further}."
 
 

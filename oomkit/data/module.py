@@ -271,7 +271,7 @@ class DataModule(SplitLoaders, Generic[R]):
         groups = copy_groups(keys) if self.prevent_leaks else np.arange(len(keys))
         copies = len(groups) - groups.max() - 1
         if copies:
-            log.info("%s samples are copies of others, and stay on their side of the split.", f"{copies:,}")
+            log.info("%s sample(s) are copies of others, and stay on their side of the split.", f"{copies:,}")
         if self.earlier is None and not groups.any():
             raise InputError(TOO_FEW_TO_SPLIT)
         candidates = np.arange(len(keys)) if is_new is None else np.flatnonzero(is_new)

@@ -74,18 +74,17 @@ def _often_lacks_last(cells: Cells) -> bool:
 def _test_of_place(cells: Cells, count: int) -> Callable[[list[str]], bool]:
     """Return the test of whether a row's first cells are each of a kind that its column has, as moved ones are not."""
     kinds = [set(map(_kind, column[:_SAMPLE_ROWS].to_pylist())) for column in cells.columns[:count]]
+    if kinds[-1] == {_kind("")}:  # from a separator at the end of each line
+        kinds.pop()
     return lambda row: all(_kind(cell) in own for cell, own in zip(row, kinds, strict=False))
 
 
 def _kind(cell: str) -> tuple[bool, ...]:
     """Tell apart empty cells, words, codes, numbers, and numbers as long as a time stamp."""
-    is_text = " " in cell
-    return (
-        not cell,
-        bool(re.search(r"[^\W\d]", cell)),
-        _has_digit(cell) and not is_text,
-        len(cell) > 8 and cell.isdecimal(),
-    )
+    has_letter = re.search(r"[^\W\d]", cell) is not None
+    is_code = _has_digit(cell) and " " not in cell
+    is_stamp = cell.isdecimal() and len(cell) > 8
+    return not cell, has_letter, is_code, is_stamp
 
 
 def under_wider_header(cells: Cells, names_wanted: Callable[[list[str]], bool]) -> Cells:
@@ -93,19 +92,22 @@ def under_wider_header(cells: Cells, names_wanted: Callable[[list[str]], bool]) 
 
     Its first cells must name the columns that are wanted, or else be words above other values, with some longer rows.
     """
-    if cells.separator == " " or not cells.titles:  # between spaces, a name with one makes a longer row too
-        return cells
     width = len(cells.columns)
+    titles = [_split(text, cells) for _, text in cells.titles]
+    wider = [place for place, title in enumerate(titles) if len(title) > width]
+    if cells.separator == " " or not wider:  # between spaces, a name with one makes a longer row too
+        return cells
     is_in_place = _test_of_place(cells, width)
-    for place, (_, title) in enumerate(cells.titles):
-        header = _split(title, cells)
-        odd = [*cells.titles[place + 1 :], *cells.ragged]  # a longer first row has been taken for a title too
-        rows = {line: _split(text, cells) for line, text in odd}
-        longer = {line: row for line, row in rows.items() if width < len(row) <= len(header) and is_in_place(row)}
-        stands_out = not is_in_place(header) and not any(map(str.isdecimal, header))
-        if len(header) > width and (names_wanted(header[:width]) or (longer and stands_out)):
-            break
-    else:
+    named = [place for place in wider if names_wanted(titles[place][:width])]
+    unlike_rows = [place for place in wider if _are_names(titles[place]) and not is_in_place(titles[place])]
+    if not named and not unlike_rows:
+        return cells
+    place = (named or unlike_rows)[-1]
+    header = titles[place]
+    odd = [*cells.titles[place + 1 :], *cells.ragged]  # a longer first row has been taken for a title too
+    rows = {line: _split(text, cells) for line, text in odd}
+    longer = {line: row for line, row in rows.items() if width < len(row) <= len(header) and is_in_place(row)}
+    if not named and not longer:
         return cells
     empty = pa.chunked_array([pa.repeat("", len(cells.lines))])
     widened = replace(
@@ -116,6 +118,10 @@ def under_wider_header(cells: Cells, names_wanted: Callable[[list[str]], bool]) 
         ragged=[(line, text) for line, text in odd if line not in longer],
     )
     return _with_rows(widened, longer) if longer else widened
+
+
+def _are_names(row: list[str]) -> bool:
+    return all(cell and not cell.isdecimal() for cell in row)
 
 
 def _with_rows(cells: Cells, rows: dict[int, list[str]]) -> Cells:

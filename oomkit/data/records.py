@@ -48,20 +48,21 @@ def read_json(path: Path, encoding: str | None, is_record: Callable[[list[str]],
 
 
 def _document(path: Path, encoding: str | None) -> object:
-    """Return the file as one JSON value, or None if it is none. One that begins as a list must be."""
+    """Return the file as one JSON value, or None if it is none. One that cannot be JSON Lines must be."""
     with open_bytes(path) as file:
         content = file.read(_MAX_DOCUMENT + 1)
-    is_list = content[:64].translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip().startswith(b"[")
+    start = content[:64].translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()
+    is_one_value = start.startswith((b"[", b"{\n", b"{\r"))
     if len(content) > _MAX_DOCUMENT:
-        if is_list:
-            raise InputError(f"{path} is a JSON list of over {format_bytes(_MAX_DOCUMENT)}. Save it as JSON Lines.")
+        if is_one_value:
+            raise InputError(f"{path} is one JSON value of over {format_bytes(_MAX_DOCUMENT)}. Save it as JSON Lines.")
         return None
     try:
         return json.loads("".join(text_blocks(path, encoding)) if encoding else content, **_NUMBERS_AS_TEXT)
     except UnicodeError:
         return None  # the reader of lines says where
     except (ValueError, RecursionError) as error:
-        if is_list:
+        if is_one_value:
             raise InputError(f"{path} is no valid JSON ({error}). Write it again.") from None
         return None
 

@@ -39,7 +39,7 @@ class Implausible(Ambiguous):
 class Undecided(InputError):
     """Raised for a readable file that needs a choice that only its owner can make, such as the lowest good rating."""
 
-    def __init__(self, message: str, key: str = "") -> None:
+    def __init__(self, message: str, key: str) -> None:
         super().__init__(message)
         self.key = key  # of the setting that gives the choice
 

@@ -95,7 +95,9 @@ class Predictor(nn.Module):
 
     def portable(self) -> Portable:
         """Return the model as `oomkit export` takes it."""
-        raise InputError("This model is its vectors, and leaves as no program. Use predict export=vectors.")
+        raise InputError(
+            "This model has no export, as all that it has learnt is its vectors. Use predict export=vectors."
+        )
 
 
 def _checked(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

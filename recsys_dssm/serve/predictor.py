@@ -294,7 +294,7 @@ def _is_few_ids(source: Source | None) -> bool:
 
 
 def _warn_of_unknown(users: Users, fate: str) -> None:
-    _warn_of_names(users.names.filter(~users.catalogue.knows(users.numbers)), fate)
+    _warn_of_names(users.names.filter(~users.catalogue.knows(users.numbers)).unique(), fate)
 
 
 def _warn_of_names(unknown: Sequence[object], fate: str) -> None:

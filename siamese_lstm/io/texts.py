@@ -1,6 +1,7 @@
 """Tables of single texts: queries, and the documents of a corpus with their other columns."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from oomkit.data.columns import distinct_labels
 from oomkit.data.ids import vocabulary
 from oomkit.data.reader import ReadOptions, Source
 from oomkit.data.records import NESTED
-from oomkit.support.messages import InputError
+from oomkit.support.messages import InputError, examples
 from siamese_lstm.io.files import TEXTS, has_usual_header, holds_labels
 
 _ALONE = "text sentence passage document content body title headline"  # the headers of a single column of texts
@@ -26,12 +27,14 @@ def read_texts(source: Source, reading: ReadOptions, setting: str | None, is_cor
     After a single one come the table's other columns. For a search, `setting` is the key that names the columns. Each
     must then be known to hold texts, and a corpus has only one.
     """
-    table = reading.table(source, _ROLES)
+    table = reading.table(source, _ROLES, quiet=True)
     if not reading.columns:
         _release_other_columns(table, setting, is_corpus)
     sides = [table.columns[role.name] for role in _ROLES if role.name in table]
     if len(sides) == 1 and table.spare:
+        replace(table, spare={}).announce(f"kept beside it: {examples(table.spare)}")
         return _with_other_columns(sides[0], table)
+    table.announce()
     row_by_row = np.arange(len(sides) * len(table)).reshape(len(sides), -1).T.ravel()
     return pa.table({"text": vocabulary(pa.concat_arrays(sides).take(row_by_row))})
 

@@ -66,6 +66,14 @@ def test_weekdays_that_come_round_again_are_not_taken_for_features(tmp_path, nam
     np.testing.assert_allclose(read(path, layout="wide", features_per_step=1).values, values.reshape(-1, 1), rtol=1e-6)
 
 
+def test_features_in_turn_follow_the_numbers_of_their_headers(tmp_path):
+    values = walks(6, 2)
+    names = [f"v{n}" for n in range(12)]
+    as_text = np.argsort(names)
+    path = written(tmp_path / "a.csv", values.reshape(24, 12)[:, as_text], sorted(names))
+    np.testing.assert_allclose(read(path, layout="wide", features_per_step=2).values, values.reshape(-1, 2), rtol=1e-6)
+
+
 def test_headers_that_name_their_steps_are_believed_whatever_the_season(tmp_path):
     values = walks(24, 1) + 30 * (np.arange(24) % 2)[:, None]
     names = [f"{year}Q{quarter}" for year in range(2015, 2021) for quarter in (1, 2, 3, 4)]

@@ -39,6 +39,7 @@ def write_users_files(folder):
         "pairs.txt": ["1 2"],
         "pairs.tsv": [f"a cat {n}\ta dog {n % 3}\t{n % 5}" for n in range(40)],
         "new_pairs.tsv": ["a cat\tthe cat"],
+        "corrected.csv": ["image,text,confidence", "13.png,13,0.5", "31.png,31,0.5"],
         "words.vec": ["2 2", "cat 1 0", "dog 0 1"],
     }
     for name, lines in files.items():

@@ -74,6 +74,13 @@ def test_rows_may_leave_off_an_unused_last_column(tmp_path, separator, noted):
     assert users == [f"u{n}" for n in range(40)] and items == [f"i{n % 5}" for n in range(40)]
 
 
+@pytest.mark.parametrize(("title", "end"), [("Clicks of March,,\n", ""), ("", ",")])
+def test_that_holds_below_a_title_and_with_a_separator_at_each_end(tmp_path, title, end):
+    rows = ["user,item,note", *(f"u{n},i{n}" + ",gift" * (n % 7 == 3) for n in range(30))]
+    users, _ = columns_of(tmp_path / "a.csv", title + "".join(f"{row}{end}\n" for row in rows))
+    assert users == [f"u{n}" for n in range(30)]
+
+
 def test_one_short_row_among_whole_ones_is_still_damage(tmp_path):
     rows = ["user,item,note", *(f"u{n},i{n},x" for n in range(20)), "i7,x"]
     with pytest.raises(InputError, match="line 22"):
