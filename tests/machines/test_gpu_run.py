@@ -11,7 +11,8 @@ from helpers import command, matrix
 from standin import NAME
 from standin.usage import USAGE
 
-from benchmarks import gpu, tables
+from benchmarks import gpu
+from benchmarks.rows.memory import on_a_card
 
 
 @cache
@@ -55,7 +56,7 @@ def test_each_case_trains_crashes_and_is_cured(tmp_path, device, case):
     assert [item for item in results["items"] if not item["ok"]] == []
     assert {item["part"] for item in results["items"]} == {"trains", "crashes", "is cured"}
     assert results["versions"]["torch"] == torch.__version__
-    assert len(list(tables.on_a_card({"gpu": results}))) == 1 + len(results["items"])
+    assert len(list(on_a_card({"gpu": results}))) == 1 + len(results["items"])
 
 
 def test_an_item_that_fails_does_not_stop_the_others(tmp_path):
