@@ -8,17 +8,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from cluster_lstm.io.interleaved import one_or_several
 from oomkit.data.refusals import Ambiguous, Implausible
 from oomkit.data.times import parse_dates
 from oomkit.support.messages import examples
 
 _MONTHS = [name.lower() for name in calendar.month_abbr[1:]]
-_MONTH = re.compile(rf"(?i)(?<![a-z])({'|'.join([*calendar.month_name[1:], *_MONTHS])})(?![a-z])")
-_WEEKDAY = re.compile(r"(?i)(?<![a-z])(mo|tu|we|th|fr|sa|su)")
-_REPEAT = re.compile(r"(.+)[#.]\d+")  # a header's second use, as we and as pandas tell it from the first
-_WEEK = 7
-_CYCLES = 5, 6, _WEEK, 12  # of names that come round again, such as the days of a week in any language
+MONTH = re.compile(rf"(?i)(?<![a-z])({'|'.join([*calendar.month_name[1:], *_MONTHS])})(?![a-z])")
 _NUMBER = r"\d+(?:\.\d+)?"
 
 
@@ -30,9 +25,8 @@ def by_feature(names: list[str], path: Path, checks_plausibility: bool) -> list[
         return [names]
     if names == sorted(names) and all(map(_is_numbered, names)):
         return [sorted(group, key=_number_in) for group in groups.values()]
-    for group in groups.values():
-        if checks_plausibility and not _run_forwards(group):
-            raise Implausible(f"{path}: the steps {examples(group)} run backwards, or in no order. Put them in order.")
+    if checks_plausibility:
+        check_run_forwards(list(groups.values()), path)
     return list(groups.values())
 
 
@@ -40,47 +34,15 @@ def by_feature_name(names: list[str]) -> dict[str, list[str]]:
     """Group headers by what is left of them without their numbers and months."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        feature = re.sub(r"^-|[\d.]+", "", _MONTH.sub("", name))
+        feature = re.sub(r"^-|[\d.]+", "", MONTH.sub("", name))
         groups.setdefault(feature, []).append(name)
     return groups
 
 
-def only_count_columns(names: list[str]) -> bool:
-    """Tell whether the headers are like `v1, v2, v3`, which say nothing of what a step is, as dates or years do."""
-    return all(map(_is_numbered, names)) and min(map(_number_in, names)) <= 1
-
-
-def check_names_do_not_cycle(names: list[str], path: Path) -> None:
-    """Refuse headers that come round again as weekdays do, since features that stand side by side do so too."""
-    groups = by_feature_name(names)
-    if len(groups) in (1, len(names)):
-        return
-    firsts = _first_uses(names)
-    repeats_bare = any(name.rpartition("#")[0] in firsts for name in names)
-    weekdays = {match[1].lower() for match in map(_WEEKDAY.search, names) if match}
-    if len(weekdays) >= min(_CYCLES):
-        cycle = len(weekdays)
-    elif len(groups) == len(by_feature_name(names[:_WEEK])) == _WEEK:
-        cycle = _WEEK
-    elif len(firsts) < len(names) and (repeats_bare or len(firsts) in _CYCLES):
-        cycle = len(firsts)
-    else:
-        return
-    problem = (
-        f"{path}: the headers {examples(names, 3)} come round again after {cycle} columns, as features of a step may."
-    )
-    raise one_or_several(problem, cycle)
-
-
-def has_repeats(names: list[str]) -> bool:
-    return len(_first_uses(names)) < len(names)
-
-
-def _first_uses(names: list[str]) -> set[str]:
-    """Return the headers without those that repeat another."""
-    present = set(names)
-    repeats = {match[0] for match in map(_REPEAT.fullmatch, names) if match and match[1] in present}
-    return present - repeats
+def check_run_forwards(groups: list[list[str]], path: Path) -> None:
+    for group in groups:
+        if not _run_forwards(group):
+            raise Implausible(f"{path}: the steps {examples(group)} run backwards, or in no order. Put them in order.")
 
 
 def _check_equal_groups(groups: list[list[str]], names: list[str], path: Path) -> None:
@@ -94,7 +56,7 @@ def _check_equal_groups(groups: list[list[str]], names: list[str], path: Path) -
 
 def _is_numbered(name: str) -> bool:
     """Tell whether a header has one number, and no month."""
-    return len(re.findall(r"\d+", name)) == 1 and not _MONTH.search(name)
+    return len(re.findall(r"\d+", name)) == 1 and not MONTH.search(name)
 
 
 def _number_in(name: str) -> int:
@@ -103,7 +65,7 @@ def _number_in(name: str) -> int:
 
 def _run_forwards(names: list[str]) -> bool:
     """Tell whether the headers rise under any reading: as months, as dates, or as numbers."""
-    months = [_MONTHS.index(match[0][:3].lower()) for match in map(_MONTH.search, names) if match]
+    months = [_MONTHS.index(match[0][:3].lower()) for match in map(MONTH.search, names) if match]
     if len(months) == len(names):
         months_onward = np.diff(months) % 12
         if (months_onward == 1).all():

@@ -1,15 +1,17 @@
 """Sequences from a wide table, with a row a sequence and a column a step."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cluster_lstm.io.interleaved import check_is_one_series, in_turn
+from cluster_lstm.io.interleaved import check_is_one_series, check_is_several_series, in_turn
+from cluster_lstm.io.open_headers import by_numbered_feature, check_headers_decide, name_times
 from cluster_lstm.io.series import Known, Series, joined, unpadded
-from cluster_lstm.io.steps import by_feature, by_feature_name, check_names_do_not_cycle, has_repeats, only_count_columns
+from cluster_lstm.io.steps import by_feature, by_feature_name, check_run_forwards
 from cluster_lstm.io.tables import GAP, LABEL, SEQUENCE, numbers, value_columns
 from oomkit.data import Role, Table
 from oomkit.data.columns import Columns
@@ -19,6 +21,8 @@ from oomkit.data.refusals import Ambiguous
 from oomkit.support.messages import InputError, examples, quoted
 
 _NUMBER_OR_GAP = re.compile(rf"[-−+.,\de]*\d|{GAP}", re.IGNORECASE)
+
+ValueTest = Callable[[np.ndarray, Path], None]
 
 
 def read_ucr(path: Path, reading: ReadOptions, known: Known) -> Series:
@@ -37,16 +41,15 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, is_ucr: bool = Fal
     features = reading.features_per_step or (known.wide or {}).get("features_per_step")
     is_open = reading.checks_plausibility and not (features or known.trained or is_ucr)  # how many features there are
     if is_open and table.has_header:
-        check_names_do_not_cycle(names, path)
+        check_headers_decide(names, path)
     groups = _by_feature(table, names, features, path)
-    headers_name_steps = table.has_header and not (only_count_columns(names) or has_repeats(names))
-    may_alternate = is_open and len(groups) == 1 and not headers_name_steps
+    test = _test_of_values(table, names, groups) if is_open else None
     for name in names:
         table.columns[f"value {name}"] = table.spare.pop(name).cast(pa.string()).combine_chunks()
     firsts = examples(group[0] for group in groups)
     table.announce(f"{len(groups)} feature(s) of {len(groups[0])} steps, from {firsts} on")
 
-    series = table.convert(lambda table: _to_series(table, groups, reading, known, may_alternate))
+    series = table.convert(lambda table: _to_series(table, groups, reading, known, test))
     series.wide = {
         "values": len(names),
         "label": "first" if roles.get("label") == first_column else "last",
@@ -58,6 +61,10 @@ def read_wide(path: Path, reading: ReadOptions, known: Known, is_ucr: bool = Fal
 
 def _by_feature(table: Table, names: list[str], features: int | None, path: Path) -> list[list[str]]:
     """Return each feature's columns: as the headers name them, or in turn if that gives another number than is set."""
+    if features and (groups := by_numbered_feature(names, features, path)):
+        if table.reading.checks_plausibility:
+            check_run_forwards(groups, path)
+        return groups
     named_features = len(by_feature_name(names))
     if table.has_header and (features in (None, named_features) or named_features == 1):
         groups = by_feature(names, path, table.reading.checks_plausibility)
@@ -65,6 +72,14 @@ def _by_feature(table: Table, names: list[str], features: int | None, path: Path
             return groups
         names = groups[0]  # in the order of their numbers
     return in_turn(names, features or 1, path)
+
+
+def _test_of_values(table: Table, names: list[str], groups: list[list[str]]) -> ValueTest | None:
+    """Return the test by which the values may show that the headers have given the wrong number of features."""
+    if len(groups) == 1:
+        return None if table.has_header and name_times(names) else check_is_one_series
+    stand_in_turn = [group[0] for group in groups] == names[: len(groups)]
+    return check_is_several_series if stand_in_turn else None
 
 
 def _read_all_spare(path: Path, reading: ReadOptions) -> Table:
@@ -178,7 +193,7 @@ def _holds_ids(column: pa.Array, following: pa.Array) -> bool:
 
 
 def _to_series(
-    table: Table, groups: list[list[str]], reading: ReadOptions, known: Known, may_alternate: bool
+    table: Table, groups: list[list[str]], reading: ReadOptions, known: Known, test: ValueTest | None
 ) -> Series:
     """Convert the cells. `groups` has the names of each feature's columns, in the order of their steps."""
     features = [[f"value {name}" for name in group] for group in groups]
@@ -188,8 +203,8 @@ def _to_series(
     table.reading = reading._replace(sanity_checks=False)  # one step's cells are too few to judge by
     cure = "Every column besides the label and the sequence's id is a step. See data.columns and data.ignore."
     values = np.stack([numbers(table, steps, cure) for steps in features], axis=2)  # [sequences, steps, features]
-    if may_alternate:
-        check_is_one_series(values[..., 0], Path(table.source))
+    if test:
+        test(values, Path(table.source))
     labels = None
     if "label" in table and not reading.is_predicting:
         labels = _classes(table.ids("label"))

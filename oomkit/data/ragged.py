@@ -23,21 +23,27 @@ def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool)
 
     None stands for all the cells. `explicit` says that the user has chosen the columns.
     """
-    width = len(cells.columns)
     sound = _sound_rows(cells, needed, explicit)
-    cure = f"Complete the row, or put quotes around a cell that holds {quoted(cells.separator)}."
-    if cells.names is None and any(len(_split(text, cells)) == width + 1 for _, text in cells.ragged[:10]):
-        cure += " If it has a last column that the others leave off, add a header that names all the columns."
-    damaged = cells.damaged + [
-        (line, f"{quoted(text)} does not have the {width} cells of the other rows. {cure}")
-        for line, text in cells.ragged
-        if line not in sound
-    ]
+    damaged = cells.damaged + [(line, _fault(text, cells)) for line, text in cells.ragged if line not in sound]
     cells = replace(cells, ragged=[], damaged=damaged)
     if not sound:
         return cells
     log.info("%s: %s row(s) have another number of cells, past those that are used.", name, f"{len(sound):,}")
     return _with_rows(cells, sound)
+
+
+def _fault(text: str, cells: Cells) -> str:
+    """Say what is wrong with a ragged row, and how to mend it."""
+    width = len(cells.columns)
+    count = len(_split(text, cells))
+    quote = f"put quotes around a cell that holds {quoted(cells.separator)}"
+    if count == width:  # as the header has it, while most rows are shorter
+        cure = f"If they have not, fill up the shorter rows with empty cells; otherwise {quote}."
+        return f"the cells of the row {quoted(text)} seem to have moved. {cure}"
+    cure = f"Complete the row, or {quote}."
+    if cells.names is None and count == width + 1:
+        cure += " If it has a last column that the others leave off, add a header that names all the columns."
+    return f"{quoted(text)} does not have the {width} cells of the other rows. {cure}"
 
 
 def _sound_rows(cells: Cells, needed: int | None, explicit: bool) -> dict[int, list[str]]:
@@ -104,9 +110,15 @@ def under_wider_header(cells: Cells, names_wanted: Callable[[list[str]], bool]) 
         return cells
     place = (named or unlike_rows)[-1]
     header = titles[place]
+    usual_start = cells.row(0)[:-1]
     odd = [*cells.titles[place + 1 :], *cells.ragged]  # a longer first row has been taken for a title too
     rows = {line: _split(text, cells) for line, text in odd}
-    longer = {line: row for line, row in rows.items() if width < len(row) <= len(header) and is_in_place(row)}
+    longer = {
+        line: row
+        for line, row in rows.items()
+        if width < len(row) <= len(header)
+        and (is_in_place(row) or (named and not is_in_place([*usual_start, row[-1]])))  # a move would end so
+    }
     if not named and not longer:
         return cells
     empty = pa.chunked_array([pa.repeat("", len(cells.lines))])

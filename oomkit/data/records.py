@@ -33,12 +33,11 @@ Records = dict[int, dict[str, object]]  # by their lines, or their places in a l
 def read_json(path: Path, encoding: str | None, is_record: Callable[[list[str]], bool]) -> Cells | None:
     """Read a list of records, or an object with one such list in it. Return None for what may be JSON Lines.
 
-    `is_record` tells by the keys of its plain values an object that is a record itself, whatever else it holds.
+    `is_record` tells by its keys an object that has the wanted fields.
     """
     document = _document(path, encoding)
     if isinstance(document, dict):
-        plain = [key for key, value in document.items() if not isinstance(value, list | dict)]
-        document = None if is_record(plain) else _records_in(document, path)
+        document = _records_in(document, path, is_record)
     if not isinstance(document, list):
         return None
     if not _is_records(document):
@@ -67,9 +66,17 @@ def _document(path: Path, encoding: str | None) -> object:
         return None
 
 
-def _records_in(document: dict[str, object], path: Path) -> object:
-    """Return an object's one list of records, or None if the object may be a record itself."""
+def _records_in(document: dict[str, object], path: Path, is_record: Callable[[list[str]], bool]) -> object:
+    """Return an object's one list of records, or of wanted ones, or None if the object may be a record itself."""
     lists = dict(_lists_of_records(document))
+    wanted = {key: records for key, records in lists.items() if is_record(list(records[0]))}
+    plain_keys = [key for key, value in document.items() if not isinstance(value, list | dict)]
+    if is_record(plain_keys):
+        if wanted:
+            cure = "Save that list by itself, or for the one record, name the file .jsonl."
+            raise InputError(f"{path} may be one record, or hold records under {examples(wanted)}. {cure}")
+        return None
+    lists = wanted or lists
     if len(lists) > 1:
         raise InputError(f"{path} has several lists of records, under {examples(lists)}. Save one by itself.")
     if lists:
@@ -79,7 +86,7 @@ def _records_in(document: dict[str, object], path: Path) -> object:
     return None
 
 
-def _lists_of_records(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _lists_of_records(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each list of records with its dotted key, down to the third level."""
     for key, value in document.items():
         if _is_records(value):

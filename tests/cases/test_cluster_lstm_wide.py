@@ -1,5 +1,7 @@
 """Wide rows of several features a step, and tables that are refused with a way that works."""
 
+from string import ascii_uppercase
+
 import numpy as np
 import pytest
 from helpers import train
@@ -11,6 +13,7 @@ from oomkit import InputError
 from oomkit.data.reader import ReadOptions
 
 WEEK = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
+GERMAN_MONTHS = "Januar Februar März April Mai Juni Juli August September Oktober November Dezember"
 
 
 def walks(steps, features, count=24):
@@ -66,6 +69,57 @@ def test_weekdays_that_come_round_again_are_not_taken_for_features(tmp_path, nam
     np.testing.assert_allclose(read(path, layout="wide", features_per_step=1).values, values.reshape(-1, 1), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"KW{week} {day}" for week in range(1, 5) for day in ["Mo", "Di", "Mi", "Do", "Fr"]],
+        [f"{day}_{week}" for week in range(1, 5) for day in ["lunes", "martes", "miércoles", "jueves"]],
+        [f"W{week} {day}" for week in range(1, 5) for day in ["Mon", "Wed", "Fri"]],
+        [f"{season} {year}" for year in range(2018, 2022) for season in ["Spring", "Summer", "Fall", "Winter"]],
+        [f"{hour}{half}" for half in ("am", "pm") for hour in (12, *range(1, 12))],
+        [f"{month} {year}" for year in (2020, 2021) for month in GERMAN_MONTHS.split()],
+    ],
+)
+def test_nor_are_other_parts_of_a_calendar(tmp_path, names):
+    values = walks(len(names), 1)
+    path = written(tmp_path / "a.csv", values, names)
+    with pytest.raises(InputError, match=r"data\.features_per_step=1\b"):
+        read(path, layout="wide")
+    np.testing.assert_allclose(read(path, layout="wide", features_per_step=1).values, values.reshape(-1, 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("spread", [0, 9])
+@pytest.mark.parametrize(
+    "features", ["x y", "mood weight sadness support friends stress", "sun wind rain", " ".join("abcdefghijkl")]
+)
+def test_features_that_the_headers_name_need_no_setting(tmp_path, features, spread):
+    features = features.split()
+    values = (walks(5, len(features)) - (9 - spread) * np.arange(len(features))).round(2)
+    path = written(tmp_path / "a.csv", values, [f"{name}_w{step}" for step in range(1, 6) for name in features])
+    np.testing.assert_allclose(read(path, layout="wide").values.reshape(values.shape), values, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "names", [[f"V{n}" for n in range(2, 26)], [str(n) for n in range(2, 26)], ascii_uppercase[1:25]]
+)
+def test_features_in_turn_are_found_under_any_headers_that_name_no_times(tmp_path, names):
+    with pytest.raises(InputError, match=r"data\.features_per_step=2"):
+        read(written(tmp_path / "a.csv", walks(12, 2), list(names)), layout="wide")
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("header", ["ch{feature}_t{step}", "t{step}_f{feature}", "var{feature}(t-{lag})"])
+def test_features_that_the_headers_number_are_read_by_that_number(tmp_path, header, in_blocks):
+    values = walks(12, 3)
+    names = np.array([[header.format(feature=f, step=t, lag=12 - t) for f in range(3)] for t in range(12)])
+    cells, names = (values.transpose(0, 2, 1), names.T) if in_blocks else (values, names)
+    path = written(tmp_path / "a.csv", cells, list(names.ravel()))
+    with pytest.raises(InputError, match=r"data\.features_per_step=3"):
+        read(path, layout="wide")
+    series = read(path, layout="wide", features_per_step=3)
+    np.testing.assert_allclose(series.values.reshape(values.shape), values, rtol=1e-6)
+
+
 def test_features_in_turn_follow_the_numbers_of_their_headers(tmp_path):
     values = walks(6, 2)
     names = [f"v{n}" for n in range(12)]
@@ -74,9 +128,10 @@ def test_features_in_turn_follow_the_numbers_of_their_headers(tmp_path):
     np.testing.assert_allclose(read(path, layout="wide", features_per_step=2).values, values.reshape(-1, 2), rtol=1e-6)
 
 
-def test_headers_that_name_their_steps_are_believed_whatever_the_season(tmp_path):
+@pytest.mark.parametrize("header", ["{year}Q{quarter}", "day_{step}", "{step:02}:30"])
+def test_headers_that_name_their_steps_are_believed_whatever_the_season(tmp_path, header):
     values = walks(24, 1) + 30 * (np.arange(24) % 2)[:, None]
-    names = [f"{year}Q{quarter}" for year in range(2015, 2021) for quarter in (1, 2, 3, 4)]
+    names = [header.format(year=2015 + step // 4, quarter=step % 4 + 1, step=step) for step in range(24)]
     assert read(written(tmp_path / "a.csv", values, names), layout="wide").values.shape == (24 * 24, 1)
 
 

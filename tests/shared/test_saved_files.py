@@ -33,6 +33,8 @@ def columns_of(path, content, **settings):
         ("a.json.gz", gzip.compress(json.dumps(RECORDS).encode(), mtime=0)),
         ("a.txt", json.dumps(RECORDS, indent=1)),
         ("a.json", json.dumps({"version": 2, "data": RECORDS, "notes": ["a"]})),
+        ("a.json", json.dumps({"schema": {"fields": [{"name": "user"}, {"name": "item"}]}, "data": RECORDS})),
+        ("a.json", json.dumps({"links": [{"rel": "next", "href": "2"}], "result": {"rows": RECORDS}})),
         ("a.json", json.dumps({"status": "ok", "result": {"records": RECORDS}})),
         ("a.json", json.dumps({"rows": [{"row": record} for record in RECORDS]}, indent=4)),
         ("a.jsonl", "\n".join(json.dumps({"click": record}) for record in RECORDS)),
@@ -103,8 +105,19 @@ def test_rows_whose_cells_have_moved_and_a_first_row_of_data_are_not_taken_for_t
 
 
 def test_one_record_is_not_taken_for_the_list_that_it_holds(tmp_path):
-    record = {"user": "a", "item": "b", "friends": [{"user": "x", "item": "y"}]}
+    record = {"user": "a", "item": "b", "tags": [{"name": "x", "weight": 1}]}
     assert columns_of(tmp_path / "a.json", json.dumps(record)) == [["a"], ["b"]]
+    both = json.dumps(record | {"data": RECORDS})
+    with pytest.raises(InputError, match='one record, or hold records under "data"'):
+        columns_of(tmp_path / "a.json", both)
+    assert columns_of(tmp_path / "a.jsonl", both) == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("full", ["u3,85123A,gift", "guest,3,gift", "7,B-2,late delivery"])
+def test_a_full_row_may_have_ids_of_another_kind(tmp_path, full):
+    rows = [f"u{n},{n % 9}" if n % 10 != 3 else full for n in range(50)]
+    users, items = columns_of(tmp_path / "a.csv", "\n".join(["user,item,note", *rows]))
+    assert (len(users), users[3], items[3]) == (50, *full.split(",")[:2])
 
 
 def test_a_shops_file_is_refused_once_with_all_that_it_needs(tmp_path):
