@@ -185,6 +185,15 @@ def test_a_line_is_not_taken_for_a_page(text, size, noise):
     assert one_line(line, "It") is line
 
 
+@pytest.mark.parametrize("text", ["3 2 8 5 ", "BE23 SZ ", "The quick brown fox. "])
+@pytest.mark.parametrize("thickness", [1, 2])
+def test_nor_is_a_line_that_a_pale_scratch_cuts_in_two(text, thickness):
+    for row in range(22, 36):
+        line = page(1, (300, 60), font=32, text=text)
+        ImageDraw.Draw(line).line((0, row, 300, row), 225, thickness)
+        assert one_line(line, "It") is line
+
+
 def test_predictions_beside_a_folder_are_not_taken_for_its_labels(tmp_path):
     (scans := tmp_path / "scans").mkdir()
     for text in ("12", "21", "11"):
