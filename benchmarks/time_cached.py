@@ -11,18 +11,20 @@ from oomkit.config.build import build_data, build_task
 from oomkit.config.compose import train_config
 from oomkit.memory import trace
 from oomkit.support.units import format_bytes
+from oomkit.training.optim import make_optimizer
 from siamese_lstm.io.generate import generate_pairs
 
 
 def step_of(pairs: int, micro_batch_size: int | None) -> Callable[..., None]:
     """Return a whole training step, with a model and an optimizer of its own."""
     config = train_config(["case=siamese_lstm", "recipe=tuned"])
-    data = build_data({"data": config["data"] | {"batch_size": pairs, "micro_batch_size": micro_batch_size}})
+    config["data"] |= {"batch_size": pairs, "micro_batch_size": micro_batch_size}
+    data = build_data(config)
     first, second, _ = generate_pairs(2 * pairs, words=5000, longest=30, seed=0)
     data.train = data.path_of(pa.table({"anchor": first, "positive": second}))
     data.setup()
     task: Any = build_task(config, data.assets)
-    optimizer = task.make_optimizer(task)
+    optimizer = make_optimizer(task.optimizer_factory, task)
 
     def step(*_: int) -> None:
         task.training_step(data.splits["train"].collate(np.arange(pairs), np.random.default_rng(0)), 0).backward()

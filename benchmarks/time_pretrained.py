@@ -46,7 +46,7 @@ def pairs_of(name: str, count: int | None) -> pa.Table:
 def ours(pairs: pa.Table, steps: int) -> tuple[Callable[[], object], Callable[[list[str]], Any]]:
     """Return the function that trains, and the one that encodes."""
     config = train_config(_SETTINGS)
-    data = build_data({"data": config["data"] | {"val_fraction": 1e-6}})
+    data = build_data(config | {"data": config["data"] | {"val_fraction": 1e-6}})
     data.train = data.path_of(pairs)
     data.setup()
     task = build_task(config, data.assets)

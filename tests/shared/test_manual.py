@@ -16,6 +16,7 @@ from oomkit.cli import main
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 LESSONS = [ROOT / case / "README.md" for case in CASES]
+BENCHMARKS = sorted(path.stem.removeprefix("time_") for path in (ROOT / "benchmarks").glob("time_*.py"))
 FLAGS = [(case, flag) for case in CASES for flag in CASES[case]["bugs"]]
 
 
@@ -136,6 +137,14 @@ def test_a_benchmark_s_rows_agree_and_it_ends_with_the_whole_ladder(case):
     assert done.returncode == 0, done.stderr
     speedups = json.loads(done.stdout.splitlines()[-1])["speedup"]
     assert "original" in speedups and len(speedups) > 1 and all(ratio > 0 for ratio in speedups.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name not in CASES])
+def test_each_further_benchmark_runs(name):
+    done = command("benchmarks/run.py", name, "--small")
+    assert done.returncode == 0, done.stderr
+    assert all(ratio > 0 for ratio in json.loads(done.stdout.splitlines()[-1])["speedup"].values())
 
 
 def test_the_table_of_keys_is_that_of_the_configs():
