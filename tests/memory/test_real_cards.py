@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.cards.compare import FOLDER, measured, plan
 from benchmarks.results import stored
-from benchmarks.tables import PROGRAMS
+from benchmarks.rows.memory import PROGRAMS
 from oomkit.memory import trace
 
 PEAKS = {peak["id"]: peak for peak in measured()}
