@@ -5,14 +5,13 @@ from itertools import groupby
 from pathlib import Path
 
 from cluster_lstm.io.interleaved import one_or_several
-from cluster_lstm.io.steps import MONTH, by_feature_name
+from cluster_lstm.io.steps import MONTH, NUMBER, by_feature_name
 from oomkit.support.messages import InputError, examples
 
 _WEEKDAY = "(mon|tues?|wed|wednes|thur?s?|fri|sat|satur|sun)(day)?"
 _PART_OF_A_CYCLE = re.compile(rf"(?i)(?<![a-z])({_WEEKDAY}|spring|summer|autumn|fall|winter|am|pm)(?![a-z])")
 _DATE = re.compile(r"(?<!\d)(19|20)\d\d|\d[:/-]\d")
 _UNIT = re.compile(r"(?i)(?<![a-z])(hour|day|week|month|year)(?![a-z])")
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _REPEAT = re.compile(r"(.+)[#.]\d+")  # a header's second use, as we and as pandas tell it from the first
 # Names come round again after so many columns, in any language.
 _WEEK = 7
@@ -44,7 +43,7 @@ def by_numbered_feature(names: list[str], features: int, path: Path) -> list[lis
 
 def _by_either_number(names: list[str]) -> list[list[list[str]]]:
     """Return the headers grouped by their first number, and by their second, if those run as a grid's rows do."""
-    numbers = [tuple(_NUMBER.findall(name)) for name in names]
+    numbers = [tuple(NUMBER.findall(name)) for name in names]
     if any(len(pair) != 2 for pair in numbers) or len(by_feature_name(names)) > 1 or all(map(_is_dated, names)):
         return []
     first: dict[str, list[str]] = {}
@@ -67,7 +66,7 @@ def _names_in_a_cycle(names: list[str]) -> list[int]:
     if len(firsts) < len(names):
         repeats_bare = any(name.rpartition("#")[0] in firsts for name in names)
         return [len(firsts)] if repeats_bare or len(firsts) in _CYCLES else []
-    longest_run = max(len(list(run)) for _, run in groupby(names, key=_NUMBER.findall))  # of headers with one number
+    longest_run = max(len(list(run)) for _, run in groupby(names, key=NUMBER.findall))  # of headers with one number
     are_months = longest_run == _YEAR and all(map(_is_dated, names))
     return [longest_run] if longest_run == _WEEK or are_months else []
 

@@ -14,7 +14,7 @@ from oomkit.support.messages import examples
 
 _MONTHS = [name.lower() for name in calendar.month_abbr[1:]]
 MONTH = re.compile(rf"(?i)(?<![a-z])({'|'.join([*calendar.month_name[1:], *_MONTHS])})(?![a-z])")
-_NUMBER = r"\d+(?:\.\d+)?"
+NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def by_feature(names: list[str], path: Path, checks_plausibility: bool) -> list[list[str]]:
@@ -82,9 +82,11 @@ def _rise_as_dates(names: list[str]) -> bool:
 
 
 def _rise_as_numbers(names: list[str]) -> bool:
-    from_left = [_numbers_in(name, _NUMBER) for name in names]  # `2021 Q1`
+    from_left = [_numbers_in(name, NUMBER.pattern) for name in names]  # `2021 Q1`
     from_right = [numbers[::-1] for numbers in from_left]  # `Q1 2021`
-    signed = [_numbers_in(re.sub(r"(?i)lag[_ ]?", "-", name), f"-?{_NUMBER}") for name in names]  # `t-3`, `lag_3`
+    signed = [
+        _numbers_in(re.sub(r"(?i)lag[_ ]?", "-", name), f"-?{NUMBER.pattern}") for name in names
+    ]  # `t-3`, `lag_3`
     return any(all(one < other for one, other in pairwise(order)) for order in (from_left, from_right, signed))
 
 

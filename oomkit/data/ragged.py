@@ -17,25 +17,27 @@ _HABIT = 0.05  # a share of the rows
 _FEWEST_OF_A_HABIT = 3
 _SAMPLE_ROWS = 10_000
 
+Rows = dict[int, list[str]]  # the cells of ragged rows, by their line
+
 
 def with_sound_rows(cells: Cells, name: str, needed: int | None, explicit: bool) -> Cells:
     """Take the ragged rows whose first `needed` cells can be trusted into the table, and count the rest as damaged.
 
     None stands for all the cells. `explicit` says that the user has chosen the columns.
     """
-    sound = _sound_rows(cells, needed, explicit)
-    damaged = cells.damaged + [(line, _fault(text, cells)) for line, text in cells.ragged if line not in sound]
-    cells = replace(cells, ragged=[], damaged=damaged)
+    rows = {line: _split(text, cells) for line, text in cells.ragged}
+    sound = _sound_rows(cells, rows, needed, explicit)
+    faults = [(line, _fault(text, len(rows[line]), cells)) for line, text in cells.ragged if line not in sound]
+    cells = replace(cells, ragged=[], damaged=cells.damaged + faults)
     if not sound:
         return cells
     log.info("%s: %s row(s) have another number of cells, past those that are used.", name, f"{len(sound):,}")
     return _with_rows(cells, sound)
 
 
-def _fault(text: str, cells: Cells) -> str:
-    """Say what is wrong with a ragged row, and how to mend it."""
+def _fault(text: str, count: int, cells: Cells) -> str:
+    """Say what is wrong with a ragged row of so many cells, and how to mend it."""
     width = len(cells.columns)
-    count = len(_split(text, cells))
     quote = f"put quotes around a cell that holds {quoted(cells.separator)}"
     if count == width:  # as the header has it, while most rows are shorter
         cure = f"If they have not, fill up the shorter rows with empty cells; otherwise {quote}."
@@ -46,20 +48,19 @@ def _fault(text: str, cells: Cells) -> str:
     return f"{quoted(text)} does not have the {width} cells of the other rows. {cure}"
 
 
-def _sound_rows(cells: Cells, needed: int | None, explicit: bool) -> dict[int, list[str]]:
-    """Return the cells of the ragged rows that can be trusted, by their line."""
-    rows = {line: _split(text, cells) for line, text in cells.ragged}
+def _sound_rows(cells: Cells, rows: Rows, needed: int | None, explicit: bool) -> Rows:
+    """Return the ragged rows that can be trusted."""
     widths = set(map(len, rows.values()))
     if not needed or len(widths) > _MAX_OTHER_WIDTHS:
         return {}
-    is_sound = _test_of_soundness(cells, needed, explicit)
+    is_sound = _test_of_soundness(cells, rows, needed, explicit)
     return {line: row for line, row in rows.items() if len(row) >= needed and is_sound(row)}
 
 
-def _test_of_soundness(cells: Cells, needed: int, explicit: bool) -> Callable[[list[str]], bool]:
+def _test_of_soundness(cells: Cells, rows: Rows, needed: int, explicit: bool) -> Callable[[list[str]], bool]:
     """Return the test by which a row's first `needed` cells are known not to have moved."""
     width = len(cells.columns)
-    if cells.names and needed < width and _often_lacks_last(cells):
+    if cells.names and needed < width and _often_lacks_last(cells, rows):
         is_in_place = _test_of_place(cells, width - 1)
         return lambda row: len(row) == width - 1 and is_in_place(row)
     if cells.separator == "\t":  # no value holds a tab
@@ -71,9 +72,9 @@ def _test_of_soundness(cells: Cells, needed: int, explicit: bool) -> Callable[[l
     return lambda row: False
 
 
-def _often_lacks_last(cells: Cells) -> bool:
+def _often_lacks_last(cells: Cells, rows: Rows) -> bool:
     """Tell whether so many rows are one cell short that it is the writer's habit, and no damage."""
-    short = sum(len(_split(text, cells)) == len(cells.columns) - 1 for _, text in cells.ragged)
+    short = sum(len(row) == len(cells.columns) - 1 for row in rows.values())
     return short >= max(_HABIT * (len(cells.lines) + len(cells.ragged)), _FEWEST_OF_A_HABIT)
 
 
@@ -136,7 +137,7 @@ def _are_names(row: list[str]) -> bool:
     return all(cell and not cell.isdecimal() for cell in row)
 
 
-def _with_rows(cells: Cells, rows: dict[int, list[str]]) -> Cells:
+def _with_rows(cells: Cells, rows: Rows) -> Cells:
     """Insert rows at their lines, each cut or padded to the table's width."""
     width = len(cells.columns)
     fitted = [(row + [""] * width)[:width] for row in rows.values()]
