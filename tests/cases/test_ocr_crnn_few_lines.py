@@ -115,7 +115,9 @@ def test_allow_limits_the_symbols_and_characters_gives_each_a_confidence(tmp_pat
     assert [len(row["confidences"].split()) for row in rows] == [len(row["text"]) for row in rows]
     page = (run / "report.html").read_text()
     assert "<mark>" in page.partition("<pre>true")[2] and "<b>0" not in page and "<b>1" not in page
-    assert re.search(r"<p>On the validation data, the character error rate is", page)
+    assert re.search(
+        r'class="verdict[^"]*">(\s*<p>.*</p>)*\s*<p>On the validation data, the character error rate is', page
+    )
 
 
 @pytest.mark.slow
